@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := $(shell find api cluster graph partition runtime -type f -not -path '*/__pycache__/*')
+# The development install is a tree of links, so it is made again whenever the list of files changes.
+INSTALLED := .venv/installed-$(firstword $(shell echo $(sort $(PACKAGES)) | cksum))
+
+.PHONY: setup demo test lint
+
+setup: $(INSTALLED) .venv/dev
+
+demo: $(INSTALLED)
+	$(BIN)/sparcel demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Sparcel needs Python 3.11 or later")'
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable . --config-settings editable_mode=strict
+	rm -f .venv/installed-* && touch $@
+
+.venv/dev: pyproject.toml | $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings editable_mode=strict
+	touch $@

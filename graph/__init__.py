@@ -1,0 +1,8 @@
+"""Graphs: tracing, gradients, the reference interpreter and file formats."""
+
+from sparcel.graph import dispatch, ops  # noqa: F401 (they fill the registries)
+from sparcel.graph.gradients import add_gradients
+from sparcel.graph.interpreter import evaluate
+from sparcel.graph.ir import Graph
+
+__all__ = ["Graph", "add_gradients", "evaluate"]

@@ -1,0 +1,87 @@
+"""Trees of arrays as a graph's inputs: the arrays to feed, what a trace depends on, and their stand-ins."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph import tree
+from sparcel.graph.errors import TraceError
+from sparcel.graph.ragged import Ragged
+from sparcel.graph.tracer import Tracer, current, traced
+from sparcel.graph.types import Typed, is_supported
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A tree taken apart. `ragged` maps the name of each array of ragged values to that of its lengths."""
+
+    name: str
+    structure: Any  # the tree, with each leaf's feed name in its place
+    feeds: dict[str, np.ndarray]
+    ragged: dict[str, str]
+    bags: frozenset[str]  # the leaves that were given as Ragged
+
+    def signature(self) -> Hashable:
+        """Equal for two trees exactly when one trace serves both."""
+        types = [(self.ragged.get(name) or x.shape[:1], x.shape[1:], x.dtype) for name, x in self.feeds.items()]
+        return repr(self.structure), tuple(types), self.bags
+
+    def stand_ins(self) -> Any:
+        """The tree with an Input node, added to the trace in progress, for each array."""
+        inputs: dict[str, Tracer] = {}
+        for name, array in self.feeds.items():
+            attrs: dict[str, Any] = {"shape": array.shape, "dtype": array.dtype}
+            if name in self.ragged:
+                attrs |= {"shape": (None, *array.shape[1:]), "lengths": self.ragged[name]}
+                attrs |= {"examples": len(self.feeds[self.ragged[name]]), "expected": len(array)}
+            if name in current().graph:
+                attrs["feed"] = name
+            inputs[name] = traced(current().add("Input", (), name, **attrs).outputs[0])
+
+        def leaf(name: str) -> Any:
+            return Ragged._of(inputs[name], inputs[self.ragged[name]]) if name in self.bags else inputs[name]
+
+        return tree.map_leaves(leaf, self.structure)
+
+
+def take_apart(given: Any, name: str) -> Arguments:
+    """Copies the arrays, so that the caller may reuse its buffers."""
+    feeds: dict[str, np.ndarray] = {}
+    ragged: dict[str, str] = {}
+
+    def keep(path: str, leaf: Any) -> str:
+        if path in feeds:
+            raise TraceError(f"two leaves have the path {path!r}; rename one of their keys")
+        if isinstance(leaf, Ragged):
+            same = (known for known in ragged.values() if np.array_equal(feeds[known], leaf.lengths))
+            ragged[path] = next(same, None) or keep(f"{path}/lengths", leaf.lengths)
+            leaf = leaf.values
+        feeds[path] = as_leaf(leaf, path)
+        return path
+
+    structure = tree.map_paths(keep, given, name)
+    bags = frozenset(ragged)
+    for values in list(ragged):  # a plain array with an entry for each ragged value, such as weights, varies with them
+        count, examples = len(feeds[values]), len(feeds[ragged[values]])
+        beside = [path for path, array in feeds.items() if array.shape[:1] == (count,) and count != examples]
+        ragged |= {path: ragged[values] for path in beside if path not in ragged and path not in ragged.values()}
+    return Arguments(name, structure, feeds, ragged, bags)
+
+
+def as_leaf(leaf: Any, path: str) -> np.ndarray:
+    """A private copy of a leaf, as an array that a graph can hold."""
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise TraceError(f"{path!r} is a masked array, whose mask would be lost; pass the values and the mask apart")
+    array = np.array(leaf, order="C")
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if not is_supported(array.dtype):
+        raise TraceError(f"{path!r} has the dtype {array.dtype}; leaves must hold booleans, integers or floats")
+    return array
+
+
+def variable(name: str, value: Typed, **attrs: Any) -> Tracer:
+    """A Variable node, added to the trace in progress."""
+    return traced(current().add("Variable", (), name, shape=value.shape, dtype=value.dtype, **attrs).outputs[0])

@@ -1,0 +1,152 @@
+"""Ufuncs and other element-wise functions."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.dispatch.table import PYTHON_NUMBERS, cast, common_dtype, implements, promoted
+from sparcel.graph.ops.elementwise import UFUNC_OPS, full_like
+from sparcel.graph.tracer import FUNCTIONS, UFUNCS, asarray, bind, operand
+from sparcel.graph.types import Array, is_supported
+
+
+def _apply(op: str, ufunc: np.ufunc, *args: Any, dtype: Any = None) -> Array:
+    given = [type(x) if type(x) in (int, float) else operand(x).dtype for x in args]
+    signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
+    *loop, result = ufunc.resolve_dtypes((*given, None), signature=signature)
+    if result.kind == "b" and int in given and loop[0].kind in "iu":  # NumPy compares with any Python int
+        loop = [np.dtype(np.int64) if kind != np.uint64 else kind for kind in loop]
+    return bind(op, *map(cast, args, loop))
+
+
+for _name, (_op, _ufunc) in UFUNC_OPS.items():
+    UFUNCS[_name] = partial(_apply, _op, _ufunc)
+
+
+def _power(x: Any, exponent: Any, dtype: Any = None) -> Array:
+    """The common exponents as ops that are faster, and exact on every CPU."""
+    if type(exponent) in PYTHON_NUMBERS and dtype is None and x.dtype.kind == "f":
+        if exponent in (2, 0.5):
+            return np.square(x) if exponent == 2 else np.sqrt(x)
+        if exponent == 3:
+            return np.square(x) * x
+    return _apply("Pow", np.power, x, exponent, dtype=dtype)
+
+
+def _on_floats(function: Callable[..., Array]) -> Callable[..., Array]:
+    def converted(*args: Any) -> Array:
+        dtype = common_dtype(*args)
+        return function(*(cast(x, dtype if dtype.kind == "f" else np.float64) for x in args))
+
+    return converted
+
+
+UFUNCS.update(
+    power=_power,
+    float_power=lambda a, b: cast(a, np.float64) ** cast(b, np.float64),
+    positive=np.copy,
+    conjugate=np.copy,
+    divmod=lambda a, b: (a // b, a % b),
+    fmax=lambda a, b: np.where(np.isnan(a), b, np.where(np.isnan(b), a, np.maximum(a, b))),
+    fmin=lambda a, b: np.where(np.isnan(a), b, np.where(np.isnan(b), a, np.minimum(a, b))),
+    fabs=_on_floats(np.abs),
+    heaviside=_on_floats(lambda x, middle: np.where(x == 0, middle, np.maximum(np.sign(x), 0))),
+    logaddexp2=_on_floats(lambda a, b: np.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)),
+    deg2rad=_on_floats(lambda x: x * (math.pi / 180)),
+    radians=_on_floats(lambda x: x * (math.pi / 180)),
+    rad2deg=_on_floats(lambda x: x * (180 / math.pi)),
+    degrees=_on_floats(lambda x: x * (180 / math.pi)),
+    # scipy.special's, which are ufuncs too
+    expit=_on_floats(partial(bind, "Expit")),
+    log_expit=_on_floats(lambda x: -np.logaddexp(0, -x)),
+    logit=_on_floats(lambda p: np.log(p / (1 - p))),
+    erf=_on_floats(partial(bind, "Erf")),
+    xlogy=_on_floats(lambda x, y: x * np.log(np.where((x == 0) & (y <= 0), 1, y))),
+)
+
+
+@implements(np.astype)
+def astype(x: Array, dtype: Any, copy: bool = True) -> Array:
+    dtype = np.dtype(dtype)
+    if not is_supported(dtype):
+        raise ValueError(f"the dtype {dtype} cannot be traced")
+    if dtype == x.dtype:
+        return np.copy(x) if copy else x
+    return bind("Cast", x, dtype=dtype)
+
+
+@implements(np.copy, np.real)
+def _copy(a: Array, order: str = "K") -> Array:
+    return a.__copy__()
+
+
+@implements(np.where)
+def _where(condition: Any, *choices: Any) -> Array:
+    if not choices:
+        return np.nonzero(condition)
+    return bind("Where", cast(condition, np.bool_), *promoted(*choices))
+
+
+@implements(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
+    pairs = reversed(list(zip(condlist, choicelist, strict=True)))
+    return reduce(lambda rest, pair: np.where(pair[0], pair[1], rest), pairs, default)
+
+
+@implements(np.clip)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Array:
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    a = np.copy(a) if low is None else np.maximum(a, low)
+    return a if high is None else np.minimum(a, high)
+
+
+@implements(np.round, np.around)
+def _round(a: Array, decimals: int = 0) -> Array:
+    if a.dtype.kind != "f" and decimals >= 0:
+        return np.copy(a)
+    scale = 10.0 ** abs(decimals)
+    return cast(np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale, a.dtype)
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(x: Array, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    if x.dtype.kind != "f":
+        return np.copy(x)
+    largest = np.finfo(x.dtype).max
+    high, low = (largest if posinf is None else posinf), (-largest if neginf is None else neginf)
+    return np.select([np.isnan(x), x == np.inf, x == -np.inf], [cast(v, x.dtype) for v in (nan, high, low)], x)
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Array:
+    return (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | (a == b)
+
+
+@implements(np.isin)
+def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Array:
+    found = (operand(element)[..., None] == np.ravel(test_elements)).any(-1)
+    return ~found if invert else found
+
+
+@implements(np.full_like)
+def _full_like(a: Array, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+    fill = cast(fill_value, dtype or a.dtype)
+    return bind("Broadcast", fill, a) if shape is None else np.broadcast_to(asarray(fill), shape).copy()
+
+
+@implements(np.zeros_like, np.empty_like)
+def _zeros_like(a: Array, dtype: Any = None, *, shape: Any = None) -> Array:
+    return full_like(a, 0, dtype) if shape is None else asarray(np.zeros(shape, dtype or a.dtype))
+
+
+@implements(np.ones_like)
+def _ones_like(a: Array, dtype: Any = None, *, shape: Any = None) -> Array:
+    return _full_like(a, 1, dtype, shape=shape)
+
+
+FUNCTIONS[np.result_type] = common_dtype
+FUNCTIONS[np.iscomplexobj] = lambda x: False
+FUNCTIONS[np.allclose] = lambda *args, **kwargs: _isclose(*args, **kwargs).all()

@@ -1,0 +1,135 @@
+"""Joining, splitting, repeating and padding."""
+
+import operator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from sparcel.graph.dispatch.table import cast, common_dtype, fixed_size, implements
+from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand
+from sparcel.graph.types import INDEX, Array, with_size
+
+
+def part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
+    return x[(slice(None),) * normalize_axis_index(axis, x.ndim) + (slice(start, stop),)]
+
+
+@implements(np.concatenate)
+def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Array:
+    xs = [operand(x) if axis is not None else np.ravel(x) for x in arrays]
+    dtype = dtype or common_dtype(*xs)
+    return bind("Concat", *(cast(x, dtype) for x in xs), axis=normalize_axis_index(axis or 0, xs[0].ndim))
+
+
+@implements(np.stack)
+def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Array:
+    return _concatenate([np.expand_dims(operand(x), axis) for x in arrays], axis, dtype=dtype)
+
+
+@implements(np.hstack)
+def _hstack(tup: Any) -> Array:
+    xs = [np.atleast_1d(operand(x)) for x in tup]
+    return _concatenate(xs, min(1, xs[0].ndim - 1))
+
+
+@implements(np.array_split)
+def _array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    cuts = indices_or_sections
+    if not np.iterable(cuts):
+        cuts = np.cumsum([len(run) for run in np.array_split(np.arange(fixed_size(ary, axis)), cuts)])[:-1]
+    return [part(ary, axis, start, stop) for start, stop in pairwise([None, *cuts, None])]
+
+
+@implements(np.split)
+def _split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    if not np.iterable(indices_or_sections) and fixed_size(ary, axis) % indices_or_sections:
+        raise ValueError(f"{dims(ary)[axis]} entries do not split into {indices_or_sections} equal parts")
+    return _array_split(ary, indices_or_sections, axis)
+
+
+@implements(np.tile)
+def _tile(a: Array, reps: Any) -> Array:
+    counts = [operator.index(n) for n in np.atleast_1d(reps)]
+    counts = [1] * (a.ndim - len(counts)) + counts
+    a = np.expand_dims(a, tuple(range(len(counts) - a.ndim))).copy()
+    for axis, count in enumerate(counts):
+        a = _spread(a, axis, count, axis) if count != 1 else a
+    return a
+
+
+def _spread(a: Array, axis: int, count: int, new_axis: int) -> Array:
+    """`count` copies along a new axis, which is then merged with `axis`, its neighbour."""
+    copies = np.broadcast_to(np.False_, [count if k == new_axis else 1 for k in range(a.ndim + 1)])
+    size = dims(a)[axis]
+    return bind("Broadcast", np.expand_dims(a, new_axis), copies).reshape(
+        with_size(dims(a), axis, size and size * count)
+    )
+
+
+@implements(np.repeat)
+def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
+    a = np.ravel(a) if axis is None else operand(a)
+    axis = normalize_axis_index(axis or 0, a.ndim)
+    if isinstance(repeats, Tracer):
+        return np.moveaxis(bind("Repeat", np.moveaxis(a, axis, 0), cast(repeats, INDEX)), 0, axis)
+    if np.size(repeats) == 1:
+        return _spread(a, axis, operator.index(np.ravel(repeats)[0]), axis + 1)
+    return np.take(a, np.repeat(np.arange(fixed_size(a, axis)), repeats), axis)
+
+
+@implements(np.roll)
+def _roll(a: Array, shift: Any, axis: Any = None) -> Array:
+    if axis is None:
+        return _roll(a.ravel(), shift, 0).reshape(dims(a))
+    for step, k in np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)):
+        cut = -int(step) % max(1, fixed_size(a, k))
+        a = _concatenate([part(a, k, cut, None), part(a, k, None, cut)], k)
+    return a
+
+
+@implements(np.pad)
+def _pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise ValueError(f"the mode {mode!r} is not supported")
+    widths, fills = (np.broadcast_to(given, (array.ndim, 2)) for given in (pad_width, constant_values))
+    array = array.copy()
+    for axis in np.flatnonzero(widths.any(1)).tolist():
+        if mode == "constant":
+            edge = np.zeros_like(array.sum(axis, keepdims=True), array.dtype)  # only its shape is used
+            before, after = (np.repeat(np.full_like(edge, fills[axis, k]), widths[axis, k], axis) for k in (0, 1))
+            array = _concatenate([before, array, after], axis)
+        else:
+            array = np.take(array, np.pad(np.arange(fixed_size(array, axis)), widths[axis], mode), axis)  # type: ignore[call-overload]
+    return array
+
+
+@implements(np.diff)
+def _diff(a: Array, n: int = 1, axis: int = -1) -> Array:
+    for _ in range(n):
+        a = (np.not_equal if a.dtype == bool else np.subtract)(part(a, axis, 1, None), part(a, axis, None, -1))
+    return a
+
+
+@implements(np.delete)
+def _delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
+    arr = arr.ravel() if axis is None else arr
+    return np.take(arr, np.delete(np.arange(fixed_size(arr, axis or 0)), obj), axis or 0)
+
+
+FUNCTIONS.update(
+    {
+        np.vstack: lambda tup: _concatenate([np.atleast_2d(operand(x)) for x in tup], 0),
+        np.dstack: lambda tup: _concatenate([np.atleast_3d(operand(x)) for x in tup], 2),
+        np.column_stack: lambda tup: _concatenate(
+            [x if x.ndim > 1 else x.reshape(-1, 1) for x in map(operand, tup)], 1
+        ),
+        np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
+        np.vsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0),
+        np.hsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, min(1, ary.ndim - 1)),
+        np.dsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, 2),
+    }
+)
+if hasattr(np, "unstack"):
+    FUNCTIONS[np.unstack] = lambda x, axis=0: tuple(np.moveaxis(x, axis, 0))

@@ -1,0 +1,52 @@
+"""How fed arrays meet a graph's Input nodes."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.errors import StepError
+from sparcel.graph.ir import Graph, Node
+from sparcel.graph.types import fits, type_of
+
+# The input that keys a step's random values. Whatever runs the graph supplies it, unless it is fed.
+RANDOM_KEY = "$random"
+
+
+def feed_name(node: Node) -> str:
+    return node.attrs.get("feed", node.name)
+
+
+def batch_size(graph: Graph) -> int | None:
+    """The leading size that most inputs share; of several such, the largest."""
+    sizes = Counter(value.shape[0] for value in graph.inputs if value.shape and value.shape[0] is not None)
+    return max(sizes, key=lambda size: (sizes[size], size), default=None)
+
+
+def fed_part(node: Node, feeds: Mapping[str, np.ndarray]) -> np.ndarray:
+    """What an Input node takes of the feeds."""
+    array = feeds[feed_name(node)]
+    if "rows" not in node.attrs:
+        return array
+    start, stop = node.attrs["rows"]
+    if "lengths" in node.attrs:
+        lengths = feeds[node.attrs["lengths"]]
+        start, stop = lengths[:start].sum(), lengths[:stop].sum()
+    return array[start:stop]
+
+
+def checked_feed(node: Node, feeds: Mapping[str, Any]) -> np.ndarray:
+    """The array fed for a node, in its dtype, or a StepError that says how it differs."""
+    name, wanted = feed_name(node), type_of(node.outputs[0])
+    if name not in feeds:
+        raise StepError(f"input {name!r} of type {wanted} was not fed; the feeds are {list(feeds)}")
+    given = np.asarray(feeds[name])
+    whole_numbers = given.dtype.kind in "iu" and wanted.dtype.kind in "iu"
+    castable = whole_numbers or not given.size or np.can_cast(given.dtype, wanted.dtype, "same_kind")
+    if not castable or not ("rows" in node.attrs or fits(given.shape, wanted.shape)):
+        raise StepError(f"input {name!r} has the type {wanted}, but {type_of(given)} was fed")
+    array = given.astype(wanted.dtype, copy=False)
+    if whole_numbers and array is not given and not np.array_equal(array, given):
+        raise StepError(f"input {name!r} has the dtype {wanted.dtype}, which cannot hold the values fed")
+    return array

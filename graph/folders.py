@@ -1,0 +1,19 @@
+"""Where Sparcel keeps compiled kernels."""
+
+import os
+from pathlib import Path
+
+CACHE_VARIABLE = "SPARCEL_CACHE"
+
+
+def cache_folder() -> Path | None:
+    """None if there is no folder that only this user can write: the cache holds code that gets run."""
+    try:
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(os.environ.get(CACHE_VARIABLE) or Path(home, "sparcel")).absolute()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except (OSError, RuntimeError):
+        return None
+    private = status.st_uid == os.getuid() and not status.st_mode & 0o022
+    return folder if private and os.access(folder, os.W_OK) else None

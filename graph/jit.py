@@ -1,0 +1,102 @@
+"""Numba, with a disk cache that several processes can share. Only code that compiles imports this.
+
+Numba's own cache takes no lock, and misses edits to a helper in another file. This one is locked,
+lives in a folder that only its owner can write, and is keyed on all the source involved.
+"""
+
+import fcntl
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+
+from sparcel.graph.folders import cache_folder
+
+_setting_folder = threading.Lock()
+
+
+class _LockedCache(FunctionCache):
+    """A damaged entry or a full disk costs a compilation, never a failure."""
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with open(Path(self.cache_path, "lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        with suppress(OSError), self._locked():
+            try:
+                return super().load_overload(sig, target_context)
+            except Exception:
+                self.flush()
+        return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(Exception), self._locked():
+            super().save_overload(sig, data)
+
+
+@cache
+def _package_digest(package: str) -> str:
+    """Of the package's files that compile, since a kernel may inline a helper from any of them."""
+    sources = [path.read_bytes() for path in sorted(Path(sys.modules[package].__path__[0]).glob("*.py"))]
+    compiled = [source for source in sources if b"numba" in source or b"@jit" in source]
+    return hashlib.sha256(b"".join([Path(__file__).read_bytes(), *compiled])).hexdigest()[:16]
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """Compile on first use: without the GIL, bounds checks or fast math, and with NumPy's division."""
+    dispatcher: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    if folder := cache_folder():
+        with _setting_folder, suppress(OSError, RuntimeError):
+            config: Any = numba.config
+            before, config.CACHE_DIR = (
+                config.CACHE_DIR,
+                str(folder / _package_digest(function.__globals__["__package__"])),
+            )
+            try:
+                dispatcher._cache = _LockedCache(function)
+            finally:
+                config.CACHE_DIR = before
+    return dispatcher
+
+
+def jit_for(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Compile now, and only for these argument types, to which other arrays are converted."""
+
+    def compile_now(function: Callable[..., Any]) -> Any:
+        dispatcher = jit(function)
+        dispatcher.compile(arguments)
+        dispatcher.disable_compile()
+        return dispatcher
+
+    return compile_now
+
+
+@cache
+def generated(source: str, package: str) -> ModuleType:
+    """Run generated source as a module. It is kept in a file, which Numba's cache needs."""
+    name = "kernel_" + hashlib.sha256(source.encode()).hexdigest()[:24]
+    filename = f"<{name}>"
+    if folder := cache_folder():
+        path, draft = folder / f"{name}.py", folder / f"{name}.{os.getpid()}.{threading.get_ident()}"
+        with suppress(OSError):
+            if not path.exists():
+                draft.write_text(source)
+                os.utime(draft, (0, 0))  # Numba tells a file's versions by its time, and writers may race
+                draft.replace(path)
+            filename = str(path)
+    module = sys.modules[name] = ModuleType(name)
+    module.__package__, module.__file__ = package, filename
+    exec(compile(source, filename, "exec"), module.__dict__)
+    return module

@@ -1,0 +1,15 @@
+"""The primitive ops. Importing a module here declares its ops in the registry."""
+
+from sparcel.graph.ops import (  # noqa: F401
+    contraction,
+    elementwise,
+    exchange,
+    imported,
+    lookup,
+    movement,
+    ordering,
+    random,
+    reduction,
+    sources,
+    update,
+)

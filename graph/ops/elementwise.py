@@ -1,0 +1,211 @@
+"""Ops that work on each element of their broadcast operands."""
+
+import math
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.registry import Axes, define, each
+from sparcel.graph.tracer import bind, dims
+from sparcel.graph.types import Array, Type, Typed, broadcast_shapes, type_of
+
+Rule = Callable[..., Array] | None
+UFUNC_OPS: dict[str, tuple[str, np.ufunc]] = {}  # a ufunc's name -> its op, and a ufunc with its promotion
+
+
+def broadcast_axes(*xs: Typed, **_: Any) -> Axes:
+    shape = broadcast_shapes(*(x.shape for x in xs))
+    labels = [[k if x.shape[k] == shape[k] else None for k in range(-len(x.shape), 0)] for x in xs]
+    return Axes(labels, [range(-len(shape), 0)])
+
+
+def unbroadcast(g: Array, x: Array) -> Array:
+    """Sum a cotangent over the axes along which `x` was broadcast."""
+    if len(dims(g)) < x.ndim or broadcast_shapes(dims(g), dims(x)) != dims(g):
+        g = bind("Broadcast", g, x)
+    extra = g.ndim - x.ndim
+    g = g.sum(tuple(range(extra))) if extra else g
+    stretched = tuple(k for k, n in enumerate(dims(x)) if n == 1 and dims(g)[k] != 1)
+    return g.sum(stretched, keepdims=True) if stretched else g
+
+
+def elementwise(name: str, kernel: Callable[..., Any], *rules: Rule, **traits: Any) -> None:
+    """Declare an op from its kernel and, for each input, the cotangent `(g, y, *xs)` before unbroadcasting."""
+
+    @cache
+    def result_dtype(*dtypes: np.dtype, **attrs: Any) -> np.dtype:
+        return kernel(*(np.empty(0, dtype) for dtype in dtypes), **attrs).dtype
+
+    def infer(*xs: Typed, **attrs: Any) -> Type:
+        if len(xs) != len(rules):
+            raise ValueError(f"it takes {len(rules)} inputs, not {len(xs)}")
+        return Type(broadcast_shapes(*(x.shape for x in xs)), result_dtype(*(x.dtype for x in xs), **attrs))
+
+    def fitted(k: int, rule: Rule) -> Rule:
+        return rule and (lambda g, y, *xs, **_: unbroadcast(rule(g, y, *xs), xs[k]))
+
+    gradient = each(*(fitted(k, rule) for k, rule in enumerate(rules)))
+    define(name, infer, kernel, gradient=gradient, axes=broadcast_axes, **traits)
+
+
+def ufunc(name: str, function: np.ufunc, *rules: Rule, code: str | None = None, **traits: Any) -> None:
+    """A NumPy ufunc as an op. Without rules, its gradient is zero."""
+    UFUNC_OPS[function.__name__] = (name, function)
+    elementwise(name, function, *(rules or [None] * function.nin), scalar_code=code, **traits)
+
+
+def transcendental(name: str, function: np.ufunc, *rules: Rule) -> None:
+    arguments = ", ".join(f"{{{k}}}" for k in range(function.nin))
+    ufunc(name, function, *rules, code=f"np.{function.__name__}({arguments})", exact=False)
+
+
+def _same(g: Array, *_: Array) -> Array:
+    return g
+
+
+def _share(g: Array, wins: Array, ties: Array) -> Array:
+    """A tie gives half to each side, as central differences do."""
+    return np.where(wins, g, np.where(ties, g * 0.5, 0))
+
+
+def _expit(x: np.ndarray) -> np.ndarray:
+    small = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    try:
+        from scipy.special import erf
+    except ImportError:
+        erf = np.frompyfunc(math.erf, 1, 1)
+    return np.asarray(erf(x), x.dtype)
+
+
+def _power_by_base(g: Array, y: Array, a: Array, b: Array) -> Array:
+    return g * b * a ** np.where(b == 0, 1, b - 1)
+
+
+ufunc("Add", np.add, _same, _same, code="{0} + {1}", linear=True)
+ufunc("Sub", np.subtract, _same, lambda g, *_: -g, code="{0} - {1}", linear=True)
+ufunc("Neg", np.negative, lambda g, *_: -g, code="-{0}", linear=True)
+ufunc("Mul", np.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, code="{0} * {1}")
+ufunc("Div", np.divide, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b, code="{0} / {1}")
+ufunc("Square", np.square, lambda g, y, x: g * (2 * x), code="{0} * {0}")
+ufunc("Sqrt", np.sqrt, lambda g, y, x: g / (2 * y), code="np.sqrt({0})")
+ufunc("Reciprocal", np.reciprocal, lambda g, y, x: -g * y * y)
+ufunc("Abs", np.absolute, lambda g, y, x: g * np.sign(x), code="abs({0})")
+ufunc("Sign", np.sign, code="np.sign({0})")
+ufunc("Remainder", np.remainder, _same, lambda g, y, a, b: -g * (a // b))
+ufunc("Fmod", np.fmod, _same, lambda g, y, a, b: -g * np.trunc(a / b))
+ufunc("Copysign", np.copysign, lambda g, y, a, b: g * np.sign(a) * np.sign(y), None)
+ufunc(
+    "Maximum",
+    np.maximum,
+    lambda g, y, a, b: _share(g, a > b, a == b),
+    lambda g, y, a, b: _share(g, b > a, a == b),
+    code="({0} if ({0} > {1}) | ({0} != {0}) else {1})",
+)
+ufunc(
+    "Minimum",
+    np.minimum,
+    lambda g, y, a, b: _share(g, a < b, a == b),
+    lambda g, y, a, b: _share(g, b < a, a == b),
+    code="({0} if ({0} < {1}) | ({0} != {0}) else {1})",
+)
+ufunc("Equal", np.equal, code="{0} == {1}")
+ufunc("NotEqual", np.not_equal, code="{0} != {1}")
+ufunc("Less", np.less, code="{0} < {1}")
+ufunc("LessEqual", np.less_equal, code="{0} <= {1}")
+ufunc("Greater", np.greater, code="{0} > {1}")
+ufunc("GreaterEqual", np.greater_equal, code="{0} >= {1}")
+for _stepwise in (
+    *(np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.isnan, np.isinf, np.isfinite, np.signbit),
+    *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
+    *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift),
+):
+    ufunc(_stepwise.__name__.title().replace("_", ""), _stepwise)
+
+transcendental("Pow", np.power, _power_by_base, lambda g, y, a, b: g * y * np.log(np.where(a == 0, 1, a)))
+transcendental("Exp", np.exp, lambda g, y, x: g * y)
+transcendental("Exp2", np.exp2, lambda g, y, x: g * y * math.log(2))
+transcendental("Expm1", np.expm1, lambda g, y, x: g * (y + 1))
+transcendental("Log", np.log, lambda g, y, x: g / x)
+transcendental("Log2", np.log2, lambda g, y, x: g / (x * math.log(2)))
+transcendental("Log10", np.log10, lambda g, y, x: g / (x * math.log(10)))
+transcendental("Log1p", np.log1p, lambda g, y, x: g / (1 + x))
+transcendental("Cbrt", np.cbrt, lambda g, y, x: g / (3 * y * y))
+transcendental("Sin", np.sin, lambda g, y, x: g * np.cos(x))
+transcendental("Cos", np.cos, lambda g, y, x: -g * np.sin(x))
+transcendental("Tan", np.tan, lambda g, y, x: g * (1 + y * y))
+transcendental("Sinh", np.sinh, lambda g, y, x: g * np.cosh(x))
+transcendental("Cosh", np.cosh, lambda g, y, x: g * np.sinh(x))
+transcendental("Tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
+transcendental("Arcsin", np.arcsin, lambda g, y, x: g / np.sqrt(1 - x * x))
+transcendental("Arccos", np.arccos, lambda g, y, x: -g / np.sqrt(1 - x * x))
+transcendental("Arctan", np.arctan, lambda g, y, x: g / (1 + x * x))
+transcendental("Arcsinh", np.arcsinh, lambda g, y, x: g / np.sqrt(x * x + 1))
+transcendental("Arccosh", np.arccosh, lambda g, y, x: g / np.sqrt(x * x - 1))
+transcendental("Arctanh", np.arctanh, lambda g, y, x: g / (1 - x * x))
+transcendental("Hypot", np.hypot, lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y)
+transcendental(
+    "Arctan2",
+    np.arctan2,
+    lambda g, y, a, b: g * b / (a * a + b * b),
+    lambda g, y, a, b: -g * a / (a * a + b * b),
+)
+transcendental(
+    "LogAddExp",
+    np.logaddexp,
+    lambda g, y, a, b: g * bind("Expit", a - b),
+    lambda g, y, a, b: g * bind("Expit", b - a),
+)
+elementwise("Expit", _expit, lambda g, y, x: g * y * (1 - y), exact=False)
+elementwise("Erf", _erf, lambda g, y, x: g * (2 / math.sqrt(math.pi)) * np.exp(-x * x), exact=False)
+
+elementwise(
+    "Where",
+    np.where,
+    None,
+    lambda g, y, chosen, a, b: np.where(chosen, g, 0),
+    lambda g, y, chosen, a, b: np.where(chosen, 0, g),
+    scalar_code="({1} if {0} else {2})",
+)
+elementwise("Cast", lambda x, *, dtype: x.astype(dtype), _same, scalar_code="{0}")
+elementwise("StopGradient", lambda x: x, None, view=True, linear=True)
+elementwise(
+    "Broadcast",
+    lambda x, like: np.broadcast_to(x, np.broadcast(x, like).shape),
+    _same,
+    None,
+    view=True,
+    shape_only=(1,),
+    scalar_code="{0}",
+)
+define(
+    "Identity",
+    type_of,
+    lambda x: x,
+    gradient=each(_same),
+    axes=broadcast_axes,
+    linear=True,
+    view=True,
+    takes_sparse=True,
+)
+
+
+def _combine_type(first: Typed, *others: Typed, reducer: str) -> Type:
+    if reducer not in _REDUCERS or any(x.dtype != first.dtype for x in others):
+        raise ValueError(f"it needs inputs of one dtype, and a reducer among {', '.join(_REDUCERS)}")
+    return Type(broadcast_shapes(first.shape, *(x.shape for x in others)), first.dtype)
+
+
+# Partial results in a fixed order, so that every device that combines them gets the same bits.
+_REDUCERS = {"Add": np.add, "Mul": np.multiply, "Maximum": np.maximum, "Minimum": np.minimum}
+define("Combine", _combine_type, lambda *xs, reducer: reduce(_REDUCERS[reducer], xs))
+
+
+def full_like(x: Array, value: Any, dtype: Any = None) -> Array:
+    """Takes only its shape from `x`, and so is split wherever `x` is."""
+    return bind("Broadcast", np.asarray(value, dtype or x.dtype), x)

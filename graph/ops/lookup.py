@@ -1,0 +1,202 @@
+"""Reading and adding rows by position, and runs of rows by count.
+
+Ids reach these ops through `CheckIds`, as int64 within the table. The id -1 then means no row:
+it reads zeros and takes no gradient, which serves both padding and rows that another shard holds.
+"""
+
+import math
+
+import numpy as np
+
+from sparcel.graph.errors import StepError
+from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.ops.movement import all_but, rows_of
+from sparcel.graph.registry import Axes, define, each
+from sparcel.graph.sparse import SparseRows
+from sparcel.graph.tracer import bind, dims
+from sparcel.graph.types import INDEX, Array, Shape, Type, Typed, common_size, fits, type_of
+
+NO_ROW = -1
+
+
+def _checked_type(ids: Typed, size: Typed, *, padding: int | None = None) -> Type:
+    if ids.dtype.kind not in "iu":
+        raise ValueError(f"ids must be integers, but these are {ids.dtype}")
+    return Type(ids.shape, INDEX)
+
+
+def check_ids(ids: np.ndarray, size: np.ndarray, *, padding: int | None = None) -> np.ndarray:
+    count = int(size)
+    real = ids if padding is None else ids[ids != padding]
+    low, high = (int(real.min()), int(real.max())) if real.size else (0, -1)
+    if low < -count or high >= count:
+        raise StepError(f"index {low if low < -count else high} is out of range for {count} rows")
+    checked = np.asarray(ids).astype(INDEX, order="C", copy=False)
+    if low < 0:
+        checked = np.where(checked < 0, checked + count, checked)
+    return checked if padding is None else np.where((ids == padding) | (checked == padding), NO_ROW, checked)
+
+
+define("CheckIds", _checked_type, check_ids, axes=lambda ids, size, **_: broadcast_axes(ids, size), view=True)
+
+
+def gathered_shape(x: Typed, ids: Typed, batch: int = 0) -> Shape:
+    if ids.dtype != INDEX or len(x.shape) <= batch or not fits(x.shape[:batch], ids.shape[:batch]):
+        raise ValueError(f"ids of type {type_of(ids)} cannot index an array of shape {x.shape}")
+    return ids.shape + x.shape[batch + 1 :]
+
+
+def _lookup_labels(x: Typed, ids: Typed, batch: int) -> tuple[list[object], list[object], list[object]]:
+    positions: list[object] = [*range(len(ids.shape))]
+    row = [("row", k) for k in range(len(x.shape) - batch - 1)]
+    return [*positions[:batch], "id", *row], positions, [*positions, *row]
+
+
+def _flat_ids(shape: Shape, ids: np.ndarray, batch: int) -> np.ndarray:
+    """Positions among the rows of all batch entries together."""
+    if shape[:batch] != ids.shape[:batch]:
+        raise ValueError(f"ids of shape {ids.shape} cannot index an array of shape {shape}")
+    if not batch:
+        return ids.reshape(-1)
+    first = np.arange(math.prod(shape[:batch]))[:, None] * shape[batch]
+    ids = rows_of(ids, batch)
+    return np.where(ids < 0, NO_ROW, ids + first).reshape(-1)
+
+
+def gather(x: np.ndarray, ids: np.ndarray, *, batch: int = 0) -> np.ndarray:
+    """`x[ids]`, taken separately for each entry of the first `batch` axes, which the two share."""
+    flat, rows = _flat_ids(x.shape, ids, batch), rows_of(x, batch + 1)
+    real = flat >= 0
+    if real.all():
+        found = rows[flat]
+    else:
+        found = np.zeros((len(flat), rows.shape[1]), x.dtype)
+        found[real] = rows[flat[real]]
+    return found.reshape(ids.shape + x.shape[batch + 1 :])
+
+
+def _gather_gradient(g: Array, y: Array, x: Array, ids: Array, batch: int = 0) -> Array:
+    if batch or None in dims(x):
+        return bind("Scatter", x, ids, g, batch=batch)
+    return SparseRows._of([(ids, g)], x)
+
+
+def _gather_axes(x: Typed, ids: Typed, *, batch: int = 0) -> Axes:
+    table, positions, rows = _lookup_labels(x, ids, batch)
+    return Axes([table, positions], [rows], ids=(1, "id"))
+
+
+define(
+    "Gather",
+    lambda x, ids, *, batch=0: Type(gathered_shape(x, ids, batch), x.dtype),
+    gather,
+    gradient=each(_gather_gradient, None),
+    axes=_gather_axes,
+)
+
+
+def _scatter_type(like: Typed, ids: Typed, rows: Typed, *, batch: int = 0) -> Type:
+    if not fits(rows.shape, gathered_shape(like, ids, batch)):
+        raise ValueError(f"rows of shape {rows.shape} do not match ids of shape {ids.shape}")
+    return Type(like.shape, rows.dtype)
+
+
+def scatter(like: np.ndarray, ids: np.ndarray, rows: np.ndarray, *, batch: int = 0) -> np.ndarray:
+    """Zeros in the shape of `like`, with `rows` added at `ids`."""
+    distinct, sums = merge_rows(_flat_ids(like.shape, ids, batch), rows_of(rows, ids.ndim))
+    result = np.zeros(like.shape, rows.dtype)
+    rows_of(result, batch + 1)[distinct] = sums
+    return result
+
+
+def _scatter_axes(like: Typed, ids: Typed, rows: Typed, *, batch: int = 0) -> Axes:
+    labels = _lookup_labels(like, ids, batch)
+    return Axes(labels, labels[:1], ids=(1, "id"))
+
+
+define(
+    "Scatter",
+    _scatter_type,
+    scatter,
+    gradient=each(None, None, lambda g, y, like, ids, rows, batch=0: bind("Gather", g, ids, batch=batch)),
+    axes=_scatter_axes,
+    shape_only=(0,),
+)
+
+
+def segment_sum(x: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The sum of each run of `counts[k]` rows."""
+    if counts.sum() != len(x) or (counts < 0).any():
+        raise StepError(f"runs of {counts.sum()} rows in all do not cover {len(x)} rows")
+    sums = np.zeros((len(counts), *x.shape[1:]), x.dtype)
+    filled = counts > 0
+    wide = np.float64 if x.dtype.kind == "f" else x.dtype  # a long float32 sum drifts
+    sums[filled] = np.add.reduceat(x, (np.cumsum(counts) - counts)[filled], 0, wide)
+    return sums
+
+
+def _runs_type(x: Typed, counts: Typed, size: int | None) -> Type:
+    if not x.shape or len(counts.shape) != 1 or counts.dtype != INDEX:
+        raise ValueError(f"{type_of(counts)} cannot count runs of rows in an array of shape {x.shape}")
+    return Type((size, *x.shape[1:]), x.dtype)
+
+
+def _repeat_type(x: Typed, counts: Typed) -> Type:
+    common_size(x.shape[0], counts.shape[0])
+    return _runs_type(x, counts, None)
+
+
+def _runs_axes(x: Typed, counts: Typed) -> Axes:
+    return Axes([all_but(x), [0]], [all_but(x)], counts=1)
+
+
+define(
+    "SegmentSum",
+    lambda x, counts: _runs_type(x, counts, counts.shape[0]),
+    segment_sum,
+    gradient=each(lambda g, y, x, counts: bind("Repeat", g, counts), None),
+    axes=_runs_axes,
+)
+define(
+    "Repeat",
+    _repeat_type,
+    lambda x, counts: np.repeat(x, counts, 0),
+    gradient=each(lambda g, y, x, counts: bind("SegmentSum", g, counts), None),
+    axes=_runs_axes,
+)
+
+
+def merged_types(*pairs: Typed, ordered: bool = True) -> list[Type]:
+    ids, rows = pairs[0::2], pairs[1::2]
+    kinds = {(r.shape[len(i.shape) :], r.dtype) for i, r in zip(ids, rows, strict=True)}
+    matched = all(i.dtype == INDEX and fits(i.shape, r.shape[: len(i.shape)]) for i, r in zip(ids, rows, strict=True))
+    if len(kinds) != 1 or not matched:
+        raise ValueError("it needs pairs of int64 ids and their rows, all rows of one shape and dtype")
+    row, dtype = kinds.pop()
+    return [Type((None,), INDEX), Type((None, *row), dtype)]
+
+
+def merge_rows(*pairs: np.ndarray, ordered: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids of some (ids, rows) pairs, and the sum of each one's rows. Sorted, if `ordered`."""
+    ids = np.concatenate([part.reshape(-1) for part in pairs[0::2]])
+    flat = [r.reshape(i.size, *r.shape[i.ndim :]) for i, r in zip(pairs[0::2], pairs[1::2], strict=True)]
+    order = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]
+    distinct, counts = np.unique(ids[order], return_counts=True)
+    return distinct, segment_sum(np.concatenate(flat)[order], counts)
+
+
+def _merge_gradient(gs: list[Array], ys: list[Array], xs: list[Array], wanted: list[bool], **_: bool) -> list[Array]:
+    return [bind("Gather", gs[1], bind("Find", ys[0], xs[k - 1])) if want else None for k, want in enumerate(wanted)]
+
+
+def find(distinct: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Where each id stands among the distinct ones, or NO_ROW."""
+    if not len(distinct):
+        return np.full(ids.shape, NO_ROW)
+    order = np.argsort(distinct)
+    found = order[np.searchsorted(distinct, ids, sorter=order).clip(max=len(distinct) - 1)]
+    return np.where(distinct[found] == ids, found, NO_ROW)
+
+
+define("MergeRows", merged_types, merge_rows, gradient=_merge_gradient, several=True)
+define("Find", lambda distinct, ids: type_of(ids), find)

@@ -1,0 +1,73 @@
+"""Reductions and running sums. Each keeps its operand's dtype, and drops the axes that it reduces."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.ops.movement import all_but
+from sparcel.graph.registry import Axes, define, each
+from sparcel.graph.tracer import bind
+from sparcel.graph.types import Array, Type, Typed, type_of
+
+_LONG = 4096
+
+
+def _reduced_type(x: Typed, *, axes: tuple[int, ...]) -> Type:
+    if list(axes) != [k for k in range(len(x.shape)) if k in axes]:
+        raise ValueError(f"{axes} are not axes, in order, of an array of shape {x.shape}")
+    return Type(tuple(n for k, n in enumerate(x.shape) if k not in axes), x.dtype)
+
+
+def _reduction(name: str, kernel: Callable[..., Any], rule: Callable[..., Any], reducer: str, **traits: Any) -> None:
+    def labels(x: Typed, *, axes: tuple[int, ...]) -> Axes:
+        return Axes([all_but(x)], [[k for k in range(len(x.shape)) if k not in axes]], reducer)
+
+    def gradient(g: Array, y: Array, x: Array, axes: tuple[int, ...]) -> Array:
+        return rule(np.expand_dims(g, axes), np.expand_dims(y, axes), x, axes)
+
+    define(name, _reduced_type, kernel, gradient=each(gradient), axes=labels, **traits)
+
+
+def _sum(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
+    # NumPy adds pairwise only along the last axis; a long sum along another needs a wider accumulator.
+    if x.dtype.kind == "f" and any(x.shape[k] > _LONG for k in axes if k != x.ndim - 1):
+        return np.add.reduce(x, axes, np.float64).astype(x.dtype)
+    return np.add.reduce(x, axes, x.dtype)
+
+
+def _limits(dtype: np.dtype) -> tuple[Any, Any]:
+    """What a maximum and a minimum start from, so that an empty piece changes nothing."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _shared_by_ties(g: Array, y: Array, x: Array, axes: tuple[int, ...]) -> Array:
+    best = (x == y).astype(x.dtype)
+    return best * (g / best.sum(axes, keepdims=True))
+
+
+def _product_of_others(g: Array, y: Array, x: Array, axes: tuple[int, ...]) -> Array:
+    zero = x == 0
+    safe = np.where(zero, 1, x)
+    zeros_elsewhere = zero.sum(axes, keepdims=True) - zero
+    # This is 0, written so that second derivatives still see the one other factor that is zero.
+    vanishing = np.where(zero, x, 0).sum(axes, keepdims=True) - np.where(zero, x, 0)
+    factor = np.where(zeros_elsewhere == 0, 1, np.where(zeros_elsewhere == 1, vanishing, 0))
+    return g * factor * (safe.prod(axes, keepdims=True) / safe)
+
+
+_reduction("Sum", _sum, lambda g, y, x, axes: bind("Broadcast", g, x), "Add", linear=True, exact=False)
+_reduction("Prod", lambda x, *, axes: np.multiply.reduce(x, axes, x.dtype), _product_of_others, "Mul", exact=False)
+_reduction("Max", lambda x, *, axes: x.max(axes, initial=_limits(x.dtype)[0]), _shared_by_ties, "Maximum")
+_reduction("Min", lambda x, *, axes: x.min(axes, initial=_limits(x.dtype)[1]), _shared_by_ties, "Minimum")
+
+define(
+    "CumSum",
+    lambda x, *, axis: type_of(x),
+    lambda x, *, axis: np.cumsum(x, axis, x.dtype),
+    gradient=each(lambda g, y, x, axis: np.flip(np.cumsum(np.flip(g, axis), axis), axis)),
+    axes=lambda x, *, axis: Axes([all_but(x, axis)], [all_but(x, axis)]),
+    linear=True,
+)
