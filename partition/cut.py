@@ -1,0 +1,131 @@
+"""Cut a placed graph into one straight program for each device.
+
+All programs follow one global order in which every Send comes before its Recv, and a Send never blocks.
+So no plan can deadlock. Values that go between the same two devices at the same stage share one message.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sparcel.graph.ir import Graph, Node, Value, add_node, copy_node, rebuild, unused
+from sparcel.graph.types import type_of
+from sparcel.partition.duplicate import FREE
+
+
+def settle_sources(graph: Graph, placement: Mapping[str, int]) -> tuple[Graph, dict[str, int]]:
+    """Give each device its own node for every constant and input that it reads."""
+    placement, settled = dict(placement), dict[tuple[Node, int], Value]()
+
+    def local(new: Graph, value: Value, device: int) -> Value:
+        node = value.node
+        if node.op not in FREE or placement.setdefault(node.name, device) == device:
+            return value
+        if (node, device) not in settled:
+            name = unused(f"{node.name}/on_{device}", graph)
+            settled[node, device], placement[name] = copy_node(new, node, (), name=name).outputs[0], device
+        return settled[node, device]
+
+    def rewrite(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if not any(value.node.op in FREE for value in inputs):
+            return None
+        inputs = [local(new, value, placement[node.name]) for value in inputs]
+        return copy_node(new, node, inputs, control=[new[before.name] for before in node.control]).outputs
+
+    new = rebuild(graph, rewrite)
+    new.updates = {name: local(new, value, placement[name]) for name, value in new.updates.items()}
+    return new, {node.name: placement.get(node.name, 0) for node in new.nodes}
+
+
+@dataclass(eq=False)
+class _Message:
+    source: int
+    target: int
+    key: int
+    last: Node  # it leaves after this node
+    values: list[Value] = field(default_factory=list)  # none, if it only says that a node has run
+
+
+def cut(graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int], devices: int) -> list[Graph]:
+    """Each subgraph's outputs are those of the graph's that lie on its device, in order."""
+    order, stage = _global_order(graph, placement, waves)
+    messages = _messages(graph, order, stage, placement)
+    leaving: dict[Node, list[_Message]] = {}
+    for message in dict.fromkeys(messages.values()):
+        leaving.setdefault(message.last, []).append(message)
+    graphs, local = [Graph() for _ in range(devices)], [dict[Value, Value]() for _ in range(devices)]
+    made: dict[Node | _Message, Node] = {}
+
+    def arrival(node: Node, device: int) -> Node:
+        """The node of a device's own after which it has what it needs of `node`."""
+        if placement[node.name] == device:
+            return made[node]
+        message = messages[node, device]
+        if message not in made:
+            attrs = {"peer": message.source, "key": message.key, "types": tuple(map(type_of, message.values))}
+            made[message] = add_node(graphs[device], "Recv", (), attrs, name=unused(f"recv_{message.key}", graph))
+            local[device].update(zip(message.values, made[message].outputs, strict=True))
+        return made[message]
+
+    def on(device: int, value: Value) -> Value:
+        if value not in local[device]:
+            arrival(value.node, device)
+        return local[device][value]
+
+    for node in order:
+        device = placement[node.name]
+        inputs = [on(device, value) for value in node.inputs]
+        made[node] = copy_node(graphs[device], node, inputs, control=[arrival(other, device) for other in node.control])
+        local[device].update(zip(node.outputs, made[node].outputs, strict=True))
+        for message in leaving.get(node, ()):
+            values, attrs = (
+                [local[device][value] for value in message.values],
+                {"peer": message.target, "key": message.key},
+            )
+            add_node(graphs[device], "Send", values, attrs, name=unused(f"send_{message.key}", graph))
+    for name, value in graph.updates.items():
+        graphs[placement[name]].updates[name] = on(placement[name], value)
+    for value in graph.outputs:
+        graphs[placement[value.node.name]].outputs.append(on(placement[value.node.name], value))
+    return graphs
+
+
+def _global_order(
+    graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int]
+) -> tuple[list[Node], dict[Node, tuple[int, int]]]:
+    """By stage: the hops between devices before a node, plus its micro-batch, so that micro-batches overlap."""
+    hops: dict[Node, int] = {}
+    wave: dict[Node, int] = {}
+    for node in graph.nodes:
+        before, here = {*(value.node for value in node.inputs), *node.control}, placement[node.name]
+        hops[node] = max([hops[other] + (placement[other.name] != here) for other in before], default=0)
+        wave[node] = max([waves.get(node.name, 0), *(wave[other] for other in before)])
+    stage = {node: (hops[node] + wave[node], wave[node]) for node in graph.nodes}
+    return sorted(graph.nodes, key=stage.__getitem__), stage
+
+
+def _messages(
+    graph: Graph, order: Sequence[Node], stage: Mapping[Node, tuple[int, int]], placement: Mapping[str, int]
+) -> dict[tuple[Node, int], _Message]:
+    """The message that takes a node's outputs, or only word that it has run, to each other device that needs it."""
+    needs: dict[Node, dict[int, dict[Value, None]]] = {node: {} for node in order}
+    for node in order:
+        device = placement[node.name]
+        for value in node.inputs:
+            needs[value.node].setdefault(device, {})[value] = None
+        for before in node.control:
+            needs[before].setdefault(device, {})
+    for name, value in graph.updates.items():
+        needs[value.node].setdefault(placement[name], {})[value] = None
+    shared: dict[tuple[int, int, tuple[int, int]], _Message] = {}
+    messages = {}
+    for node in order:
+        source = placement[node.name]
+        for target, values in needs[node].items():
+            if target != source:
+                key = (source, target, stage[node])
+                if key not in shared:
+                    shared[key] = _Message(source, target, len(shared), node)
+                messages[node, target] = message = shared[key]
+                message.last = node
+                message.values += values
+    return messages

@@ -1,0 +1,201 @@
+"""The duplicated graph under construction, and the conversions between the ways in which a value can lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.ir import Graph, Node, Value, copy_node
+from sparcel.graph.ops.movement import along, slices
+from sparcel.graph.recorder import compact
+from sparcel.graph.registry import OPS
+from sparcel.graph.simplify import constant
+from sparcel.graph.types import Shape, size_of, with_size
+from sparcel.partition.distribution import CYCLIC, Distribution, Lane, Partial, Partition, Split
+from sparcel.partition.propagation import Grid
+
+# Above this many elements, more than two replicas each reduce one part of a partial value and share it.
+_REDUCE_IN_PARTS = 1 << 12
+
+
+@dataclass
+class Duplicated:
+    """A graph of duplicates, with what placement needs to know of it. Nodes are given by name."""
+
+    graph: Graph = field(default_factory=Graph)
+    lanes: dict[str, Lane] = field(default_factory=dict)  # a node without one may go anywhere
+    origins: dict[str, str] = field(default_factory=dict)  # the one-device node that each was made for
+    ties: list[tuple[str, str]] = field(default_factory=list)  # pairs that share a device
+    fallbacks: list[Node] = field(default_factory=list)
+
+
+class Emitter:
+    """Holds, for each value of the one-device graph, the forms in which it has been made so far."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid, self.result = grid, Duplicated()
+        self.lying: dict[Value, Distribution] = {}
+        self._pieces: dict[tuple[Value, Distribution], Sequence[Value]] = {}
+        self._once: dict[Value, Value] = {}
+        self._copies: dict[Value, Sequence[Value]] = {}
+
+    def add(
+        self,
+        origin: Node,
+        inputs: Sequence[Value],
+        lane: Lane | None,
+        op: str | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        role: str | None = None,
+        pinned: bool = True,
+    ) -> Node:
+        """A duplicate of `origin`, or with `op`, a node that plays some `role` for it."""
+        name = "/".join(filter(None, [lane.name if lane else None, origin.name, role]))
+        attrs = origin.attrs if attrs is None and op is None else attrs
+        device = origin.device if pinned else None
+        node = copy_node(self.result.graph, origin, inputs, op=op or origin.op, attrs=attrs, name=name, device=device)
+        self.result.origins[node.name] = origin.name
+        if lane:
+            self.result.lanes[node.name] = lane
+        return node
+
+    def helper(
+        self, origin: Node, role: str, op: str, inputs: Sequence[Value], lane: Lane | None, **attrs: Any
+    ) -> Value:
+        """One unpinned, one-output node that moves or combines the values of `origin`."""
+        return self.add(origin, inputs, lane, op, attrs, role, pinned=False).outputs[0]
+
+    def tie(self, first: Node, second: Node) -> None:
+        self.result.ties.append((first.name, second.name))
+
+    def set_pieces(self, value: Value, lies: Distribution, pieces: Sequence[Value]) -> None:
+        self.lying[value], self._pieces[value, lies] = lies, pieces
+
+    def set_once(self, value: Value, made: Value) -> None:
+        self.lying[value], self._once[value] = None, made
+
+    def set_copies(self, value: Value, copies: Sequence[Value]) -> None:
+        self.lying[value], self._copies[value] = None, copies
+
+    def made_once(self, value: Value) -> bool:
+        return self.lying[value] is None and value not in self._copies
+
+    def once(self, value: Value) -> Value:
+        """The whole value, on some one device."""
+        if value not in self._once:
+            self._once[value] = self._copies[value][0] if value in self._copies else self._assemble(value, None)
+        return self._once[value]
+
+    def copy(self, value: Value, replica: int) -> Value:
+        """The whole value, as near to a replica as it is made."""
+        if self.made_once(value) or (self.grid.candidate.replicas == 1 and value not in self._copies):
+            return self.once(value)
+        if value not in self._copies:
+            in_parts = isinstance(self.lying[value], Partial) and (size_of(value.shape) or 0) > _REDUCE_IN_PARTS
+            lanes = self.grid.replicas.all
+            self._copies[value] = (
+                self._reduce_in_parts(value)
+                if in_parts and len(lanes) > 2
+                else [self._assemble(value, lane) for lane in lanes]
+            )
+        return self._copies[value][replica]
+
+    def pieces(self, value: Value, wanted: Split | Partial) -> Sequence[Value]:
+        if (value, wanted) not in self._pieces:
+            assert isinstance(wanted, Split) and wanted.partition.ranges is not None
+            self._pieces[value, wanted] = [
+                self._slice(value, wanted.axis, part, lane)
+                for part, lane in zip(wanted.partition.ranges, wanted.lanes.all, strict=True)
+            ]
+        return self._pieces[value, wanted]
+
+    def placeholder(self, origin: Node, shape: Shape) -> Value:
+        """Stands in for an input of which only the shape matters, so that the real one need not be there."""
+        return self.helper(origin, "like", "Const", (), None, value=np.zeros((), bool), shape=shape)
+
+    def _slice(self, value: Value, axis: int, part: range, lane: Lane) -> Value:
+        ranges = along(axis, len(value.shape), part.start, part.stop, part.step)
+        whole = self.copy(value, lane.replica)
+        if (known := constant(whole)) is not None:
+            cut = known[slices(ranges)]
+            return self.helper(value.node, "piece", "Const", (), lane, value=compact(cut), shape=cut.shape)
+        piece = self.helper(
+            value.node, "piece", "Slice", [whole], None if self.made_once(value) else lane, ranges=ranges
+        )
+        if self.made_once(value) and whole.node.inputs:  # only the piece travels
+            self.tie(piece.node, whole.node)
+        return piece
+
+    def _assemble(self, value: Value, lane: Lane | None) -> Value:
+        lies = self.lying[value]
+        if isinstance(lies, Partial):
+            return self.helper(value.node, "total", "Combine", self._accumulated(value), lane, reducer=lies.reducer)
+        assert lies is not None
+        op = "Interleave" if lies.partition.key == CYCLIC else "Concat"
+        return self.helper(value.node, "joined", op, self._pieces[value, lies], lane, axis=lies.axis)
+
+    def _accumulated(self, value: Value) -> Sequence[Value]:
+        """A partial value's pieces, with each replica's micro-batches combined as they come."""
+        lies = self.lying[value]
+        assert isinstance(lies, Partial)
+        if (value, None) not in self._pieces:
+            running: dict[tuple[int, ...], Value] = {}
+            for lane, piece in zip(lies.lanes.all, self._pieces[value, lies], strict=True):
+                if lane.devices in running:
+                    piece = self.helper(
+                        value.node, "so_far", "Combine", [running[lane.devices], piece], lane, reducer=lies.reducer
+                    )
+                running[lane.devices] = piece
+            self._pieces[value, None] = list(running.values())
+        return self._pieces[value, None]
+
+    def _reduce_in_parts(self, value: Value) -> list[Value]:
+        """A reduce-scatter and an all-gather: no device sends more than twice the value's size."""
+        origin, lies, lanes, size = value.node, self.lying[value], self.grid.replicas, math.prod(value.shape)
+        assert isinstance(lies, Partial)
+        sizes = tuple(map(len, Partition.runs(lanes, size).ranges or ()))
+        chunks = []
+        for piece in self._accumulated(value):
+            node = self.add(
+                origin, [piece], self.result.lanes.get(piece.node.name), "Chunk", {"sizes": sizes}, "parts", False
+            )
+            self.tie(node, piece.node)
+            chunks.append(node.outputs)
+        totals = [
+            self.helper(origin, "part_total", "Combine", parts, lane, reducer=lies.reducer)
+            for lane, parts in zip(lanes.all, zip(*chunks, strict=True), strict=True)
+        ]
+        joined = [self.helper(origin, "joined", "Concat", totals, lane, axis=0) for lane in lanes.all]
+        return [
+            self.helper(origin, "total", "Reshape", [flat], lane, shape=value.shape)
+            for flat, lane in zip(joined, lanes.all, strict=True)
+        ]
+
+    def inputs(self, node: Node, wanted: Sequence[Distribution], lane: Lane | None, piece: int = 0) -> list[Value]:
+        """What the duplicate of `node` in a lane reads. Without a lane, it is the only one."""
+        found = []
+        for k, (value, lies) in enumerate(zip(node.inputs, wanted, strict=False)):
+            shape = piece_shape(value, lies, piece)
+            if k in OPS[node.op].shape_only and None not in shape:
+                found.append(self.placeholder(node, shape))
+            elif lies:
+                found.append(self.pieces(value, lies)[piece])
+            elif node.device and value in self._copies:  # the copy nearest the pin
+                found.append(self.copy(value, device_number(node.device) % self.grid.candidate.replicas))
+            else:
+                found.append(self.copy(value, lane.replica) if lane and not node.device else self.once(value))
+        return found
+
+
+def device_number(name: str) -> int:
+    return int(name.rpartition(":")[2])
+
+
+def piece_shape(value: Value, lies: Distribution, piece: int) -> Shape:
+    if isinstance(lies, Split) and lies.partition.ranges is not None:
+        return with_size(value.shape, lies.axis, len(lies.partition.ranges[piece]))
+    return value.shape

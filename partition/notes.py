@@ -1,0 +1,38 @@
+"""What a user should know about a plan: where the model gave up speed or memory, and at which line."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from sparcel.graph.errors import at
+from sparcel.graph.ir import Graph, Node
+from sparcel.graph.memory import applied_in_place
+
+
+def notes(graph: Graph, fallbacks: Iterable[Node]) -> tuple[str, ...]:
+    found = [
+        f"{node.op} cannot run on pieces here, so it falls back to running whole{at(node.source)}" for node in fallbacks
+    ]
+    return tuple(dict.fromkeys([*found, *_dense(graph), *_copied(graph), *_widened(graph)]))
+
+
+def _dense(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        if node.op == "Scatter" and not node.attrs.get("batch") and node.inputs[0].node.op == "Variable":
+            yield f"the gradient of {node.inputs[0].name!r} turns dense{at(node.source)}"
+
+
+def _copied(graph: Graph) -> Iterator[str]:
+    in_place = applied_in_place(graph.nodes, graph.updates, graph.outputs)
+    for node in graph.nodes:
+        for value in node.inputs if node.op not in ("Gather", "SparseApply") else ():
+            if value.node.op == "SparseApply" and value.node not in in_place:
+                yield f"{value.node.inputs[value.port].name!r} is copied, to be read after its update{at(node.source)}"
+
+
+def _widened(graph: Graph) -> Iterator[str]:
+    if all(node.outputs[0].dtype != np.float64 for node in graph.nodes if node.op == "Variable"):
+        for node in graph.nodes:
+            if node.op == "Cast" and (node.inputs[0].dtype, node.outputs[0].dtype) == (np.float32, np.float64):
+                yield f"float32 turns float64{at(node.source)}"
+                return

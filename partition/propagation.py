@@ -1,0 +1,246 @@
+"""Decide how each node runs: whole, or on pieces cut along one of its axis labels. No graph is built here."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from sparcel.graph.feeds import batch_size
+from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.ops.update import operands
+from sparcel.graph.registry import OPS, Axes
+from sparcel.partition.distribution import CYCLIC, WHOLE, Distribution, Lane, Lanes, Partial, Partition, Split
+from sparcel.partition.strategy import Candidate
+
+_DYNAMIC_SIZE = 4096  # a guess, only to compare the costs of conversions
+_TABLE_WEIGHT = 1e6  # a table by rows may be larger than any device, so anything else is gathered first
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a node wants its inputs, and how its outputs then lie."""
+
+    inputs: Sequence[Distribution]
+    outputs: Sequence[Distribution]
+    lanes: Lanes | None = None  # None: it runs whole
+    localized: tuple[int, Partition] | None = None  # this input's ids point into an axis split so
+    expansion: str | None = None  # it becomes several nodes, as `expansions` says
+    fallback: bool = False  # split inputs were joined because no rule applies
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The lanes of a candidate."""
+
+    candidate: Candidate
+    batch: int | None
+
+    def _replica_lanes(self, count: int) -> Lanes:
+        replicas, devices = self.candidate.replicas, self.candidate.devices
+        owned = [tuple(range(r, devices, replicas)) for r in range(replicas)]
+        return Lanes(
+            tuple(Lane(f"replica_{p}", owned[p % replicas], p % replicas, p // replicas) for p in range(count))
+        )
+
+    @cached_property
+    def pieces(self) -> Lanes:
+        return self._replica_lanes(self.candidate.pieces)
+
+    @cached_property
+    def replicas(self) -> Lanes:
+        return self._replica_lanes(self.candidate.replicas)
+
+    @cached_property
+    def shards(self) -> Lanes:
+        return Lanes(
+            tuple(Lane(f"shard_{d}", (d,), d % self.candidate.replicas) for d in range(self.candidate.devices))
+        )
+
+    @cached_property
+    def examples(self) -> Split | None:
+        return Split(0, Partition.runs(self.pieces, self.batch)) if self.batch and self.candidate.pieces > 1 else None
+
+
+def grid_for(graph: Graph, candidate: Candidate) -> Grid:
+    return Grid(candidate, batch_size(graph))
+
+
+def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
+    users = Counter([*results(graph), *(value for node in graph.nodes for value in node.inputs)])
+    lying: dict[Value, Distribution] = {}
+    signatures: dict[Node, Signature] = {}
+    for node in graph.nodes:
+        have = [lying[value] for value in node.inputs]
+        signature = SPECIAL[node.op](node, have, grid) if node.op in SPECIAL else None
+        signatures[node] = signature or _passing_partials(node, have, users) or by_labels(node, have)
+        lying.update(zip(node.outputs, signatures[node].outputs, strict=True))
+    return signatures
+
+
+def whole(node: Node, fallback: bool = False) -> Signature:
+    return Signature([WHOLE] * len(node.inputs), [WHOLE] * len(node.outputs), fallback=fallback)
+
+
+def by_labels(node: Node, have: Sequence[Distribution]) -> Signature:
+    """The signature, among those that keep some input's split, that moves the least data."""
+    op = OPS[node.op]
+    splits = [(k, given) for k, given in enumerate(have) if isinstance(given, Split)]
+    if not splits or op.axes is None:
+        return whole(node, fallback=bool(splits))
+    axes = op.axes(*node.inputs, **node.attrs)
+    found = [_along(node, axes, k, given, have) for k, given in splits]
+    fallback = whole(node, any(k not in op.shape_only for k, _ in splits))
+    return min(filter(None, found), key=lambda signature: _moved(node, have, signature), default=fallback)
+
+
+def _along(node: Node, axes: Axes, k: int, given: Split, have: Sequence[Distribution]) -> Signature | None:
+    label = axes.inputs[k][given.axis]
+    if label is None:
+        return None
+    partition, size = given.partition, node.inputs[k].shape[given.axis]
+    runs = None
+    if axes.counts is not None and label == 0:  # runs follow the examples that count them
+        counted = have[axes.counts]
+        if not isinstance(counted, Split) or counted.partition.key == CYCLIC:
+            return None
+        partition, size = counted.partition, node.inputs[axes.counts].shape[0]
+        runs = runs_counted_by(node.inputs[axes.counts].node, counted)
+
+    def lie(value: Value, labels: Sequence[Hashable], otherwise: Distribution) -> Distribution | bool:
+        if label not in labels:
+            return otherwise
+        axis = list(labels).index(label)
+        if runs and value.shape[axis] is None and (size is not None or value in _run_values(node)):
+            return runs
+        cut = partition.resized(size, value.shape[axis])
+        return Split(axis, cut) if cut else False
+
+    partial = Partial(partition.lanes, axes.reducer)
+    inputs = [lie(value, labels, WHOLE) for value, labels in zip(node.inputs, axes.inputs, strict=True)]
+    outputs = [lie(value, labels, partial) for value, labels in zip(node.outputs, axes.outputs, strict=True)]
+    localized = (axes.ids[0], partition) if axes.ids and axes.ids[1] == label else None
+    if False in inputs or False in outputs or (localized and partition.ranges is None):
+        return None
+    signature = Signature(inputs, outputs, partition.lanes, localized)  # type: ignore[arg-type]
+    return signature if all(map(reachable, have, signature.inputs)) else None
+
+
+def _run_values(node: Node) -> Sequence[Value]:
+    """The value whose leading axis is the runs, where the examples' axis is dynamic too."""
+    return node.outputs if node.op == "Repeat" else node.inputs[:1]
+
+
+def runs_counted_by(counts: Node, examples: Split) -> Split:
+    return Split(0, Partition(examples.lanes, key=counts.name))
+
+
+def reachable(have: Distribution, want: Distribution) -> bool:
+    """Only a value that already lies so can be had in pieces whose sizes depend on data."""
+    return have == want or not isinstance(want, Split) or want.partition.ranges is not None
+
+
+def _moved(node: Node, have: Sequence[Distribution], signature: Signature) -> float:
+    def size(value: Value) -> float:
+        return math.prod(_DYNAMIC_SIZE if n is None else n for n in value.shape) * value.dtype.itemsize
+
+    cost = sum(
+        size(value) for value, lies in zip(node.outputs, signature.outputs, strict=True) if isinstance(lies, Partial)
+    )
+    for k, (value, given, wanted) in enumerate(zip(node.inputs, have, signature.inputs, strict=True)):
+        if isinstance(given, Split) and given != wanted:
+            # What only gives a shape costs nothing to move, but a table's shape still says how to cut.
+            table = given.partition.key == CYCLIC
+            cost += size(value) * (_TABLE_WEIGHT if table else k not in OPS[node.op].shape_only)
+    return cost
+
+
+def _passing_partials(node: Node, have: Sequence[Distribution], users: Counter[Value]) -> Signature | None:
+    """Sums of partial sums are reduced once. One that has other users is reduced for them anyway."""
+    first = have[0] if have else None
+    if not OPS[node.op].linear or not isinstance(first, Partial) or first.reducer != "Add":
+        return None
+    if any(given != first or users[value] > 1 for given, value in zip(have, node.inputs, strict=True)):
+        return None
+    return Signature(have, [first] * len(node.outputs), first.lanes)
+
+
+def _starting(split: Split | None) -> Signature | None:
+    return Signature([], [split], split.lanes) if split else None
+
+
+def _input(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
+    if grid.examples and "lengths" in node.attrs and node.attrs["examples"] == grid.batch:
+        return _starting(Split(0, Partition(grid.pieces, key=node.attrs["lengths"])))
+    return _starting(grid.examples if node.outputs[0].shape[:1] == (grid.batch,) else None)
+
+
+def _variable(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
+    if grid.candidate.layouts[node.name] != "rows":
+        return None
+    return _starting(Split(0, Partition.cyclic(grid.shards, node.outputs[0].shape[0])))
+
+
+def by_rows(given: Distribution) -> bool:
+    return isinstance(given, Split) and given.axis == 0 and given.partition.key == CYCLIC
+
+
+def _split_or_whole(given: Distribution) -> Split | None:
+    return given if isinstance(given, Split) else WHOLE
+
+
+def _gather(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
+    if node.attrs.get("batch") or not by_rows(have[0]):
+        return None
+    ids = _split_or_whole(have[1])
+    return Signature([have[0], ids], [ids], ids.lanes if ids else None, expansion="lookup")
+
+
+def _pairs(pairs: Sequence[Value], have: Sequence[Distribution]) -> list[Distribution]:
+    """Each (ids, rows) pair as its ids lie, or else as its rows do, or whole."""
+    wanted: list[Distribution] = []
+    for ids, both in zip(pairs[0::2], zip(have[0::2], have[1::2], strict=True), strict=True):
+        usable = (s for s in both if isinstance(s, Split) and s.axis < len(ids.shape))
+        wanted += [next((s for s in usable if all(reachable(given, s) for given in both)), WHOLE)] * 2
+    return wanted
+
+
+def _sparse_apply(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature:
+    tables, others, pairs = operands(node.inputs, node.attrs["rule"])
+    rows = next((given for given in have[: len(tables)] if by_rows(given)), WHOLE)
+    inputs = [*[rows] * len(tables), *[WHOLE] * len(others), *_pairs(pairs, have[-len(pairs) :])]
+    return Signature(inputs, [rows] * len(tables), rows.lanes if rows else None, expansion="apply")
+
+
+def _merge_rows(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
+    inputs = _pairs(node.inputs, have)
+    if node.attrs.get("ordered", True) or not any(inputs):
+        return None
+    merged = Split(0, Partition(grid.shards, key=node.name))
+    return Signature(inputs, [merged, merged], grid.shards, expansion="merge")
+
+
+def _scatter(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
+    if node.attrs.get("batch") or not by_rows(have[0]):
+        return None
+    return Signature([have[0], *_pairs(node.inputs[1:], have[1:])], have[:1], grid.shards, expansion="scatter")
+
+
+def _top_k(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
+    given = have[0]
+    if isinstance(given, Split) and given.axis == len(node.inputs[0].shape) - 1 and given.partition.ranges:
+        return replace(whole(node), inputs=have, expansion="top_k")
+    return None
+
+
+# Ops whose rule is more than axis labels. None leaves a node to the labels after all.
+SPECIAL: dict[str, Callable[[Node, Sequence[Distribution], Grid], Signature | None]] = {
+    "Input": _input,
+    "Iota": _input,
+    "Variable": _variable,
+    "Gather": _gather,
+    "Scatter": _scatter,
+    "SparseApply": _sparse_apply,
+    "MergeRows": _merge_rows,
+    "TopK": _top_k,
+}
