@@ -1,0 +1,100 @@
+"""The driver's side of the workers' protocol: tickets out, answers in, and an eye on who is alive."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sparcel.cluster.crew import Crew
+from sparcel.cluster.interrupts import Shield
+from sparcel.graph.errors import DeviceLostError, SparcelError, StepError
+
+_POLL_SECONDS, _WATCH_SECONDS = 0.05, 0.25
+
+
+@dataclass(eq=False)
+class Ticket:
+    number: int
+    devices: Collection[int]
+    answers: dict[int, Sequence[np.ndarray]] = field(default_factory=dict)
+    failure: str | None = None
+
+
+class Dispatcher:
+    def __init__(self, crew: Crew, names: Sequence[str]) -> None:
+        self.crew, self.names, self.shield = crew, names, Shield()
+        self.broken: SparcelError | None = None  # why no more work is taken
+        self._open: dict[int, Ticket] = {}
+        self._last = 0
+
+    def tell(self, device: int, header: Sequence[Any], arrays: Sequence[Any] = ()) -> None:
+        self.check()
+        with self.shield:
+            self.crew.mailbox.send(device, header, arrays)
+
+    def submit(self, kind: str, work: Mapping[int, tuple[Sequence[Any], Sequence[Any]]]) -> Ticket:
+        """`work` holds each device's arguments and arrays."""
+        self.check()
+        with self.shield:
+            self._last += 1
+            self._open[self._last] = ticket = Ticket(self._last, work.keys())
+            for device, (arguments, arrays) in work.items():
+                self.crew.mailbox.send(device, (kind, ticket.number, *arguments), arrays)
+        return ticket
+
+    def is_open(self, ticket: Ticket) -> bool:
+        return ticket.number in self._open
+
+    def finish(self, ticket: Ticket, commit: bool = False) -> dict[int, Sequence[np.ndarray]]:
+        """Wait for every answer. If that fails or is interrupted, all open tickets are cancelled."""
+        with self.shield:
+            try:
+                self._await(ticket)
+            except BaseException:
+                self.cancel()
+                raise
+            del self._open[ticket.number]
+            for device in ticket.devices if commit else ():
+                self.crew.mailbox.send(device, ("commit", ticket.number))
+        return ticket.answers
+
+    def cancel(self) -> None:
+        if self._open and not self.broken:
+            with self.shield:
+                for device in range(len(self.names)):
+                    self.crew.mailbox.send(device, ("cancel", self._last))
+                self._open.clear()
+
+    def ask(self, requests: Mapping[int, tuple[Sequence[Any], Sequence[Any]]]) -> dict[int, Sequence[np.ndarray]]:
+        """Requests to the devices' stores. A step that was started ahead gives way."""
+        self.cancel()
+        return self.finish(self.submit("store", requests))
+
+    def check(self) -> None:
+        if self.broken:
+            raise self.broken.with_traceback(None)
+
+    def _await(self, ticket: Ticket) -> None:
+        watched = time.monotonic()
+        while ticket.failure is None and len(ticket.answers) < len(ticket.devices):
+            self.shield.check()
+            self.check()
+            for (number, device, failure), arrays in self.crew.mailbox.poll(_POLL_SECONDS):
+                if answered := self._open.get(number):
+                    answered.answers[device] = arrays
+                    answered.failure = answered.failure or (failure and f"{failure}, on {self.names[device]}")
+            if time.monotonic() - watched > _WATCH_SECONDS:
+                self._watch()
+                watched = time.monotonic()
+        if ticket.failure:
+            raise StepError(ticket.failure)
+
+    def _watch(self) -> None:
+        try:
+            for device, cause in self.crew.lost().items():
+                raise DeviceLostError(f"{self.names[device]} was lost: {cause}. The state that it held is gone")
+        except DeviceLostError as error:
+            self.broken = error
+            raise

@@ -1,0 +1,99 @@
+"""A Ray of Sparcel's own, which stays on this host and leaves nothing behind.
+
+It is run by a keeper process (`python -m sparcel.cluster.keeper`), so the user's process keeps its environment,
+its signal handlers and its freedom to join another Ray. The keeper cleans up when its input closes, even if the
+driver was killed.
+"""
+
+import os
+import secrets
+import select
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+import threading
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from sparcel.graph import errors
+from sparcel.graph.folders import CACHE_VARIABLE, cache_folder
+
+_REPLY_SECONDS = 300
+_LONGEST_FOLDER = 36  # Ray puts sockets about 70 bytes deep in it, and a socket's path holds 107
+
+
+def environment(home: Path) -> dict[str, str]:
+    """Settings under which Ray listens on loopback only, and asks no cloud metadata address where it is."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # its presence is what skips that probe
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    if "PYTHONPATH" in inherited:
+        inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, inherited["PYTHONPATH"].split(os.pathsep)))
+    return inherited | {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        CACHE_VARIABLE: str(cache_folder() or home / "kernels"),
+        "RAY_TMPDIR": str(home),
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }
+
+
+def private_folder() -> Path:
+    short = len(tempfile.gettempdir()) + len("/sparcel-12345678") <= _LONGEST_FOLDER
+    return Path(tempfile.mkdtemp(prefix="sparcel-", dir=None if short else "/tmp"))
+
+
+class PrivateRay:
+    """Stands in for the keeper's `Actors`: `call` runs one of its methods there."""
+
+    def __init__(self, devices: int) -> None:
+        self._folder, self._lock, self._numbers = private_folder(), threading.Lock(), count()
+        self._replies = msgpack.Unpacker()
+        with open(self._folder / "keeper.log", "wb") as log:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-m", "sparcel.cluster.keeper", str(devices)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self._folder,
+                env=environment(self._folder),
+                start_new_session=True,  # Ctrl-C is for the driver to act on
+            )
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        requests, replies = self._keeper.stdin, self._keeper.stdout
+        assert requests and replies
+        with self._lock:
+            number, waiting = next(self._numbers), select.poll()
+            waiting.register(replies, select.POLLIN)
+            try:
+                requests.write(msgpack.packb((number, method, arguments)))
+                while waiting.poll(_REPLY_SECONDS * 1000) and (data := replies.read(1 << 16)):
+                    self._replies.feed(data)
+                    for answered, error, result in self._replies:  # earlier ones were left by an interrupt
+                        if answered == number and error:
+                            raise getattr(errors, error, errors.DeviceLostError)(result)
+                        if answered == number:
+                            return result
+            except (BrokenPipeError, ValueError):
+                pass
+        log = self._folder / "keeper.log"
+        said = log.read_text(errors="replace")[-2000:] if log.exists() else ""
+        raise errors.DeviceLostError(f"the local Ray stopped answering. {said}".strip())
+
+    def close(self) -> None:
+        try:
+            self._keeper.communicate(msgpack.packb(None), timeout=60)
+        except subprocess.TimeoutExpired:
+            self._keeper.kill()
+            self._keeper.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)

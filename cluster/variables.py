@@ -1,0 +1,132 @@
+"""The job's state as the driver sees it: each variable's type, first value and home."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sparcel.cluster.dispatcher import Dispatcher
+from sparcel.graph.codec import encode_attr
+from sparcel.graph.initializers import Initializer, row_blocks
+from sparcel.graph.types import Shape
+from sparcel.partition.strategy import Home
+
+BLOCK_BYTES = 8 << 20  # bulk data moves in blocks, so that no process holds a second table
+
+
+@dataclass(eq=False)
+class Variable:
+    """Until the first update, `source` and the `edits` to it are its value, and it can still move.
+
+    `source[ids]` gives rows. A scalar counts as one row.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    source: Any
+    edits: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    home: Home | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    def blocks(self, count: int | None = None) -> Iterator[slice]:
+        return row_blocks(
+            self.rows if count is None else count, math.prod(self.shape[1:]) * self.dtype.itemsize, BLOCK_BYTES
+        )
+
+
+class Variables:
+    def __init__(self, dispatcher: Dispatcher, initial: Mapping[str, np.ndarray | Initializer]) -> None:
+        self._dispatcher = dispatcher
+        self.all = {
+            name: Variable(value.shape, value.dtype, value if isinstance(value, Initializer) else np.atleast_1d(value))
+            for name, value in initial.items()
+        }
+
+    def homes(self) -> dict[str, Home]:
+        return {name: variable.home for name, variable in self.all.items() if variable.home}
+
+    def can_move(self) -> bool:
+        return all(variable.source is not None for variable in self.all.values())
+
+    def settle(self, homes: Mapping[str, Home]) -> None:
+        """Put variables that are on no device yet where a plan wants them."""
+        for name, home in homes.items():
+            variable = self.all[name]
+            if variable.home is None:
+                recipe = encode_attr(variable.source) if isinstance(variable.source, Initializer) else None
+                shards = len(home.devices) if home.layout == "rows" else 1
+                pieces = {
+                    device: (("create", (name, variable.shape, variable.dtype.name, k % shards, shards, recipe)), ())
+                    for k, device in enumerate(home.devices)
+                }
+                self._dispatcher.ask(pieces)
+                for block in variable.blocks() if recipe is None else ():
+                    ids = np.arange(block.start, block.stop)
+                    self._send(name, home, ids, variable.source[ids])
+                for ids, rows in variable.edits:
+                    self._send(name, home, ids, rows)
+                variable.home = home
+
+    def unsettle(self) -> None:
+        """Take every variable off its devices. Only while they `can_move`."""
+        for name, variable in self.all.items():
+            if home := variable.home:
+                variable.home = None
+                self._dispatcher.ask(dict.fromkeys(home.devices, (("drop", (name,)), ())))
+
+    def fix(self) -> None:
+        """The devices now hold the only current value of each variable that they have."""
+        for variable in self.all.values():
+            if variable.home:
+                variable.source, variable.edits = None, []
+
+    def read(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """The rows at `ids`, a vector of valid row numbers."""
+        variable = self.all[name]
+        if variable.home is None:
+            return _edited(variable, ids)
+        found = np.empty((len(ids), *variable.shape[1:]), variable.dtype)
+        for block in variable.blocks(len(ids)):
+            owned = dict(_owners(variable.home, ids[block])[: None if variable.home.layout == "rows" else 1])
+            answers = self._dispatcher.ask(
+                {device: (("read", (name,)), [local]) for device, (_, local) in owned.items()}
+            )
+            for device, (places, _) in owned.items():
+                found[block][places] = answers[device][0]
+        return found
+
+    def write(self, name: str, ids: np.ndarray, rows: np.ndarray) -> None:
+        variable = self.all[name]
+        if variable.source is not None:
+            variable.edits.append((ids.copy(), rows.copy()))
+        if variable.home:
+            self._send(name, variable.home, ids, rows)
+
+    def _send(self, name: str, home: Home, ids: np.ndarray, rows: np.ndarray) -> None:
+        for block in self.all[name].blocks(len(ids)):
+            owned = _owners(home, ids[block])
+            self._dispatcher.ask(
+                {d: (("write", (name,)), [local, rows[block][places]]) for d, (places, local) in owned}
+            )
+
+
+def _owners(home: Home, ids: np.ndarray) -> list[tuple[int, tuple[Any, np.ndarray]]]:
+    """For each device that holds a piece: which of `ids` it has, and its own numbers for them."""
+    if home.layout != "rows":
+        return [(device, (slice(None), ids)) for device in home.devices]
+    local, shard = np.divmod(ids, len(home.devices))
+    return [(device, (shard == k, local[shard == k])) for k, device in enumerate(home.devices)]
+
+
+def _edited(variable: Variable, ids: np.ndarray) -> np.ndarray:
+    distinct, places = np.unique(ids, return_inverse=True)
+    rows = variable.source[distinct]
+    for edited, new in variable.edits:
+        wanted = np.isin(edited, distinct)
+        rows[np.searchsorted(distinct, edited[wanted])] = new[wanted]
+    return rows[places]

@@ -1,0 +1,116 @@
+"""Fast kernels for the ops that read, route and merge rows. They take and give `Rows` where they can."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.ir import Node
+from sparcel.graph.ops.lookup import check_ids, segment_sum
+from sparcel.graph.types import INDEX
+from sparcel.runtime import kernels
+from sparcel.runtime.rows import Rows, as_rows, look_up, zero_row
+
+Kernel = Callable[..., Any]
+SUMMABLE = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+def merged(pairs: Sequence[Any], shards: int = 1) -> tuple[np.ndarray, Rows, list[int]]:
+    """The distinct ids of some (ids, rows) pairs, shard by shard; their summed rows; and where each shard starts."""
+    parts = [as_rows(rows, ids.ndim) for ids, rows in zip(pairs[0::2], pairs[1::2], strict=True)]
+    ids = np.concatenate(pairs[0::2], axis=None) if len(parts) > 1 else pairs[0].reshape(-1)
+    addresses = np.concatenate([part.addresses for part in parts]) if len(parts) > 1 else parts[0].addresses
+    if any(len(part.addresses) != mine.size for part, mine in zip(parts, pairs[0::2], strict=True)):
+        raise ValueError("a gradient does not have one row for each id")
+    places, distinct, starts = kernels.group(ids, shards)
+    row, dtype = parts[0].row, parts[0].dtype
+    addresses, sums = kernels.merge(addresses, places, len(distinct), np.empty(math.prod(row), dtype))
+    return distinct, Rows(addresses, distinct.shape, row, dtype, (parts, sums)), starts.tolist()
+
+
+def _check_ids(node: Node) -> Kernel | None:
+    def check(ids: np.ndarray, size: np.ndarray) -> np.ndarray:
+        copy, plain = kernels.checked(ids.reshape(-1), int(size))
+        return copy.reshape(ids.shape) if plain else check_ids(ids, size)
+
+    return check if node.inputs[0].dtype == INDEX and node.attrs.get("padding") is None else None
+
+
+def _route(node: Node) -> Kernel:
+    def route(ids: np.ndarray, shards: int = node.attrs["shards"]) -> list[np.ndarray]:
+        places, distinct, starts = kernels.group(ids.reshape(-1), shards)
+        return [places.reshape(ids.shape), *[distinct[start:stop] for start, stop in pairwise(starts.tolist())]]
+
+    return route
+
+
+def _stitch(places: np.ndarray, *replies: Any) -> Rows:
+    parts = [as_rows(reply, 1) for reply in replies]
+    row, dtype = parts[0].row, parts[0].dtype
+    # The zero row goes last, where the place -1 finds it.
+    addresses = np.concatenate([part.addresses for part in (*parts, zero_row(math.prod(row) * dtype.itemsize))])
+    return Rows(addresses.take(places.reshape(-1)), places.shape, row, dtype, parts)
+
+
+def _deal(node: Node) -> Kernel | None:
+    def deal(*pairs: Any) -> list[Any]:
+        ids, rows, starts = merged(pairs, shards)
+        dealt: list[Any] = []
+        for start, stop in pairwise(starts):
+            dealt += [ids[start:stop], Rows(rows.addresses[start:stop], (stop - start,), rows.row, rows.dtype, rows)]
+        return dealt
+
+    shards = node.attrs.get("shards", 1)
+    return deal if node.outputs[1].dtype in SUMMABLE and not node.attrs.get("ordered", node.op == "MergeRows") else None
+
+
+def _repeat(x: Any, counts: np.ndarray) -> Rows:
+    rows = as_rows(x, 1)
+    addresses = rows.addresses.repeat(counts)
+    return Rows(addresses, addresses.shape, rows.row, rows.dtype, rows)
+
+
+def _segment_sum(x: Any, counts: np.ndarray) -> np.ndarray:
+    rows = as_rows(x, 1)
+    if counts.sum() != len(rows.addresses) or counts.min(initial=0) < 0:
+        return segment_sum(np.asarray(x), counts)  # which says what is wrong
+    sums = np.empty((len(counts), math.prod(rows.row)), rows.dtype)
+    kernels.sum_runs(rows.addresses, np.require(counts, requirements=["C", "W"]), sums)
+    return sums.reshape(len(counts), *rows.row)
+
+
+def _concat(node: Node) -> Kernel | None:
+    """Looked-up rows go straight to their columns of the result."""
+
+    def concat(*xs: Any) -> np.ndarray:
+        result, start = np.empty(shape, dtype), 0
+        for x in xs:
+            columns = result[:, start : start + x.shape[1]]
+            start += x.shape[1]
+            if type(x) is Rows and len(x.row) == len(shape) - 1:
+                x.write_to(columns)
+            else:
+                columns[...] = x
+        return result
+
+    shape, dtype = node.outputs[0].shape, node.outputs[0].dtype
+    fixed = all(None not in value.shape for value in node.inputs)
+    return concat if fixed and node.attrs["axis"] == 1 else None
+
+
+# For each op: what makes a node's kernel, or None for NumPy's; the inputs that may be Rows or Pending tables.
+FAST: dict[str, tuple[Callable[[Node], Kernel | None], slice]] = {
+    "CheckIds": (_check_ids, slice(0)),
+    "Gather": (lambda node: None if node.attrs.get("batch") else look_up, slice(1)),
+    "Route": (_route, slice(0)),
+    "Serve": (lambda node: lambda table, *ids: [look_up(table, part) for part in ids], slice(1)),
+    "Stitch": (lambda node: _stitch, slice(1, None)),
+    "Deal": (_deal, slice(1, None, 2)),
+    "MergeRows": (_deal, slice(1, None, 2)),
+    "Repeat": (lambda node: _repeat, slice(1)),
+    "SegmentSum": (lambda node: _segment_sum if node.outputs[0].dtype in SUMMABLE else None, slice(1)),
+    "Concat": (_concat, slice(None)),
+}
+GIVES_ROWS = ("Gather", "Serve", "Stitch", "Deal", "MergeRows", "Repeat")

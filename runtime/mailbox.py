@@ -1,0 +1,39 @@
+"""How devices and the driver reach each other. A message is a header of plain values, and some arrays."""
+
+import queue
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+DRIVER = -1  # its number among the peers; devices count from 0
+Message = tuple[Sequence[Any], Sequence[np.ndarray]]
+
+
+class Mailbox(Protocol):
+    def send(self, peer: int, header: Sequence[Any], arrays: Sequence[Any] = ()) -> None:
+        """Never blocks, and is done with the arrays on return. Messages to one peer arrive in order."""
+
+    def poll(self, timeout: float) -> list[Message]:
+        """What has arrived, after waiting at most `timeout` seconds for something."""
+
+    def close(self) -> None: ...
+
+
+class ThreadMailbox:
+    """Between threads of one process. `queues` holds one for each device, and the driver's last."""
+
+    def __init__(self, number: int, queues: Sequence[queue.SimpleQueue[Message]]) -> None:
+        self._inbox, self._queues = queues[number], queues
+
+    def send(self, peer: int, header: Sequence[Any], arrays: Sequence[Any] = ()) -> None:
+        self._queues[peer].put((header, [np.array(array, order="C") for array in arrays]))
+
+    def poll(self, timeout: float) -> list[Message]:
+        try:
+            return [self._inbox.get(timeout=timeout)]
+        except queue.Empty:
+            return []
+
+    def close(self) -> None:
+        pass

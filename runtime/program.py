@@ -1,0 +1,193 @@
+"""A device's subgraph, compiled once into a straight list of kernel calls."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from sparcel.graph.errors import StepError
+from sparcel.graph.interpreter import failure
+from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.memory import applied_in_place, last_uses
+from sparcel.graph.ops.update import operands
+from sparcel.graph.registry import OPS
+from sparcel.runtime.fusion import Chain, chain_kernel, fuse
+from sparcel.runtime.lookups import FAST, GIVES_ROWS, Kernel
+from sparcel.runtime.updates import Rule, detached, store
+
+
+class Peers(Protocol):
+    """The other devices, during one step."""
+
+    def send(self, peer: int, key: int, arrays: Sequence[Any]) -> None: ...
+    def receive(self, peer: int, key: int) -> Sequence[np.ndarray]: ...
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`kernel(*reads)` gives what it `makes`: a sequence if `several`."""
+
+    node: Node
+    kernel: Kernel
+    reads: Sequence[Value]
+    makes: Sequence[Value]
+    several: bool
+
+
+class Program:
+    """Running it changes no state. It gives the outputs, and a function that then writes the updates."""
+
+    def __init__(self, graph: Graph, peers: Peers) -> None:
+        compiler = _Compiler(graph, peers)
+        self.instructions = list(compiler.instructions())
+        # What one instruction makes has consecutive slots, so that one assignment stores it all.
+        made = [
+            *(v for step in self.instructions for v in step.makes),
+            *(v for node in graph.nodes for v in node.outputs),
+        ]
+        slots = {value: k for k, value in enumerate(dict.fromkeys(made))}
+        self._start = [compiler.known.get(value) for value in slots]
+        self._inputs, self._outputs = (
+            [slots[value] for value in graph.inputs],
+            [slots[value] for value in graph.outputs],
+        )
+        self._variables = [
+            (slots[node.outputs[0]], node.attrs["variable"]) for node in graph.nodes if node.op == "Variable"
+        ]
+        self._writers = [slots[node.outputs[0]] for node in graph.nodes if node in compiler.in_place]
+        self._updates = [
+            (slots[graph[name].outputs[0]], slots[value], value in compiler.borrowed)
+            for name, value in graph.updates.items()
+            if value.node not in compiler.in_place
+        ]
+        kept = [*results(graph), *(graph[name].outputs[0] for name in graph.updates)]
+        dying = last_uses([(step.reads, step.makes) for step in self.instructions], kept)
+        self._steps = [
+            (step.kernel, [slots[v] for v in step.reads], _target(step, slots), [slots[v] for v in dead], step.node)
+            for step, dead in zip(self.instructions, dying, strict=True)
+        ]
+
+    def run(self, feeds: Sequence[Any], state: Mapping[str, np.ndarray]) -> tuple[list[Any], Callable[[], None]]:
+        values: list[Any] = self._start.copy()
+        for slot, array in zip(self._inputs, feeds, strict=True):
+            values[slot] = array
+        for slot, name in self._variables:
+            values[slot] = state[name]
+        read = values.__getitem__
+        for kernel, reads, target, dead, node in self._steps:
+            try:
+                values[target] = kernel(*map(read, reads))
+            except (StepError, ValueError, IndexError, MemoryError) as error:
+                raise failure(node, error) from error
+            for slot in dead:
+                values[slot] = None
+        writes = [values[slot] for slot in self._writers]
+        for old, new, borrowed in self._updates:
+            writes.append(partial(store, values[old], detached(values[new], values[old]) if borrowed else values[new]))
+
+        def commit() -> None:
+            for write in writes:
+                write()
+
+        return [values[slot] for slot in self._outputs], commit
+
+
+def _target(step: Instruction, slots: Mapping[Value, int]) -> int | slice:
+    first = slots[step.makes[0]] if step.makes else 0
+    return slice(first, first + len(step.makes)) if step.several else first
+
+
+class _Compiler:
+    def __init__(self, graph: Graph, peers: Peers) -> None:
+        self.graph, self.peers = graph, peers
+        self.in_place = applied_in_place(graph.nodes, graph.updates, graph.outputs)
+        self.users = Counter([*results(graph), *(value for node in graph.nodes for value in node.inputs)])
+        self.known: dict[Value, Any] = {}  # worked out now, as they depend on constants alone
+        self.lazy: set[Value] = set()  # these may be Rows or Pending tables
+        self.borrowed: set[Value] = set()  # these may point into a variable
+
+    def instructions(self) -> Iterator[Instruction]:
+        absorbed = {value.node for node in self.graph.nodes if node.op == "SparseApply" for value in self._joined(node)}
+        for item in fuse([node for node in self.graph.nodes if not self._settled(node)]):
+            if item not in absorbed:
+                yield self._chain(item) if isinstance(item, Chain) else self._single(item)
+
+    def _settled(self, node: Node) -> bool:
+        op = OPS[node.op]
+        if node.op == "Variable":
+            self.borrowed.update(node.outputs)
+        cheap = not node.inputs or (op.view and node.op != "CheckIds")
+        if cheap and op.kernel and not op.several and all(value in self.known for value in node.inputs):
+            self.known[node.outputs[0]] = op.kernel(*map(self.known.get, node.inputs), **node.attrs)
+        return node.op in ("Variable", "Input") or (bool(node.outputs) and node.outputs[0] in self.known)
+
+    def _joined(self, apply: Node) -> Sequence[Value]:
+        """The concat nodes before an update, if it can read their parts where they lie."""
+        pair = operands(apply.inputs, apply.attrs["rule"])[2]
+        joins = all(
+            value.node.op == "Concat" and not value.node.attrs["axis"] and self.users[value] == 1 for value in pair
+        )
+        aligned = joins and len(pair) == 2 and len(pair[0].node.inputs) == len(pair[1].node.inputs)
+        return pair if aligned else ()
+
+    def _single(self, node: Node) -> Instruction:
+        op, reads = OPS[node.op], list(node.inputs)
+        kernel: Kernel | None = None
+        accepts = range(0)
+        if node.op == "Send":
+            kernel, accepts = partial(self._send, node.attrs["peer"], node.attrs["key"]), range(len(reads))
+        elif node.op == "Recv":
+            kernel = partial(self.peers.receive, node.attrs["peer"], node.attrs["key"])
+        elif node.op == "SparseApply":
+            return self._apply(node)
+        elif node.op in FAST and (kernel := FAST[node.op][0](node)):
+            accepts = range(len(reads))[FAST[node.op][1]]
+            self.lazy.update(node.outputs if node.op in GIVES_ROWS else ())
+        if (op.view or node.op in GIVES_ROWS) and not self.borrowed.isdisjoint(reads):
+            self.borrowed.update(node.outputs)
+        if kernel is None:
+            assert op.kernel
+            kernel = partial(op.kernel, **node.attrs) if node.attrs else op.kernel
+        arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]
+        return Instruction(node, _converting(kernel, arrays, np.asarray), reads, node.outputs, op.several)
+
+    def _send(self, peer: int, key: int, *arrays: Any) -> tuple[()]:
+        self.peers.send(peer, key, arrays)
+        return ()
+
+    def _apply(self, node: Node) -> Instruction:
+        rule = Rule(node.attrs["rule"])
+        tables, others, pairs = operands(node.inputs, rule.graph)
+        if joined := self._joined(node):
+            pairs = [part for pair in zip(joined[0].node.inputs, joined[1].node.inputs, strict=True) for part in pair]
+        reads, in_place = [*tables, *others, *pairs], node in self.in_place
+        plain = [*range(len(tables), len(reads) - len(pairs)), *range(len(reads) - len(pairs), len(reads), 2)]
+        kernel = _converting(
+            rule.in_place if in_place else rule.pending, [k for k in plain if reads[k] in self.lazy], np.asarray
+        )
+        if in_place:  # its gradient is read during the commit, when tables change
+            copied = [k for k in range(len(tables), len(reads)) if reads[k] in self.borrowed and k not in plain]
+            return Instruction(node, _converting(kernel, copied, np.array), reads, node.outputs[:1], False)
+        self.lazy.update(node.outputs)
+        self.borrowed.update(node.outputs)
+        return Instruction(node, kernel, reads, node.outputs, True)
+
+    def _chain(self, chain: Chain) -> Instruction:
+        inside = Counter(value for node in chain.nodes for value in node.inputs)
+        kernel, outputs = chain_kernel(chain, {value for value in chain.made if self.users[value] > inside[value]})
+        return Instruction(chain.nodes[-1], kernel, chain.reads(), outputs, True)
+
+
+def _converting(kernel: Kernel, positions: Sequence[int], convert: Callable[[Any], np.ndarray]) -> Kernel:
+    def converted(*arguments: Any) -> Any:
+        given = list(arguments)
+        for k in positions:
+            given[k] = convert(given[k])
+        return kernel(*given)
+
+    return converted if positions else kernel

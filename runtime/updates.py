@@ -1,0 +1,103 @@
+"""SparseApply on a device: merge the gradient, then run the rule on the touched rows only."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.interpreter import call
+from sparcel.graph.ir import Graph, Node, Value
+from sparcel.graph.ops.lookup import merge_rows
+from sparcel.graph.ops.update import operands
+from sparcel.runtime.lookups import SUMMABLE, merged
+from sparcel.runtime.loops import compile_loop, has_code, uniform
+from sparcel.runtime.rows import Pending, as_rows, look_up
+
+
+class Rule:
+    """A rule graph as one compiled loop, if its ops allow that; if not, NumPy runs it on the touched rows."""
+
+    def __init__(self, graph: Graph) -> None:
+        constants = [node for node in graph.nodes if node.op == "Const"]
+        nodes = [node for node in graph.nodes if node.op not in ("Const", "Input")]
+        self.constants = [uniform(np.broadcast_to(node.attrs["value"], node.attrs["shape"])) for node in constants]
+        self.graph, self.width, self.loop = graph, _width(graph.inputs[0]), None
+        widths = {_width(value) for node in graph.nodes for value in node.outputs}
+        floats = all(value.dtype in SUMMABLE for value in graph.outputs)
+        if self.width and floats and widths <= {1, self.width} and all(has_code(n) and _by_element(n) for n in nodes):
+            inputs = [*graph.inputs, *(node.outputs[0] for node in constants)]
+            self.loop = compile_loop(nodes, inputs, graph.outputs, _varies, lambda value: _width(value) > 1)
+
+    def in_place(self, *inputs: Any) -> Callable[[], None]:
+        """Does all that can fail, and gives what writes the tables."""
+        if self.loop is None:
+            return partial(_write, self.pending(*inputs))
+        tables, others, pairs = operands(inputs, self.graph)
+        ids, gradient, _ = merged(pairs)
+        rows = [look_up(table, ids).addresses for table in tables]
+        arguments = [self.width, gradient.addresses, *rows, *map(uniform, others), *self.constants, *rows]
+        if not self.loop.signatures:  # type: ignore[attr-defined]
+            self.loop(0, *arguments)  # compiles it now, so that a commit is always brief
+        return partial(_run, self.loop, len(ids), arguments, gradient)
+
+    def pending(self, *inputs: Any) -> list[Pending]:
+        tables, others, pairs = operands(inputs, self.graph)
+        ids, gradient = merged(pairs)[:2] if pairs[1].dtype in SUMMABLE else merge_rows(*map(np.asarray, pairs))
+        old = [look_up(table, ids) for table in tables]
+        if self.loop is None:
+            new = call(self.graph, [np.asarray(gradient), *map(np.asarray, old), *others])
+        else:
+            new = [np.empty(rows.shape, rows.dtype) for rows in old]
+            read = [as_rows(rows, 1).addresses for rows in (gradient, *old)]
+            self.loop(
+                len(ids),
+                self.width,
+                *read,
+                *map(uniform, others),
+                *self.constants,
+                *[as_rows(x, 1).addresses for x in new],
+            )
+        return [Pending(table, ids, rows) for table, rows in zip(tables, new, strict=True)]
+
+
+def _varies(value: Value) -> bool:
+    return value.shape[:1] == (None,)
+
+
+def _width(value: Value) -> int:
+    inner = value.shape[_varies(value) :]
+    return 0 if None in inner else math.prod(inner)
+
+
+def _by_element(node: Node) -> bool:
+    """Whether it keeps each element of a row in its place, or sums the whole row."""
+    return (
+        _width(node.outputs[0]) == 1 if node.op == "Sum" else _width(node.outputs[0]) >= max(map(_width, node.inputs))
+    )
+
+
+def _run(loop: Callable[..., None], count: int, arguments: Sequence[Any], kept_alive: object) -> None:
+    loop(count, *arguments)
+
+
+def _write(updates: Sequence[Pending]) -> None:
+    for update in updates:
+        store(update.layers()[0], update)
+
+
+def detached(value: Any, table: np.ndarray) -> Any:
+    """A variable's next value, in a form that writes to other variables cannot change."""
+    if value is table or (type(value) is Pending and value.layers()[0] is table):
+        return value
+    return np.array(value)
+
+
+def store(table: np.ndarray, value: Any) -> None:
+    """Make `table` hold `value`, writing only what differs where that is known."""
+    if type(value) is Pending and value.layers()[0] is table:
+        for layer in value.layers()[1]:
+            table[layer.ids] = layer.rows
+    elif value is not table:
+        table[...] = value
