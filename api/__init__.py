@@ -1,0 +1,58 @@
+"""Sparcel: write a training step for one device in NumPy, and run it on many."""
+
+from sparcel import init, nn, optim, random
+from sparcel.cluster import Cluster, Session
+from sparcel.files import load
+from sparcel.graph import Graph
+from sparcel.graph.errors import (
+    DeviceLostError,
+    FormatError,
+    GraphError,
+    PlacementError,
+    SparcelError,
+    StepError,
+    TraceError,
+)
+from sparcel.graph.gradients import grad, stop_gradient, value_and_grad
+from sparcel.graph.ragged import Ragged
+from sparcel.graph.sparse import SparseRows
+from sparcel.graph.tracer import asarray
+from sparcel.graph.tracing import device, is_training, trace
+from sparcel.job import Job
+from sparcel.partition import Plan
+from sparcel.partition.strategy import Strategy
+from sparcel.planning import plan
+from sparcel.trainer import History, Trainer
+
+__all__ = [
+    "Cluster",
+    "DeviceLostError",
+    "FormatError",
+    "Graph",
+    "GraphError",
+    "History",
+    "Job",
+    "PlacementError",
+    "Plan",
+    "Ragged",
+    "Session",
+    "SparcelError",
+    "SparseRows",
+    "StepError",
+    "Strategy",
+    "TraceError",
+    "Trainer",
+    "asarray",
+    "device",
+    "grad",
+    "init",
+    "is_training",
+    "load",
+    "nn",
+    "optim",
+    "plan",
+    "random",
+    "stop_gradient",
+    "trace",
+    "value_and_grad",
+]

@@ -1,0 +1,120 @@
+"""A step function and its state, on devices."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from sparcel.cluster.cluster import Cluster
+from sparcel.cluster.engine import Computation, Engine, Request
+from sparcel.cluster.session import Runner
+from sparcel.graph import tree
+from sparcel.graph.arguments import Arguments, as_leaf, take_apart, variable
+from sparcel.graph.errors import TraceError
+from sparcel.graph.initializers import Initializer
+from sparcel.graph.ir import Value
+from sparcel.graph.recorder import Recorder
+from sparcel.graph.sparse import dense
+from sparcel.graph.tracer import asarray, lift
+from sparcel.graph.tracing import check_repeatable, output_values, tracing
+from sparcel.graph.types import type_of
+from sparcel.handles import Handle
+from sparcel.partition.strategy import Strategy
+
+
+class Job(Runner):
+    """Runs `step(state, batch) -> (new_state, outputs)`. State, batches and outputs are trees of arrays."""
+
+    def __init__(
+        self,
+        step: Callable[[Any, Any], tuple[Any, Any]],
+        state: Any,
+        *,
+        devices: int | Cluster | None = None,
+        strategy: Strategy | None = None,
+        seed: int = 0,
+    ) -> None:
+        leaves = tree.flatten(state)
+        self._step, self._repeatable = step, False
+        self._names = tree.map_paths(lambda path, _: self._name(path), state)
+        initial = {self._name(path): _first_value(leaf, self._name(path), seed) for path, leaf in leaves.items()}
+        self._engine = Engine(initial, devices, strategy, seed)
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been applied."""
+        return self._engine.steps
+
+    @property
+    def state(self) -> Any:
+        """The state's tree, with a handle for each leaf."""
+        return tree.map_leaves(lambda name: Handle(self._engine, name), self._names)
+
+    def step(self, batch: Any) -> Any:
+        """Apply one step, and give its outputs."""
+        return self._engine.run(self._request(self._step, batch, is_step=True))
+
+    def run(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Each step's outputs. It takes one batch ahead, and applies it only when its outputs are asked for."""
+        return self._engine.stream(self._request(self._step, batch, is_step=True) for batch in batches)
+
+    def apply(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """`fn(state, batch)`, computed on the devices. No state changes."""
+        return self._engine.run(self._request(fn, batch, is_step=False))
+
+    def _name(self, path: str) -> str:
+        """The variable for a path in the state."""
+        return path or "state"
+
+    def _variable_attrs(self, name: str) -> Mapping[str, Any]:
+        return {}
+
+    def _request(self, fn: Callable[[Any, Any], Any], batch: Any, is_step: bool) -> Request:
+        arguments = take_apart(batch, "batch")
+        key = (fn, is_step, arguments.signature())
+        return Request(self._engine.cached(key, lambda: self._checked_trace(fn, arguments, is_step)), arguments.feeds)
+
+    def _checked_trace(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Computation:
+        computation = self._trace(fn, arguments, is_step)
+        if not (is_step and self._repeatable):
+            check_repeatable(computation.graph, self._trace(fn, arguments, is_step).graph)
+            self._repeatable |= is_step
+        return computation
+
+    def _trace(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Computation:
+        variables = self._engine.variables.all
+        with tracing(Recorder(training=is_step)) as recorder:
+            state = tree.map_leaves(
+                lambda name: variable(name, variables[name], **self._variable_attrs(name)), self._names
+            )
+            old = {path: leaf.value for path, leaf in tree.flatten(state).items()}
+            outputs = fn(state, arguments.stand_ins())
+            if is_step:
+                if not isinstance(outputs, (tuple, list)) or len(outputs) != 2:
+                    raise TraceError("a step function must return a pair: the new state, and its outputs")
+                recorder.graph.updates, outputs = _updates(old, tree.flatten(outputs[0])), outputs[1]
+            recorder.graph.outputs = output_values(outputs)
+        shape = tree.map_paths(lambda path, _: path, outputs)
+
+        def finish(arrays: list[np.ndarray]) -> Any:
+            remaining = iter(arrays)
+            return tree.map_leaves(lambda _: next(remaining)[()], shape)
+
+        return Computation(recorder.graph, recorder.per_step, finish, is_step)
+
+
+def _first_value(leaf: Any, name: str, seed: int) -> np.ndarray | Initializer:
+    return leaf.keyed(int(seed), name) if isinstance(leaf, Initializer) else as_leaf(leaf, name)
+
+
+def _updates(old: Mapping[str, Value], leaves: Mapping[str, Any]) -> dict[str, Value]:
+    if old.keys() != leaves.keys():
+        raise TraceError(f"the new state and the old differ in these paths: {sorted(old.keys() ^ leaves.keys())}")
+    updates = {}
+    for path, before in old.items():
+        after = asarray(dense(leaves[path]))
+        if after.dims != before.shape or not np.can_cast(after.dtype, before.dtype, "same_kind"):
+            raise TraceError(f"{before.name!r} is {type_of(before)}, and a step cannot make it {type_of(lift(after))}")
+        if (value := lift(after.astype(before.dtype, copy=False))) is not before:
+            updates[before.name] = value
+    return updates

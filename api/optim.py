@@ -1,0 +1,254 @@
+"""Optimisers. Each is a rule on rows: all of them for a dense gradient, the touched ones for a sparse one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph import tree
+from sparcel.graph.errors import TraceError
+from sparcel.graph.recorder import active, refuse
+from sparcel.graph.slots import slots_for
+from sparcel.graph.sparse import SparseRows, dense, stored_values
+from sparcel.graph.sparse_apply import sparse_apply
+from sparcel.graph.tracer import dims, operand
+from sparcel.graph.tracing import per_step
+from sparcel.graph.types import Array
+from sparcel.partition.strategy import matches
+
+__all__ = ["SGD", "Adagrad", "Adam", "ByPath", "Ftrl", "RowwiseAdagrad", "Rule", "clip_by_global_norm"]
+
+Rate = float | Callable[[int], float]
+
+
+class Optimizer:
+    """`slots = opt.init(params)`, then `params, slots = opt.update(params, grads, slots)` at each step."""
+
+    def init(self, params: Any) -> Any:
+        leaves = tree.flatten(params)
+        self._check(list(leaves))
+        rules = {path: self._rule_for(path, leaf) for path, leaf in leaves.items()}
+        slots = {path: slots_for(rule._init, leaves[path]) for path, rule in rules.items() if rule}
+        return {"step": np.zeros((), np.int64), "slots": slots}
+
+    def update(self, params: Any, grads: Any, slots: Any) -> tuple[Any, Any]:
+        leaves, gradients = tree.flatten(params), tree.flatten(grads)
+        if leaves.keys() != gradients.keys():
+            raise refuse(f"params and grads differ in these paths: {sorted(leaves.keys() ^ gradients.keys())}")
+        new_slots = dict(slots["slots"])
+        for path, leaf in leaves.items():
+            if rule := self._rule_for(path, leaf):
+                leaves[path], new_slots[path] = rule._apply(
+                    operand(leaf), gradients[path], new_slots[path], slots["step"]
+                )
+        return tree.unflatten(params, leaves), {"step": slots["step"] + 1, "slots": new_slots}
+
+    def _check(self, paths: list[str]) -> None:
+        pass
+
+    def _rule_for(self, path: str, leaf: Any) -> "_RowRule | None":
+        raise NotImplementedError
+
+
+class _RowRule(Optimizer):
+    """`step` counts the updates before this one."""
+
+    def _init(self, param: Array) -> Any:
+        return ()
+
+    def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
+        raise NotImplementedError
+
+    def _is_lazy(self) -> bool:
+        return True
+
+    def _rule_for(self, path: str, leaf: Any) -> "_RowRule | None":
+        return self if (leaf if hasattr(leaf, "dtype") else np.asarray(leaf)).dtype.kind == "f" else None
+
+    def _apply(self, param: Array, grad: Any, slots: Any, step: Array) -> tuple[Array, Any]:
+        flat = {path: operand(slot) for path, slot in tree.flatten(slots).items()}
+        if (grad.shape if isinstance(grad, SparseRows) else dims(grad)) != dims(param):
+            raise refuse(f"a gradient of shape {np.shape(grad)} does not fit a parameter of shape {dims(param)}")
+
+        def rule(g: Array, old: list[Array]) -> list[Array]:
+            rows, new = self._update(old[0], g, tree.unflatten(slots, dict(zip(flat, old[1:], strict=True))), step)
+            new = tree.flatten(new)
+            if new.keys() != flat.keys():
+                raise refuse(f"an update rule was given the slots {list(flat)}, and returned {list(new)}")
+            made = zip([rows, *(new[path] for path in flat)], old, strict=True)
+            return [operand(after).astype(before.dtype, copy=False) for after, before in made]
+
+        tables = [param, *flat.values()]
+        if isinstance(grad, SparseRows) and self._is_lazy():
+            made = sparse_apply(rule, grad, tables)
+        else:
+            made = rule(operand(dense(grad)).astype(param.dtype, copy=False), [table.copy() for table in tables])
+        return made[0], tree.unflatten(slots, dict(zip(flat, made[1:], strict=True)))
+
+
+def _rate(lr: Rate, step: Array, like: Array) -> Array:
+    if not callable(lr):
+        return float(lr)
+    return per_step(lr).astype(like.dtype) if active() else float(lr(int(step)))
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise TraceError(message)
+
+
+@dataclass(frozen=True)
+class _WithRate(_RowRule):
+    lr: Rate
+
+    def __post_init__(self) -> None:
+        valid = callable(self.lr) or (isinstance(self.lr, (int, float, np.number)) and self.lr >= 0)
+        _require(valid, f"lr is a number that is not negative, or a function of the step; got {self.lr!r}")
+
+
+@dataclass(frozen=True)
+class SGD(_WithRate):
+    """PyTorch's SGD."""
+
+    momentum: float = 0
+
+    def _init(self, param: Array) -> Any:
+        return {"velocity": np.zeros_like(param)} if self.momentum else {}
+
+    def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
+        if self.momentum:
+            slots = {"velocity": self.momentum * slots["velocity"] + grad}
+        return rows - _rate(self.lr, step, rows) * slots.get("velocity", grad), slots
+
+
+@dataclass(frozen=True)
+class Adagrad(_WithRate):
+    """PyTorch's Adagrad, whose accumulator starts at `initial`."""
+
+    initial: float = 0.1
+    eps: float = 1e-10
+
+    def _init(self, param: Array) -> Any:
+        return {"squares": np.full_like(param, self.initial)}
+
+    def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
+        squares = slots["squares"] + grad * grad
+        return rows - _rate(self.lr, step, rows) * grad / (np.sqrt(squares) + self.eps), {"squares": squares}
+
+
+@dataclass(frozen=True)
+class RowwiseAdagrad(_WithRate):
+    """FBGEMM's row-wise Adagrad: one accumulator for a row, which takes the mean of its squared gradient."""
+
+    initial: float = 0.0
+    eps: float = 1e-8
+
+    def _init(self, param: Array) -> Any:
+        return {"squares": np.full_like(param, self.initial, shape=param.shape[:1])}
+
+    def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
+        row = tuple(range(1, grad.ndim))
+        squares = slots["squares"] + np.mean(grad * grad, axis=row)
+        scale = _rate(self.lr, step, rows) / (np.sqrt(squares) + self.eps)
+        return rows - np.expand_dims(scale, row) * grad, {"squares": squares}
+
+
+@dataclass(frozen=True)
+class Adam(_WithRate):
+    """PyTorch's AdamW. Unless `lazy`, rows that a step does not touch move too, at the cost of the whole table."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    lazy: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(
+            len(self.betas) == 2 and all(0 <= b < 1 for b in self.betas),
+            f"betas are two numbers in [0, 1), not {self.betas}",
+        )
+
+    def _is_lazy(self) -> bool:
+        return self.lazy
+
+    def _init(self, param: Array) -> Any:
+        return {"mean": np.zeros_like(param), "squares": np.zeros_like(param)}
+
+    def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
+        (first, second), lr = map(float, self.betas), _rate(self.lr, step, rows)
+        mean = first * slots["mean"] + (1 - first) * grad
+        squares = second * slots["squares"] + (1 - second) * (grad * grad)
+        size = (lr / (1 - first ** (step + 1))).astype(rows.dtype)
+        spread = (1 / np.sqrt(1 - second ** (step + 1))).astype(rows.dtype)
+        if self.weight_decay:
+            rows = rows * (1 - lr * self.weight_decay)
+        return rows - size * mean / (np.sqrt(squares) * spread + self.eps), {"mean": mean, "squares": squares}
+
+
+@dataclass(frozen=True)
+class Ftrl(_WithRate):
+    """TensorFlow's Ftrl."""
+
+    lr_power: float = -0.5
+    initial: float = 0.1
+    l1: float = 0.0
+    l2: float = 0.0
+
+    def _init(self, param: Array) -> Any:
+        return {"squares": np.full_like(param, self.initial), "linear": np.zeros_like(param)}
+
+    def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
+        lr, squares = _rate(self.lr, step, rows), slots["squares"] + grad * grad
+        power = squares**-self.lr_power
+        linear = slots["linear"] + grad - (power - slots["squares"] ** -self.lr_power) / lr * rows
+        rows = np.where(np.abs(linear) > self.l1, (self.l1 * np.sign(linear) - linear) / (power / lr + 2 * self.l2), 0)
+        return rows, {"squares": squares, "linear": linear}
+
+
+class Rule(_RowRule):
+    """Your own: `init(param) -> slots` and `update(rows, grad, slots, step) -> (rows, slots)`, in NumPy.
+
+    `step` counts from 0. For a sparse gradient, each slot needs a row for each of the table's.
+    """
+
+    def __init__(self, init: Callable[[Any], Any], update: Callable[[Any, Any, Any, Any], tuple[Any, Any]]) -> None:
+        self._functions = init, update
+
+    def _init(self, param: Array) -> Any:
+        return self._functions[0](param)
+
+    def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
+        return self._functions[1](rows, grad, slots, step)
+
+
+class ByPath(Optimizer):
+    """An optimiser for each `fnmatch` pattern of paths. The first match wins, and `None` freezes."""
+
+    def __init__(self, optimizers: Mapping[str, Optimizer | None]) -> None:
+        self._optimizers = dict(optimizers)
+
+    def _check(self, paths: list[str]) -> None:
+        for pattern in self._optimizers:
+            used = pattern == "*" or any(matches(path, pattern) for path in paths)
+            _require(used, f"the pattern {pattern!r} matches no parameter; the paths are {paths[:20]}")
+
+    def _rule_for(self, path: str, leaf: Any) -> _RowRule | None:
+        for pattern, optimizer in self._optimizers.items():
+            if matches(path, pattern):
+                return optimizer._rule_for(path, leaf) if optimizer else None
+        raise TraceError(f'no pattern matches the parameter {path!r}; add one, such as "*", with None to freeze it')
+
+
+def clip_by_global_norm(grads: Any, max_norm: float) -> Any:
+    """`grads` scaled by `max_norm / max(norm, max_norm)`. Sparse ones stay sparse."""
+    _require(
+        dims(max_norm) == () and not (isinstance(max_norm, (int, float)) and not max_norm > 0),
+        "max_norm must be above 0",
+    )
+    leaves = [leaf if isinstance(leaf, SparseRows) else operand(leaf) for leaf in tree.flatten(grads).values()]
+    squares = [np.square(stored_values(leaf)).sum().astype(np.float64) for leaf in leaves if leaf.dtype.kind == "f"]
+    scale = max_norm / np.maximum(np.sqrt(sum(squares[1:], squares[0]) if squares else 0.0), max_norm)
+    scaled = (leaf * scale.astype(leaf.dtype) if leaf.dtype.kind == "f" else leaf for leaf in leaves)
+    return tree.map_leaves(lambda _: next(scaled), grads)
