@@ -53,15 +53,15 @@ def seconds(node: Node, types: Sizes, hardware: Hardware) -> float:
     if not node.inputs or is_fused_concat(node):
         return 0.0
     if op.view:
-        return hardware.op_seconds
+        return hardware.host(0).op_seconds
     if node.op in _BY_ROW:
         moved = node.inputs[-1:] * (1 + 2 * len(node.outputs)) if node.op == "SparseApply" else node.outputs * 2
         rows = sum(math.prod(types[value].shape[:1]) for value in moved) / 2
         return (
-            hardware.op_seconds
-            + rows * hardware.row_seconds
-            + sum(nbytes(types[v]) for v in moved) / hardware.bandwidth
+            hardware.host(0).op_seconds
+            + rows * hardware.host(0).row_seconds
+            + sum(nbytes(types[v]) for v in moved) / hardware.host(0).bandwidth
         )
     touched = sum(nbytes(types[value]) for value in (*node.inputs, *node.outputs))
     flops = op.flops(*(types[value] for value in node.inputs), **node.attrs) if op.flops else 0
-    return hardware.op_seconds + max(touched / hardware.bandwidth, flops / hardware.flops)
+    return hardware.host(0).op_seconds + max(touched / hardware.host(0).bandwidth, flops / hardware.host(0).flops)

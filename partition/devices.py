@@ -1,7 +1,8 @@
 """Descriptions of devices and of the links between them. Hardware is a value passed to the planner."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from sparcel.graph.errors import PlacementError
 
@@ -26,23 +27,43 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Host:
+    """The rates of one thread on a machine. With no count of `cores`, every device has its own."""
+
+    cores: int | None = None
+    flops: float = 7e10  # in a float32 matrix product
+    bandwidth: float = 2.5e10  # bytes read or written a second, in arrays too large for the cache
+    cache_bandwidth: float = 5e10  # and in those that fit
+    row_seconds: float = 1e-8  # to find one row by its id
+    math_seconds: float = 1e-9  # for one element of a function such as exp
+    op_seconds: float = 1.5e-6  # to start any op
+
+
+@dataclass(frozen=True)
 class Link:
-    latency: float  # seconds
-    bandwidth: float  # bytes a second
+    latency: float  # seconds on the way
+    bandwidth: float  # bytes a second; between hosts, through one network card
+    overhead: float  # seconds for which a message keeps each end busy
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """`hosts` need not list a host that has the default rates. The driver is on the first device's host."""
+
     devices: tuple[Device, ...]
-    flops: float = 5e10  # in a matrix product, on one thread
-    bandwidth: float = 1.5e10  # bytes read or written a second
-    row_seconds: float = 2e-8  # to reach one row of a table
-    op_seconds: float = 2e-6  # to start any op
-    within_host: Link = Link(2e-5, 1e10)
-    between_hosts: Link = Link(2e-4, 4e8)
+    hosts: Mapping[str, Host] = field(default_factory=dict)
+    within_host: Link = Link(1e-5, 1e10, 1e-5)
+    between_hosts: Link = Link(1e-4, 1e9, 3e-5)
+    driver_seconds: float = 6e-5  # to take a batch apart and hand back a result
+
+    def host(self, device: int) -> Host:
+        return self.hosts.get(self.devices[device].host, _DEFAULT_HOST)
 
     def link(self, source: int, target: int) -> Link:
         return self.within_host if self.devices[source].host == self.devices[target].host else self.between_hosts
+
+
+_DEFAULT_HOST = Host()
 
 
 def uniform(count: int, memory: int | str | None = None) -> Hardware:
@@ -59,6 +80,11 @@ def parse_bytes(size: float | str | None) -> int | None:
     if not match or match[2] not in _UNITS or not float(match[1]):
         raise PlacementError(f'memory is a positive number of bytes or a size such as "2GiB", not {size!r}')
     return int(float(match[1]) * _UNITS[match[2]])
+
+
+def format_seconds(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-4 else ("us", 1e6)
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
 
 
 def format_bytes(size: float) -> str:

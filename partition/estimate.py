@@ -34,12 +34,12 @@ def estimate(subgraphs: Sequence[Graph], expected: Mapping[str, Sequence[Type]],
                 if node.attrs["key"] not in arrivals:
                     break
                 time, carried = arrivals[node.attrs["key"]]
-                clocks[device] = max(clocks[device], time) + hardware.op_seconds * (1 + len(carried))
+                clocks[device] = max(clocks[device], time) + hardware.host(0).op_seconds * (1 + len(carried))
                 types.update(zip(node.outputs, carried, strict=True))
             elif node.op == "Send":
                 carried, link = [types[value] for value in node.inputs], hardware.link(device, node.attrs["peer"])
                 size = sum(map(costs.nbytes, carried))
-                clocks[device] += hardware.op_seconds * (1 + len(carried)) + size / link.bandwidth
+                clocks[device] += hardware.host(0).op_seconds * (1 + len(carried)) + size / link.bandwidth
                 arrivals[node.attrs["key"]], sent = (clocks[device] + link.latency, carried), sent + size
                 runnable.append(node.attrs["peer"])
             else:
