@@ -1,11 +1,55 @@
-"""Opening a stored graph."""
+"""Opening a stored graph: Sparcel's own, ONNX's or TensorFlow's."""
 
+import operator
 import os
+from collections.abc import Mapping, Sequence
 
-from sparcel.graph.codec import read_document, verified_graph
+from sparcel.graph.codec import is_document, read_document, verified_graph
+from sparcel.graph.errors import FormatError, GraphError, printable
 from sparcel.graph.ir import Graph
+from sparcel.graph.specialize import dialect_named
+from sparcel.graph.types import fits, type_of
+
+# A protobuf starts with its lowest field. Field 1 is a number in ONNX (the IR version); TensorFlow's is a message.
+_ONNX_START = b"\x08"
 
 
-def load(path: str | os.PathLike[str]) -> Graph:
-    """The graph in a file that `Graph.save` wrote."""
-    return read_document(path, {"graph": verified_graph})
+def load(path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int | None]] | None = None) -> Graph:
+    """The graph in a Sparcel, ONNX or TensorFlow file, whatever the file is called.
+
+    `shapes` fixes sizes that the file leaves open, by input name. Only planning without data needs it.
+    """
+    name = repr(os.fspath(path))
+    try:
+        with open(path, "rb") as file:
+            head = file.read(16)
+    except OSError as error:
+        raise FormatError(f"{name} cannot be read: {error.strerror}") from error
+    if not head:
+        raise FormatError(f"{name} is empty")
+    if is_document(head):
+        graph = read_document(path, {"graph": verified_graph})
+    elif head.startswith(_ONNX_START):
+        graph = dialect_named("onnx").read(path)
+    elif head[:1] in b"\x0a\x12\x18\x22" or head.lstrip()[:1] in b"#" or head.lstrip()[:1].islower():
+        graph = dialect_named("tensorflow").read(path)
+    else:
+        raise FormatError(f"{name} is not a Sparcel, ONNX or TensorFlow graph")
+    for input_name, shape in (shapes or {}).items():
+        _fix_shape(graph, input_name, shape)
+    return graph
+
+
+def _fix_shape(graph: Graph, name: str, given: Sequence[int | None]) -> None:
+    value = next((value for value in graph.inputs if name in (value.name, f"{value.name}:0")), None)
+    if value is None:
+        raise GraphError(f"shapes names {name!r}, but the inputs are {[value.name for value in graph.inputs]}")
+    try:
+        shape = tuple(None if n is None else operator.index(n) for n in given)
+    except TypeError:
+        raise GraphError(f"the shape of {name!r} must be a sequence of sizes, not {given!r}") from None
+    if not fits(shape, value.shape) or any(n < 0 for n in shape if n):
+        raise GraphError(printable(f"input {name!r} has the type {type_of(value)}, and cannot take the shape {shape}"))
+    if any(node.op == "Imported" for node in graph.nodes):  # a traced graph's open sizes depend on data
+        value.shape = tuple(m if n is None else n for n, m in zip(shape, value.shape or shape, strict=True))
+        value.node.attrs = {**value.node.attrs, "shape": value.shape}

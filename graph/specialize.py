@@ -1,27 +1,29 @@
 """From a loaded graph, whose shapes may be unknown, to one of primitives for the shapes fed.
 
 An imported graph holds `Imported` nodes of some dialect. A dialect lowers them by running them as NumPy inside
-a trace: shape arithmetic then folds by itself, because shapes are plain numbers there.
+a trace: shape arithmetic then folds by itself, because shapes are plain numbers there. Its package has
+`read(path) -> Graph` and `lower(graph, bindings, fetches) -> (outputs, updates by variable name)`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from sparcel.graph.arguments import variable
-from sparcel.graph.errors import GraphError
-from sparcel.graph.feeds import checked_feed
+from sparcel.graph.errors import FormatError, GraphError, SparcelError, StepError, TraceError, printable
+from sparcel.graph.feeds import RANDOM_KEY, checked_feed, feed_name
 from sparcel.graph.ir import Graph, Node, Value, ancestors, copy_node, rebuild
-from sparcel.graph.recorder import Recorder
-from sparcel.graph.tracer import Tracer, current, lift, traced
-from sparcel.graph.tracing import tracing
-from sparcel.graph.types import Array
+from sparcel.graph.recorder import Recorder, recording, scope
+from sparcel.graph.tracer import Tracer, lift, traced
+from sparcel.graph.types import Array, type_of
 
-# Each dialect's module has `lower(graph, bindings, fetches) -> (outputs, updates by variable name)`.
-DIALECTS = {"onnx": "sparcel.graph.onnx", "tensorflow": "sparcel.graph.tensorflow"}
+
+class NotStatic(GraphError):
+    """A value is needed while lowering, and is known only when the graph runs."""
 
 
 @dataclass(frozen=True)
@@ -29,58 +31,127 @@ class Bindings:
     """What a dialect may ask for while it lowers a graph. Values are traced or plain arrays."""
 
     source: Callable[[Node], Array]  # the value of an Input or a Variable node
-    static: Callable[[Array], np.ndarray]  # a value that decides a shape, and so must be known now
+    static: Callable[[Array], np.ndarray]  # a value that decides a shape, and so must be known now; or NotStatic
 
 
 @dataclass(frozen=True)
 class Specialized:
     graph: Graph
-    baked: frozenset[str] = field(default_factory=frozenset)  # feeds whose values, and not only shapes, it is for
+    baked: frozenset[str] = frozenset()  # feeds whose values, and not only shapes, it is for
+
+
+def dialect_named(name: str) -> Any:
+    try:
+        return import_module(f"sparcel.graph.{name}")
+    except ImportError as error:
+        raise FormatError(f"{name} graphs need an extra: pip install 'sparcel[{name}]' ({error})") from error
 
 
 def dialect_of(graph: Graph) -> Any:
-    """The module that lowers this graph, or None if it holds primitives only."""
+    """The package that lowers this graph, or None if it holds primitives only."""
     name = next((node.attrs["dialect"] for node in graph.nodes if node.op == "Imported"), None)
-    return name and import_module(DIALECTS[name])
+    return name and dialect_named(name)
 
 
 def specialize(graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value]) -> Specialized:
-    """The graph's outputs are the fetches. Its variables carry no first values."""
+    """The graph's outputs are the fetches. Its variables carry no first values.
+
+    An input that is not fed has the shape that it declares.
+    """
     dialect = dialect_of(graph)
     if dialect is None:
         return Specialized(rebuild(graph, _without_init, fetches))
-    baked: set[str] = set()
-    sources: dict[Node, Tracer] = {}
+    recorder, baked = Recorder(), set[str]()
+    # A `fixed` variable is a weight that nothing in the graph assigns, so a shape may depend on it.
+    known = {node.name: node.attrs["init"] for node in graph.nodes if node.op == "Variable" and "fixed" in node.attrs}
+    known |= feeds
 
     def source(node: Node) -> Array:
-        if node not in sources:
-            with tracing(recorder):  # a source belongs to the outermost trace
-                if node.op == "Variable":
-                    sources[node] = variable(node.name, node.outputs[0])
-                else:
-                    array = checked_feed(node, feeds)
-                    sources[node] = traced(
-                        recorder.add("Input", (), node.name, shape=array.shape, dtype=array.dtype).outputs[0]
-                    )
-        return sources[node].copy()
+        if sources[node] is None:
+            checked_feed(node, feeds)  # which says what is missing
+        return sources[node].__copy__()
 
     def static(x: Array) -> np.ndarray:
-        from sparcel.graph.interpreter import evaluate
+        needs = [node for node in _sources_of(x) if node.op != "Const"]
+        for node in needs:
+            unknown = node.name == RANDOM_KEY or (node.op == "Variable" and node.name not in known)
+            if unknown or x.recorder is not recorder:
+                raise NotStatic(f"a shape depends on {node.name!r}, which is not known before the graph runs")
+        baked.update(node.name for node in needs if node.op == "Input")
+        return _value_of(x, known)
 
-        if not isinstance(x, Tracer):
-            return np.asarray(x)
-        owner = x.recorder.graph
-        needs = [node for node in ancestors(owner, [x.value]) if node.op in ("Input", "Variable", "_Arg")]
-        if any(node.op != "Input" or owner is not recorder.graph for node in needs):
-            raise GraphError(f"a shape depends on {needs[0].name!r}, which is not known before the graph runs")
-        baked.update(node.name for node in needs)
-        return evaluate(owner, feeds, [x.value])[0]
-
-    with tracing(Recorder()) as recorder:
+    with recording(recorder):
+        # Sources come first, so that no other node takes one's name.
+        sources = {node: _source(recorder, node, feeds) for node in graph.nodes if node.op in ("Input", "Variable")}
         outputs, updates = dialect.lower(graph, Bindings(source, static), fetches)
-        current().graph.outputs = [lift(output) for output in outputs]
-        current().graph.updates = {source(graph[name]).value.name: lift(new) for name, new in updates.items()}
+        recorder.graph.outputs = [lift(output) for output in outputs]
+        recorder.graph.updates = {name: lift(new) for name, new in updates.items()}
     return Specialized(rebuild(recorder.graph), frozenset(baked))
+
+
+def as_declared(graph: Graph, fetches: Sequence[Value] | None = None) -> Graph:
+    """The graph of primitives for the shapes that the inputs declare: what is planned when there are no data."""
+    try:
+        return specialize(graph, {}, graph.outputs if fetches is None else fetches).graph
+    except StepError as error:
+        open_ = [f"{value.name!r} is {type_of(value)}" for value in graph.inputs if not _is_concrete(value)]
+        advice = f"give the sizes with sp.load(path, shapes={{name: shape}}), since {', '.join(open_)}"
+        why = advice if open_ else f"a shape depends on the values fed, so run it in a Session ({error})"
+        raise GraphError(printable(f"the graph's shapes are not known without data: {why}")) from None
+
+
+def constant_value(x: Array) -> np.ndarray:
+    """`Bindings.static` where no feeds are at hand."""
+    for node in _sources_of(x):
+        if node.op != "Const":
+            raise NotStatic(f"a shape depends on the values of {node.name!r}, which are not known while tracing")
+    return _value_of(x, {})
+
+
+@contextmanager
+def lowering(node: Node) -> Iterator[None]:
+    """What is traced inside is named after an imported node, and so is whatever goes wrong there."""
+    source = printable(f"{node.attrs.get('kind', node.op)} node {node.name!r}")
+    try:
+        with scope(prefix=f"{node.name}/", source=source), np.errstate(all="ignore"):
+            yield
+    except TraceError as error:
+        raise GraphError(str(error)) from error
+    except NotStatic as error:
+        raise NotStatic(str(error) if error.__cause__ else f"{source}: {error}") from error
+    except SparcelError:
+        raise
+    except Exception as error:  # the file decides what NumPy is asked to do, so anything may be raised
+        raise GraphError(printable(f"{source} cannot run: {error or type(error).__name__}")) from error
+
+
+def _is_concrete(value: Value) -> bool:
+    return value.shape is not None and None not in value.shape
+
+
+def _source(recorder: Recorder, node: Node, feeds: Mapping[str, Any]) -> Any:
+    value = node.outputs[0]
+    with scope(prefix="", source=node.source or printable(repr(node.name))):
+        if node.op == "Variable":
+            return variable(node.name, value, **{k: v for k, v in node.attrs.items() if k == "follows"})
+        if feed_name(node) not in feeds and not _is_concrete(value):
+            return None
+        shape = checked_feed(node, feeds).shape if feed_name(node) in feeds else value.shape
+        return traced(recorder.add("Input", (), node.name, shape=shape, dtype=value.dtype).outputs[0])
+
+
+def _sources_of(x: Array) -> list[Node]:
+    nodes = ancestors(x.recorder.graph, [x.value]) if isinstance(x, Tracer) else []
+    return [node for node in nodes if not node.inputs]
+
+
+def _value_of(x: Array, feeds: Mapping[str, Any]) -> np.ndarray:
+    from sparcel.graph.interpreter import evaluate
+
+    if not isinstance(x, Tracer):
+        return np.asarray(x)
+    with recording(None):
+        return evaluate(x.recorder.graph, feeds, [x.value])[0]
 
 
 def _without_init(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
