@@ -12,7 +12,7 @@ Inside, a step takes `h` through a few moves, which may give any shape, and fold
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -417,6 +417,20 @@ def draw_program(seed, steps=None):
     return Program(seed, params, [draw_batch(rng, size, width, rows) for size in sizes], drawn, noisy)
 
 
+def trimmed(program):
+    """Without the parameters that it never reads, which cost as much to plan as those that it does."""
+    read = set()
+
+    class Noting(dict):
+        def __getitem__(self, name):
+            read.add(name)
+            return super().__getitem__(name)
+
+    for batch in program.batches:
+        program.loss(Noting(program.params), batch)
+    return replace(program, params={name: value for name, value in program.params.items() if name in read})
+
+
 def draw_plan(program):
     """A device count and a strategy. There may be more pieces than examples, and more shards than rows."""
     pick = random.Random(f"plan {program.seed}")
@@ -439,7 +453,7 @@ def training_step(program):
             sp.optim.SGD(0.1, momentum=0.9),
             sp.optim.Adagrad(0.1),
             sp.optim.RowwiseAdagrad(0.1, initial=0.1),
-            sp.optim.ByPath({"table": sp.optim.Adam(0.1, eps=0.1, weight_decay=0.1), "*": sp.optim.SGD(0.1)}),
+            sp.optim.ByPath({"scale": sp.optim.SGD(0.1), "*": sp.optim.Adam(0.1, eps=0.1, weight_decay=0.1)}),
         ]
     )
     clip = pick.random() < 0.2

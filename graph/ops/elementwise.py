@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
 from sparcel.graph.registry import Axes, define, each
 from sparcel.graph.tracer import bind, dims
-from sparcel.graph.types import Array, Type, Typed, broadcast_shapes, type_of
+from sparcel.graph.types import Array, Shape, Type, Typed, broadcast_shapes, type_of
 
 Rule = Callable[..., Array] | None
 UFUNC_OPS: dict[str, tuple[str, np.ufunc]] = {}  # a ufunc's name -> its op, and a ufunc with its promotion
@@ -34,14 +34,15 @@ def unbroadcast(g: Array, x: Array) -> Array:
 def elementwise(name: str, kernel: Callable[..., Any], *rules: Rule, **traits: Any) -> None:
     """Declare an op from its kernel and, for each input, the cotangent `(g, y, *xs)` before unbroadcasting."""
 
-    @cache
-    def result_dtype(*dtypes: np.dtype, **attrs: Any) -> np.dtype:
-        return kernel(*(np.empty(0, dtype) for dtype in dtypes), **attrs).dtype
-
-    def infer(*xs: Typed, **attrs: Any) -> Type:
+    @lru_cache(maxsize=1024)  # each pass infers every node again
+    def result_type(*xs: tuple[Shape, np.dtype], **attrs: Any) -> Type:
         if len(xs) != len(rules):
             raise ValueError(f"it takes {len(rules)} inputs, not {len(xs)}")
-        return Type(broadcast_shapes(*(x.shape for x in xs)), result_dtype(*(x.dtype for x in xs), **attrs))
+        shapes, dtypes = zip(*xs, strict=True)
+        return Type(broadcast_shapes(*shapes), kernel(*(np.empty(0, dtype) for dtype in dtypes), **attrs).dtype)
+
+    def infer(*xs: Typed, **attrs: Any) -> Type:
+        return result_type(*[(x.shape, x.dtype) for x in xs], **attrs)
 
     def fitted(k: int, rule: Rule) -> Rule:
         return rule and (lambda g, y, *xs, **_: unbroadcast(rule(g, y, *xs), xs[k]))
