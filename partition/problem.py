@@ -33,7 +33,7 @@ class Solution:
     bound: float
 
 
-def solve(problem: Problem, objective: str = "latency", seed: int = 0) -> Solution:
+def solve(problem: Problem, objective: str = "latency", seed: int = 0, *, effort: float = 1.0) -> Solution:
     """Each task in turn, which must be after its producers, goes where it finishes first."""
     times = np.asarray(problem.times, float)
     tasks, devices = times.shape
