@@ -4,6 +4,7 @@ from sparcel import init, nn, optim, random
 from sparcel.cluster import Cluster, Session
 from sparcel.files import load
 from sparcel.graph import Graph
+from sparcel.graph.control import cond, scan, while_loop
 from sparcel.graph.errors import (
     DeviceLostError,
     FormatError,
@@ -43,6 +44,7 @@ __all__ = [
     "TraceError",
     "Trainer",
     "asarray",
+    "cond",
     "device",
     "grad",
     "init",
@@ -52,7 +54,9 @@ __all__ = [
     "optim",
     "plan",
     "random",
+    "scan",
     "stop_gradient",
     "trace",
     "value_and_grad",
+    "while_loop",
 ]

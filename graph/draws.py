@@ -1,4 +1,4 @@
-"""A random draw in a trace: a function of the step's key, of which draw it is, and of each value's position."""
+"""A random draw in a trace: a function of the step's key, which draw it is, the loop's round and the position."""
 
 import operator
 from typing import Any
@@ -31,7 +31,12 @@ def _next_key() -> Array:
     if recorder is None:
         return _untraced.integers(2**63)
     recorder.root.draws += 1
-    return root_input(RANDOM_KEY, INDEX) ^ np.int64(recorder.root.draws * _STRIDE % 2**63)
+    key = root_input(RANDOM_KEY, INDEX) ^ np.int64(recorder.root.draws * _STRIDE % 2**63)
+    while recorder:
+        if recorder.iteration:
+            key = bind("Random", key, Tracer(recorder, recorder.iteration), row=(), dtype=INDEX)
+        recorder = recorder.parent
+    return key
 
 
 def _row_numbers(count: Any) -> Array:

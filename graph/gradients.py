@@ -1,6 +1,6 @@
 """Reverse-mode differentiation, by appending to a graph. The gradient of a lookup stays sparse."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce, wraps
 from itertools import count
 from typing import Any
@@ -23,10 +23,7 @@ from sparcel.graph.types import Array, fits, type_of
 
 def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs: Sequence[Value]) -> list[Any]:
     """The cotangent of each of `xs`, or None, recorded in the trace in progress. `nodes` is all between."""
-    varying = set(xs)
-    for node in nodes:
-        if any(value in varying for value in read_inputs(node)):
-            varying.update(value for value in node.outputs if value.dtype.kind == "f")
+    varying = varying_with(nodes, xs)
     parts: dict[Value, list[tuple[Any, Node]]] = {}
     for y, seed in seeds:
         parts.setdefault(y, []).append((seed, y.node))
@@ -48,6 +45,15 @@ def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs:
                             (g if g.dtype == value.dtype else g.astype(value.dtype), node)
                         )
     return [total(x) for x in xs]
+
+
+def varying_with(nodes: Sequence[Node], xs: Iterable[Value]) -> set[Value]:
+    """`xs`, and the floats that are computed from them."""
+    varying = set(xs)
+    for node in nodes:
+        if node.op != "StopGradient" and any(value in varying for value in read_inputs(node)):
+            varying.update(value for value in node.outputs if value.dtype.kind == "f")
+    return varying
 
 
 def _pull_back(node: Node, gs: list[Any], wanted: list[bool]) -> Sequence[Any]:

@@ -49,7 +49,7 @@ def _state(node: Node, feeds: Mapping[str, Any]) -> np.ndarray:
 def _run(nodes: Sequence[Node], known: dict[Value, Any], wanted: Sequence[Value]) -> list[np.ndarray]:
     uses = Counter([*wanted, *(value for node in nodes for value in node.inputs)])
     for node in nodes:
-        if node.op in ("Input", "Variable"):
+        if node.op in ("Input", "Variable", "_Arg"):
             continue
         op = OPS[node.op]
         if op.kernel is None:

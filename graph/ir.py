@@ -32,7 +32,7 @@ class Value:
 class Node:
     """One application of an op. `device` is the device asked for; `source` is the user's line."""
 
-    __slots__ = ("attrs", "control", "device", "inputs", "name", "op", "outputs", "source")
+    __slots__ = ("attrs", "control", "device", "inputs", "name", "op", "outputs", "region", "source")
 
     name: str
     op: str
@@ -42,6 +42,7 @@ class Node:
     attrs: Mapping[str, Any]
     device: str | None
     source: str | None
+    region: Any  # the branch or loop body that it stands in, while those are opened for partitioning
 
     def __repr__(self) -> str:
         arguments = [value.name for value in self.inputs] + [f"^{node.name}" for node in self.control]
@@ -91,15 +92,16 @@ class Graph:
         control: Iterable[Node] = (),
         device: str | None = None,
         source: str | None = None,
+        region: Any = None,
     ) -> Node:
         node = Node()
         node.op, node.inputs, node.attrs = op, tuple(inputs), attrs or {}
-        node.control, node.device, node.source = tuple(control), device, source
+        node.control, node.device, node.source, node.region = tuple(control), device, source, region
         node.name = self._unique(name or f"{op}_{len(self.nodes)}")
         node.outputs = tuple([Value(node, port, *type_) for port, type_ in enumerate(infer(node))])
         self.nodes.append(node)
         self._by_name[node.name] = node
-        if op == "Input":
+        if op in ("Input", "_Arg"):
             self.inputs.append(node.outputs[0])
         return node
 
@@ -154,10 +156,15 @@ def find_value(graph: Graph, fetch: Value | str) -> Value:
 
 def ancestors(graph: Graph, values: Iterable[Value]) -> list[Node]:
     """The nodes that `values` depend on, in the graph's order."""
-    needed = {value.node for value in values}
-    for node in reversed(graph.nodes):
-        if node in needed:
-            needed.update([value.node for value in node.inputs], node.control)
+    closing = {node.inputs[0].node: node for node in graph.nodes if OPS[node.op].closes}
+    needed, found = set[Node](), [value.node for value in values]
+    while found:
+        if (node := found.pop()) not in needed:
+            needed.add(node)
+            found += [value.node for value in node.inputs]
+            found += node.control
+            if node in closing:
+                found.append(closing[node])
     return [node for node in graph.nodes if node in needed]
 
 
@@ -174,7 +181,7 @@ def results(graph: Graph) -> list[Value]:
 def copy_node(graph: Graph, node: Node, inputs: Iterable[Value], **changes: Any) -> Node:
     """Add to `graph` a node like `node`, on other inputs."""
     op, attrs = changes.pop("op", node.op), changes.pop("attrs", node.attrs)
-    fields = {"name": node.name, "device": node.device, "source": node.source, **changes}
+    fields = {"name": node.name, "device": node.device, "source": node.source, "region": node.region, **changes}
     return add_node(graph, op, inputs, attrs, **fields)
 
 

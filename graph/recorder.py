@@ -42,6 +42,7 @@ class Recorder:
     captures: dict[Value, Value] = field(default_factory=dict)  # the parent's value -> the input here
     per_step: dict[str, Callable[[int], Any]] = field(default_factory=dict)  # inputs computed from the step
     draws: int = 0
+    iteration: Value | None = None  # in a loop, the number of rounds before this one
     refusal: TraceError | None = None  # kept, because NumPy replaces errors raised during its conversions
     _constants: dict[int, tuple[Any, Value]] = field(default_factory=dict)
 

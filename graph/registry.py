@@ -37,6 +37,7 @@ class Op:
     linear: bool = False  # in all inputs together, as a sum is: partial sums pass through
     exact: bool = True  # the same bits on every CPU, so that devices may each compute their own copy
     view: bool = False  # the output may share memory with the first input
+    closes: bool = False  # it ends a loop's round, so it is needed whenever its first input is
     several: bool = False  # `infer` and `kernel` return sequences
     shape_only: tuple[int, ...] = ()  # inputs whose values are never read
     takes_sparse: bool = False  # `gradient` accepts a SparseRows cotangent

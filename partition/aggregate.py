@@ -7,7 +7,7 @@ replica_1: ids, rows --+--> n/aggr_concat  (rows) --+
 
 from collections.abc import Sequence
 
-from sparcel.graph.ir import Graph, Node, Value, add_node, copy_node, rebuild, unused
+from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, unused
 from sparcel.graph.ops.update import operands
 from sparcel.partition.emitter import Duplicated
 
@@ -23,7 +23,7 @@ def aggregate(duplicated: Duplicated) -> Duplicated:
 
         def concat(suffix: str, parts: Sequence[Value]) -> Value:
             name = unused(f"{node.name}/{suffix}", duplicated.graph)
-            made = add_node(graph, "Concat", parts, {"axis": 0}, name=name, device=node.device, source=node.source)
+            made = copy_node(graph, node, parts, op="Concat", attrs={"axis": 0}, name=name)
             ties.append((made.name, node.name))
             origins[made.name] = origins[node.name]
             return made.outputs[0]

@@ -4,12 +4,15 @@ All programs follow one global order in which every Send comes before its Recv, 
 So no plan can deadlock. Values that go between the same two devices at the same stage share one message.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 from dataclasses import dataclass, field
 
 from sparcel.graph.ir import Graph, Node, Value, add_node, copy_node, rebuild, unused
 from sparcel.graph.types import type_of
 from sparcel.partition.duplicate import FREE
+from sparcel.partition.order import global_order
+from sparcel.partition.regions import MARKS, Construct, enclosing, predicates
 
 
 def settle_sources(graph: Graph, placement: Mapping[str, int]) -> tuple[Graph, dict[str, int]]:
@@ -47,7 +50,8 @@ class _Message:
 
 def cut(graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int], devices: int) -> list[Graph]:
     """Each subgraph's outputs are those of the graph's that lie on its device, in order."""
-    order, stage = _global_order(graph, placement, waves)
+    guards, placement = _guards(graph, placement)
+    order, stage = global_order([*graph.nodes, *guards], placement, waves)
     messages = _messages(graph, order, stage, placement)
     leaving: dict[Node, list[_Message]] = {}
     for message in dict.fromkeys(messages.values()):
@@ -62,7 +66,8 @@ def cut(graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int], de
         message = messages[node, device]
         if message not in made:
             attrs = {"peer": message.source, "key": message.key, "types": tuple(map(type_of, message.values))}
-            made[message] = add_node(graphs[device], "Recv", (), attrs, name=unused(f"recv_{message.key}", graph))
+            name = unused(f"recv_{message.key}", graph)
+            made[message] = add_node(graphs[device], "Recv", (), attrs, name=name, region=node.region)
             local[device].update(zip(message.values, made[message].outputs, strict=True))
         return made[message]
 
@@ -77,11 +82,9 @@ def cut(graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int], de
         made[node] = copy_node(graphs[device], node, inputs, control=[arrival(other, device) for other in node.control])
         local[device].update(zip(node.outputs, made[node].outputs, strict=True))
         for message in leaving.get(node, ()):
-            values, attrs = (
-                [local[device][value] for value in message.values],
-                {"peer": message.target, "key": message.key},
-            )
-            add_node(graphs[device], "Send", values, attrs, name=unused(f"send_{message.key}", graph))
+            values = [local[message.source][value] for value in message.values]
+            name, attrs = unused(f"send_{message.key}", graph), {"peer": message.target, "key": message.key}
+            add_node(graphs[message.source], "Send", values, attrs, name=name, region=node.region)
     for name, value in graph.updates.items():
         graphs[placement[name]].updates[name] = on(placement[name], value)
     for value in graph.outputs:
@@ -89,22 +92,37 @@ def cut(graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int], de
     return graphs
 
 
-def _global_order(
-    graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int]
-) -> tuple[list[Node], dict[Node, tuple[int, int]]]:
-    """By stage: the hops between devices before a node, plus its micro-batch, so that micro-batches overlap."""
-    hops: dict[Node, int] = {}
-    wave: dict[Node, int] = {}
+def _guards(graph: Graph, placement: Mapping[str, int]) -> tuple[list[Node], dict[str, int]]:
+    """Nodes that bring a construct's predicate to each device with a part in it, and the placement with them.
+
+    The device that decides a loop's predicate waits for every other in each round, so that it cannot run far ahead.
+    """
+    devices: dict[Construct, dict[int, None]] = {}
+    marks: dict[Construct, Node] = {}
     for node in graph.nodes:
-        before, here = {*(value.node for value in node.inputs), *node.control}, placement[node.name]
-        hops[node] = max([hops[other] + (placement[other.name] != here) for other in before], default=0)
-        wave[node] = max([waves.get(node.name, 0), *(wave[other] for other in before)])
-    stage = {node: (hops[node] + wave[node], wave[node]) for node in graph.nodes}
-    return sorted(graph.nodes, key=stage.__getitem__), stage
+        if node.op in MARKS:
+            marks[node.attrs["construct"]] = node
+        for construct in enclosing(node) if node.region or node.op in MARKS else ():
+            devices.setdefault(construct, {})[placement[node.name]] = None
+    added, placement = Graph(), dict(placement)
+
+    def add(op: str, device: int, mark: Node, inputs: Sequence[Value], **changes: Any) -> Node:
+        name = unused(f"{mark.attrs['construct'].name}/{op.lower()}_{device}", graph)
+        node = copy_node(added, mark, inputs, op=op, name=name, **changes)
+        placement[node.name] = device
+        return node
+
+    for construct, mark in marks.items():
+        decider = placement[predicates(mark)[-1].node.name]
+        others = [device for device in devices[construct] if device != decider and construct.is_loop]
+        ticks = [add("Tick", d, mark, (), attrs={}, region=(construct, 0)) for d in others if decider in devices[construct]]
+        for device in devices[construct]:
+            add("Guard", device, mark, predicates(mark), control=ticks if device == decider else ())
+    return added.nodes, placement
 
 
 def _messages(
-    graph: Graph, order: Sequence[Node], stage: Mapping[Node, tuple[int, int]], placement: Mapping[str, int]
+    graph: Graph, order: Sequence[Node], stage: Mapping[Node, Hashable], placement: Mapping[str, int]
 ) -> dict[tuple[Node, int], _Message]:
     """The message that takes a node's outputs, or only word that it has run, to each other device that needs it."""
     needs: dict[Node, dict[int, dict[Value, None]]] = {node: {} for node in order}
@@ -116,16 +134,16 @@ def _messages(
             needs[before].setdefault(device, {})
     for name, value in graph.updates.items():
         needs[value.node].setdefault(placement[name], {})[value] = None
-    shared: dict[tuple[int, int, tuple[int, int]], _Message] = {}
-    messages = {}
+    shared: dict[Hashable, _Message] = {}
+    messages, last_marks = {}, {node.attrs["construct"]: node for node in order if node.op in MARKS}
     for node in order:
         source = placement[node.name]
         for target, values in needs[node].items():
             if target != source:
-                key = (source, target, stage[node])
+                key = (source, target, node.region, stage[node])
                 if key not in shared:
                     shared[key] = _Message(source, target, len(shared), node)
                 messages[node, target] = message = shared[key]
-                message.last = node
+                message.last = last_marks[node.attrs["construct"]] if node.op in MARKS else node
                 message.values += values
     return messages

@@ -57,18 +57,17 @@ def _copied_nodes(graph: Graph, signatures: Mapping[Node, Signature], grid: Grid
     for node in graph.nodes:
         op, signature = OPS[node.op], signatures[node]
         read = read_inputs(node)
-        if node.op == "SparseApply":
-            read = read[:1]
-        elif signature.expansion or signature.fallback or node.device or not op.exact:
+        if node.op in ("SparseApply", "Leave"):  # these run wherever their first input is
+            able.update([node] if node.inputs[0].node in able and not signature.lanes else ())
             continue
-        if (
-            read
-            and not signature.lanes
-            and all(map(at_hand, read))
-            and (node.op != "SparseApply" or read[0].node in able)
-        ):
+        if node.op == "Choose":
+            read = read[:2]
+        if signature.expansion or signature.fallback or node.device or not op.exact:
+            continue
+        if read and not signature.lanes and all(map(at_hand, read)):
             able.add(node)
     wanted = mirrored | {value.node for name, value in graph.updates.items() if graph[name] in mirrored}
+    wanted.update(node for node in graph.nodes if node.op == "Leave")  # and so all that loops carry
     for node in reversed(graph.nodes):
         if signatures[node].lanes or (node in wanted and node in able):
             wanted.update(value.node for value in node.inputs)
@@ -83,6 +82,8 @@ def _on_whole(emitter: Emitter, node: Node, signature: Signature, copied: bool) 
             )
             for lane in emitter.grid.replicas.all
         ]
+        for copy in copies:
+            _keep_with_table(emitter, copy)
         for port, value in enumerate(node.outputs):
             emitter.set_copies(value, [copy.outputs[port] for copy in copies])
         return
@@ -115,12 +116,20 @@ def _on_pieces(emitter: Emitter, node: Node, signature: Signature) -> None:
 
 
 def _keep_with_table(emitter: Emitter, node: Node) -> None:
-    """A table does not travel: its device serves the lookups."""
-    if node.op == "Gather" and not node.attrs.get("batch") and node.inputs[0].node.op in ("Variable", "SparseApply"):
-        table = node.inputs[0].node
-        emitter.tie(node, table)
-        if table.name not in emitter.result.lanes:
+    """A table does not travel: its device serves the lookups, and takes it through branches and loops."""
+    tables = [value.node for value in node.inputs[: 1 + (node.op == "Choose")] if value.node in emitter.tables]
+    if node.op == "Leave":
+        emitter.tie(node, node.inputs[0].node)
+    elif node.op == "Gather" and tables and not node.attrs.get("batch"):
+        emitter.tie(node, tables[0])
+        if tables[0].name not in emitter.result.lanes:
             emitter.result.lanes.pop(node.name, None)
+    passes = node.op in ("Carry", "Choose", "Leave") and tables
+    if passes and (tables[0].name in emitter.result.lanes) == (node.name in emitter.result.lanes):
+        emitter.tie(node, tables[0])
+        emitter.tables.add(node)
+    elif node.op == "Variable":
+        emitter.tables.add(node)
 
 
 def _piece_attrs(emitter: Emitter, node: Node, signature: Signature, piece: int) -> Mapping[str, Any]:

@@ -17,6 +17,7 @@ from sparcel.graph.simplify import constant
 from sparcel.graph.types import Shape, size_of, with_size
 from sparcel.partition.distribution import CYCLIC, Distribution, Lane, Partial, Partition, Split
 from sparcel.partition.propagation import Grid
+from sparcel.partition.regions import MARKS
 
 # Above this many elements, more than two replicas each reduce one part of a partial value and share it.
 _REDUCE_IN_PARTS = 1 << 12
@@ -38,6 +39,7 @@ class Emitter:
 
     def __init__(self, grid: Grid) -> None:
         self.grid, self.result = grid, Duplicated()
+        self.tables: set[Node] = set()  # the new nodes that hold a variable, or stand for one
         self.lying: dict[Value, Distribution] = {}
         self._pieces: dict[tuple[Value, Distribution], Sequence[Value]] = {}
         self._once: dict[Value, Value] = {}
@@ -57,7 +59,8 @@ class Emitter:
         name = "/".join(filter(None, [lane.name if lane else None, origin.name, role]))
         attrs = origin.attrs if attrs is None and op is None else attrs
         device = origin.device if pinned else None
-        node = copy_node(self.result.graph, origin, inputs, op=op or origin.op, attrs=attrs, name=name, device=device)
+        where = {"name": name, "device": device, "region": origin.region if inputs else None}
+        node = copy_node(self.result.graph, origin, inputs, op=op or origin.op, attrs=attrs, **where)
         self.result.origins[node.name] = origin.name
         if lane:
             self.result.lanes[node.name] = lane
@@ -105,6 +108,9 @@ class Emitter:
         return self._copies[value][replica]
 
     def pieces(self, value: Value, wanted: Split | Partial) -> Sequence[Value]:
+        if (value, wanted) not in self._pieces and isinstance(wanted, Partial):  # a whole value enters once
+            zeros = self.helper(value.node, "zeros", "Const", (), None, value=np.zeros((), value.dtype), shape=value.shape)
+            self._pieces[value, wanted] = [self.once(value), *[zeros] * (len(wanted.lanes.all) - 1)]
         if (value, wanted) not in self._pieces:
             assert isinstance(wanted, Split) and wanted.partition.ranges is not None
             self._pieces[value, wanted] = [
@@ -182,6 +188,8 @@ class Emitter:
             shape = piece_shape(value, lies, piece)
             if k in OPS[node.op].shape_only and None not in shape:
                 found.append(self.placeholder(node, shape))
+            elif node.op in MARKS and k > 1:  # a predicate is decided once
+                found.append(self.once(value))
             elif lies:
                 found.append(self.pieces(value, lies)[piece])
             elif node.device and value in self._copies:  # the copy nearest the pin

@@ -65,6 +65,7 @@ def _apply(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> 
     made = []
     for k, lane in enumerate(lanes):
         made.append(emitter.add(node, emitter.inputs(node, own, lane, k) + dealt[k if by_rows else 0], lane))
+        emitter.tables.add(made[-1])
         for table in made[-1].inputs[: len(tables)]:
             emitter.tie(made[-1], table.node)
     for port, value in enumerate(node.outputs):

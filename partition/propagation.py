@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -67,15 +67,47 @@ def grid_for(graph: Graph, candidate: Candidate) -> Grid:
 
 
 def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
+    """What a loop carries starts as its first value lies, and then takes on how the body leaves it."""
     users = Counter([*results(graph), *(value for node in graph.nodes for value in node.inputs)])
-    lying: dict[Value, Distribution] = {}
-    signatures: dict[Node, Signature] = {}
-    for node in graph.nodes:
-        have = [lying[value] for value in node.inputs]
-        signature = SPECIAL[node.op](node, have, grid) if node.op in SPECIAL else None
-        signatures[node] = signature or _passing_partials(node, have, users) or by_labels(node, have)
-        lying.update(zip(node.outputs, signatures[node].outputs, strict=True))
-    return signatures
+    ends = [node for node in graph.nodes if node.op == "Leave"]
+    users.subtract(node.inputs[0] for node in ends)
+    carried: dict[Node, Distribution] = {}
+    while True:
+        lying: dict[Value, Distribution] = {}
+        signatures: dict[Node, Signature] = {}
+        for node in graph.nodes:
+            have = [lying[value] for value in node.inputs]
+            if node.op == "Carry":
+                lies = carried.get(node) or _fixed_split(node.outputs[0], have[0])
+                signature: Signature | None = Signature([lies], [lies], lies.lanes if lies else None)
+            else:
+                signature = SPECIAL[node.op](node, have, grid) if node.op in SPECIAL else None
+            signatures[node] = signature or _passing_partials(node, have, users) or by_labels(node, have)
+            lying.update(zip(node.outputs, signatures[node].outputs, strict=True))
+        whole_ones = [end.inputs[:2] for end in ends if not lying[end.inputs[0]]]
+        changes = {old.node: found for old, new in whole_ones if (found := _left_as(old, new, lying, users))}
+        if changes.keys() <= carried.keys():
+            return signatures
+        carried = changes | carried
+
+
+def _left_as(carry: Value, following: Value, lying: Mapping[Value, Distribution], users: Counter[Value]) -> Distribution:
+    """A sum over rounds of partial sums stays partial, and is reduced once, after the loop."""
+    node = following.node
+    if node.op == "Add" and node.inputs[0] is carry and users[carry] == users[following] == users[node.inputs[1]] == 1:
+        added = lying[node.inputs[1]]
+        if isinstance(added, Partial) and added.reducer == "Add" and None not in carry.shape:
+            return added
+    return _fixed_split(carry, lying[following])
+
+
+def _fixed_split(value: Value, given: Distribution) -> Split | None:
+    fixed = isinstance(given, Split) and given.partition.ranges is not None and value.shape[given.axis] is not None
+    return given if fixed and isinstance(given, Split) else WHOLE
+
+
+def _leave(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature:
+    return Signature([have[0], have[0], WHOLE, WHOLE], have[:1], have[0].lanes if have[0] else None)
 
 
 def whole(node: Node, fallback: bool = False) -> Signature:
@@ -243,4 +275,5 @@ SPECIAL: dict[str, Callable[[Node, Sequence[Distribution], Grid], Signature | No
     "SparseApply": _sparse_apply,
     "MergeRows": _merge_rows,
     "TopK": _top_k,
+    "Leave": _leave,
 }

@@ -38,6 +38,13 @@ def _check_ids(node: Node) -> Kernel | None:
     return check if node.inputs[0].dtype == INDEX and node.attrs.get("padding") is None else None
 
 
+def _gather(node: Node) -> Kernel | None:
+    def one_row(table: Any, position: np.ndarray) -> Any:
+        return table[position] if type(table) is np.ndarray and position >= 0 else look_up(table, position)
+
+    return None if node.attrs.get("batch") else look_up if node.inputs[1].shape else one_row
+
+
 def _route(node: Node) -> Kernel:
     def route(ids: np.ndarray, shards: int = node.attrs["shards"]) -> list[np.ndarray]:
         places, distinct, starts = kernels.group(ids.reshape(-1), shards)
@@ -103,7 +110,7 @@ def _concat(node: Node) -> Kernel | None:
 # For each op: what makes a node's kernel, or None for NumPy's; the inputs that may be Rows or Pending tables.
 FAST: dict[str, tuple[Callable[[Node], Kernel | None], slice]] = {
     "CheckIds": (_check_ids, slice(0)),
-    "Gather": (lambda node: None if node.attrs.get("batch") else look_up, slice(1)),
+    "Gather": (_gather, slice(1)),
     "Route": (_route, slice(0)),
     "Serve": (lambda node: lambda table, *ids: [look_up(table, part) for part in ids], slice(1)),
     "Stitch": (lambda node: _stitch, slice(1, None)),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,12 +22,17 @@ from sparcel.runtime.fusion import Chain, chain_kernel, fuse
 from sparcel.runtime.lookups import FAST, GIVES_ROWS, Kernel
 from sparcel.runtime.updates import Rule, detached, store
 
+Event = tuple[str, str, str | None, float, float]  # name, kind, the user's line, start, end
+_ROUNDS_UNWATCHED = 16
+
 
 class Peers(Protocol):
     """The other devices, during one step."""
 
     def send(self, peer: int, key: int, arrays: Sequence[Any]) -> None: ...
     def receive(self, peer: int, key: int) -> Sequence[np.ndarray]: ...
+    def wait(self, timeout: float) -> None:
+        """Raises if the step has been cancelled."""
 
 
 @dataclass(frozen=True)
@@ -72,20 +79,33 @@ class Program:
             for step, dead in zip(self.instructions, dying, strict=True)
         ]
 
-    def run(self, feeds: Sequence[Any], state: Mapping[str, np.ndarray]) -> tuple[list[Any], Callable[[], None]]:
+    def __call__(self, *arguments: Any) -> list[Any]:
+        """The outputs of a branch or a loop's body."""
+        values = self._compute(arguments, {}, self._steps)
+        return [values[slot] for slot in self._outputs]
+
+    def _compute(self, feeds: Sequence[Any], state: Mapping[str, np.ndarray], steps: Sequence[Any]) -> list[Any]:
         values: list[Any] = self._start.copy()
         for slot, array in zip(self._inputs, feeds, strict=True):
             values[slot] = array
         for slot, name in self._variables:
             values[slot] = state[name]
         read = values.__getitem__
-        for kernel, reads, target, dead, node in self._steps:
+        for kernel, reads, target, dead, node in steps:
             try:
                 values[target] = kernel(*map(read, reads))
             except (StepError, ValueError, IndexError, MemoryError) as error:
                 raise failure(node, error) from error
             for slot in dead:
                 values[slot] = None
+        return values
+
+    def run(
+        self, feeds: Sequence[Any], state: Mapping[str, np.ndarray], events: list[Event] | None = None
+    ) -> tuple[list[Any], Callable[[], None]]:
+        """With `events`, it also notes when each kernel, send and wait ran."""
+        steps = self._steps if events is None else [(_timed(step[0], step[-1], events), *step[1:]) for step in self._steps]
+        values = self._compute(feeds, state, steps)
         writes = [values[slot] for slot in self._writers]
         for old, new, borrowed in self._updates:
             writes.append(partial(store, values[old], detached(values[new], values[old]) if borrowed else values[new]))
@@ -95,6 +115,15 @@ class Program:
                 write()
 
         return [values[slot] for slot in self._outputs], commit
+
+
+def _timed(kernel: Kernel, node: Node, events: list[Event]) -> Kernel:
+    def timed(*arguments: Any) -> Any:
+        start, result = time.time(), kernel(*arguments)
+        events.append((node.name, {"Send": "send", "Recv": "wait"}.get(node.op, "kernel"), node.source, start, time.time()))
+        return result
+
+    return timed
 
 
 def _target(step: Instruction, slots: Mapping[Value, int]) -> int | slice:
@@ -121,10 +150,12 @@ class _Compiler:
         op = OPS[node.op]
         if node.op == "Variable":
             self.borrowed.update(node.outputs)
+        elif node.op == "_Arg":
+            self.lazy.update(node.outputs)
         cheap = not node.inputs or (op.view and node.op != "CheckIds")
         if cheap and op.kernel and not op.several and all(value in self.known for value in node.inputs):
             self.known[node.outputs[0]] = op.kernel(*map(self.known.get, node.inputs), **node.attrs)
-        return node.op in ("Variable", "Input") or (bool(node.outputs) and node.outputs[0] in self.known)
+        return node.op in ("Variable", "Input", "_Arg") or (bool(node.outputs) and node.outputs[0] in self.known)
 
     def _joined(self, apply: Node) -> Sequence[Value]:
         """The concat nodes before an update, if it can read their parts where they lie."""
@@ -145,6 +176,10 @@ class _Compiler:
             kernel = partial(self.peers.receive, node.attrs["peer"], node.attrs["key"])
         elif node.op == "SparseApply":
             return self._apply(node)
+        elif node.op in ("If", "While", "_Retval"):  # tables pass through by reference
+            kernel, accepts = self._control(node), range(len(reads))
+            self.lazy.update(node.outputs)
+            self.borrowed.update(node.outputs)
         elif node.op in FAST and (kernel := FAST[node.op][0](node)):
             accepts = range(len(reads))[FAST[node.op][1]]
             self.lazy.update(node.outputs if node.op in GIVES_ROWS else ())
@@ -155,6 +190,24 @@ class _Compiler:
             kernel = partial(op.kernel, **node.attrs) if node.attrs else op.kernel
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]
         return Instruction(node, _converting(kernel, arrays, np.asarray), reads, node.outputs, op.several)
+
+    def _control(self, node: Node) -> Kernel:
+        bodies = {key: Program(attr, self.peers) for key, attr in node.attrs.items() if isinstance(attr, Graph)}
+
+        def loop(*inputs: Any) -> list[Any]:
+            values, size = list(inputs), len(node.outputs)
+            for round_ in count(1):
+                if not np.asarray(bodies["cond"](*values)[0]):
+                    break
+                values[:size] = bodies["body"](*values)
+                if not round_ % _ROUNDS_UNWATCHED:
+                    self.peers.wait(0)
+            return values[:size]
+
+        def choose(pred: Any, *operands: Any) -> list[Any]:
+            return bodies["then_branch" if np.asarray(pred) else "else_branch"](*operands)
+
+        return {"While": loop, "If": choose}.get(node.op, lambda value: value)  # type: ignore[return-value]
 
     def _send(self, peer: int, key: int, *arrays: Any) -> tuple[()]:
         self.peers.send(peer, key, arrays)

@@ -2,6 +2,7 @@
 
 from sparcel.graph.ops import (  # noqa: F401
     contraction,
+    control,
     elementwise,
     exchange,
     imported,

@@ -1,0 +1,74 @@
+"""The one order that all devices' programs follow.
+
+A node's stage is the number of hops between devices before it, plus its micro-batch. So what a device sends at
+one stage can share a message, and micro-batches overlap:
+
+    stage    0      1      2      3
+    cpu:0    f0     f1     b0     b1
+    cpu:1           g0     g1
+
+A conditional or a loop stays in one piece: it is ordered as one item among its neighbours, and then within itself.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from sparcel.graph.ir import Node
+from sparcel.partition.regions import MARKS, Construct, Region, enclosing
+
+Item = Node | Construct
+Stage = tuple[int, int]
+
+
+def global_order(
+    nodes: Sequence[Node], placement: Mapping[str, int], waves: Mapping[str, int]
+) -> tuple[list[Node], dict[Node, Stage]]:
+    """The nodes in order, and each one's stage within its region."""
+    before: dict[Item, dict[Item, None]] = {}
+    items: dict[Region, list[Item]] = {}
+    marks: dict[Construct, list[Node]] = {}
+    for node in nodes:
+        levels = _levels(node)
+        for region, item in levels.items():
+            if item not in before:
+                before[item] = {}
+                items.setdefault(region, []).append(item)
+        if node.op in MARKS:
+            marks.setdefault(node.attrs["construct"], []).append(node)
+        for other in (*(value.node for value in node.inputs), *node.control):
+            if other.region in levels:
+                before[levels[other.region]][other.attrs["construct"] if other.op in MARKS else other] = None
+    stages = _stages(before, placement, waves)
+
+    def ordered(region: Region) -> list[Node]:
+        found: list[Node] = []
+        for item in sorted(items.get(region, ()), key=stages.__getitem__):
+            found += [item] if isinstance(item, Node) else [*ordered((item, 0)), *ordered((item, 1)), *marks[item]]
+        return found
+
+    order = ordered(None)
+    return order, {node: stages[node.attrs["construct"] if node.op in MARKS else node] for node in order}
+
+
+def _levels(node: Node) -> dict[Region, Item]:
+    """What stands for a node in its own region, and in each around it."""
+    if node.region is None and node.op not in MARKS:
+        return {None: node}
+    own: dict[Region, Item] = {node.region: node}
+    return own | {construct.region: construct for construct in enclosing(node)}
+
+
+def _stages(before: Mapping[Item, Mapping[Item, None]], placement: Mapping[str, int], waves: Mapping[str, int]) -> dict[Item, Stage]:
+    """A construct is on no one device, so there is a hop into it and one out of it."""
+    device = {item: placement[item.name] if isinstance(item, Node) else item for item in before}
+    hops: dict[Item, int] = {}
+    wave: dict[Item, int] = {}
+    waiting = list(reversed(before))
+    while waiting:
+        item = waiting[-1]
+        if missing := [other for other in before[item] if other not in hops]:
+            waiting += missing
+            continue
+        here = device[waiting.pop()]
+        hops[item] = max([hops[other] + (device[other] != here) for other in before[item]], default=0)
+        wave[item] = max([waves.get(item.name, 0), *[wave[other] for other in before[item]]])
+    return {item: (hops[item] + wave[item], wave[item]) for item in before}
