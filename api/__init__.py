@@ -14,6 +14,7 @@ from sparcel.graph.errors import (
     StepError,
     TraceError,
 )
+from sparcel.graph.function import as_function
 from sparcel.graph.gradients import grad, stop_gradient, value_and_grad
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.sparse import SparseRows
@@ -43,6 +44,7 @@ __all__ = [
     "Strategy",
     "TraceError",
     "Trainer",
+    "as_function",
     "asarray",
     "cond",
     "device",

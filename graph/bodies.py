@@ -20,7 +20,9 @@ def as_body(graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> 
     values = dict(zip(inputs, body.inputs, strict=True))
     for node in ancestors(graph, outputs):
         if node.outputs[0] not in values:
-            values.update(zip(node.outputs, copy_node(body, node, map(values.__getitem__, node.inputs)).outputs, strict=True))
+            values.update(
+                zip(node.outputs, copy_node(body, node, map(values.__getitem__, node.inputs)).outputs, strict=True)
+            )
     return with_results(body, [values[value] for value in outputs])
 
 
@@ -33,7 +35,9 @@ def taking(inputs: Sequence[Typed]) -> Graph:
 
 
 def with_results(body: Graph, outputs: Sequence[Value]) -> Graph:
-    body.outputs = [add_node(body, "_Retval", [x], {"index": k}, name=f"_Retval_{k}").outputs[0] for k, x in enumerate(outputs)]
+    body.outputs = [
+        add_node(body, "_Retval", [x], {"index": k}, name=f"_Retval_{k}").outputs[0] for k, x in enumerate(outputs)
+    ]
     return body
 
 
@@ -84,7 +88,9 @@ def _no_rows(x: Array) -> np.ndarray:
     return np.zeros(with_size(dims(x), 0, 0), x.dtype)
 
 
-def branch(pred: Array, recorders: Sequence[Recorder], results: Sequence[Sequence[Any]], likes: Sequence[Array]) -> list[Any]:
+def branch(
+    pred: Array, recorders: Sequence[Recorder], results: Sequence[Sequence[Any]], likes: Sequence[Array]
+) -> list[Any]:
     """An If, from the true and the false branch's traces and results. Two sparse results give a sparse one.
 
     `likes` gives the shape of each result that may be sparse.
@@ -105,12 +111,18 @@ def branch(pred: Array, recorders: Sequence[Recorder], results: Sequence[Sequenc
         with recording(recorder):
             values.append([lift(x) for x in mine])
     captured = _captured(recorders)
-    bodies = [as_body(r.graph, [r.captures.get(v, v) for v in captured], mine) for r, mine in zip(recorders, values, strict=True)]
+    bodies = [
+        as_body(r.graph, [r.captures.get(v, v) for v in captured], mine)
+        for r, mine in zip(recorders, values, strict=True)
+    ]
     made = bind("If", traced(lift(pred)), *map(traced, captured), then_branch=bodies[0], else_branch=bodies[1])
     for k, (a, b) in enumerate(zip(*map(returned, bodies), strict=True)):
         if a.node.op == b.node.op == "_Arg" and a.name == b.name:  # so that a table passed through is still itself
             made[k] = traced(captured[a.node.attrs["index"]])
-    return [made[span] if isinstance(span, int) else from_flat_pairs(made[span], like) for span, like in zip(spans, likes, strict=True)]
+    return [
+        made[span] if isinstance(span, int) else from_flat_pairs(made[span], like)
+        for span, like in zip(spans, likes, strict=True)
+    ]
 
 
 class Loop:
@@ -169,4 +181,7 @@ class Loop:
             cond=as_body(test.graph, [*inputs, *(test.captures.get(v, v) for v in captured)], [pred]),
             body=as_body(body.graph, [*self._carried, *(body.captures.get(v, v) for v in captured)], nexts),
         )
-        return [first if new is old else last for first, old, new, last in zip(firsts, self._carried, nexts, made, strict=True)]
+        return [
+            first if new is old else last
+            for first, old, new, last in zip(firsts, self._carried, nexts, made, strict=True)
+        ]

@@ -22,7 +22,7 @@ from sparcel.graph.types import DTYPES
 from sparcel.graph.verify import verify
 
 T = TypeVar("T")
-VERSIONS = {"graph": 1, "plan": 1}
+VERSIONS = {"graph": 1, "plan": 1, "vocabulary": 1}
 MAX_NESTING = 64
 _CHUNK = 1 << 30  # msgpack refuses a value of 4 GiB
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, GraphError, msgpack.UnpackException)

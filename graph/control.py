@@ -29,7 +29,9 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     shown = [_described(result, leaves) for result, leaves in zip(results, (first, second), strict=True)]
     if shown[0] != shown[1]:
         raise refuse(f"the branches must give the same types: the true one gives {shown[0]}, the false one {shown[1]}")
-    likes = [np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, SparseRows) else x for x in first.values()]
+    likes = [
+        np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, SparseRows) else x for x in first.values()
+    ]
     made = branch(pred, recorders, [list(first.values()), [second[path] for path in first]], likes)
     return tree.unflatten(results[0], dict(zip(first, made, strict=True)))
 
@@ -43,10 +45,14 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     return _loop(lambda round_, carried: cond_fn(carried), lambda round_, carried: (body_fn(carried), None), init)[0]
 
 
-def scan(fn: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> Any:
+def scan(
+    fn: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
+) -> Any:
     """`carry, y = fn(carry, x)` for each `x` along the first axis of `xs`. Gives the last carry and the stacked `y`s."""
     xs = tree.map_leaves(operand, xs)
-    sizes = {path: dims(x)[:1] for path, x in tree.flatten(xs).items()} | ({} if length is None else {"length": (length,)})
+    sizes = {path: dims(x)[:1] for path, x in tree.flatten(xs).items()} | (
+        {} if length is None else {"length": (length,)}
+    )
     if len(set(sizes.values())) != 1 or () in sizes.values():
         raise refuse(f"scan needs arrays with one leading size, or a length; it got {sizes}")
     (fixed,) = next(iter(sizes.values()))
@@ -110,7 +116,9 @@ def _loop(test: Callable[..., Any], step: Callable[..., Any], init: Any) -> tupl
         return _predicate(test(values[counter], tree.unflatten(init, {path: values[k] for path, k in numbers.items()})))
 
     lasts = loop.close(goes_on)
-    return tree.unflatten(init, {path: lasts[k] for path, k in numbers.items()}), tree.map_leaves(lasts.__getitem__, stacks)
+    return tree.unflatten(init, {path: lasts[k] for path, k in numbers.items()}), tree.map_leaves(
+        lasts.__getitem__, stacks
+    )
 
 
 def _widens(first: Array, following: Array) -> bool:

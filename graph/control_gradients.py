@@ -14,7 +14,9 @@ from sparcel.graph.tracer import Tracer, bind, current, dims, lift, traced
 from sparcel.graph.types import INDEX, Array
 
 
-def _pull_through(body: Graph, arguments: Mapping[Value, Array], seeds: Sequence[tuple[Value, Array]], wanted: Sequence[Value]) -> list[Any]:
+def _pull_through(
+    body: Graph, arguments: Mapping[Value, Array], seeds: Sequence[tuple[Value, Array]], wanted: Sequence[Value]
+) -> list[Any]:
     """The cotangents of some of a body's inputs, from those of some of its values."""
     first = len(current().graph.nodes)
     marked = {value: bind("Identity", traced(lift(arguments[value]))) for value in wanted}
@@ -27,14 +29,24 @@ def _like(g: Array, x: Array) -> Array:
     return g if dims(g) == dims(x) else bind("Retype", g, shape=dims(x))
 
 
-def if_gradient(gs: list[Any], ys: Any, xs: list[Tracer], wanted: list[bool], *, then_branch: Graph, else_branch: Graph) -> list[Any]:
+def if_gradient(
+    gs: list[Any], ys: Any, xs: list[Tracer], wanted: list[bool], *, then_branch: Graph, else_branch: Graph
+) -> list[Any]:
     positions = [k for k, want in enumerate(wanted) if want]
     recorders, found = [inner(), inner()], []
     for recorder, body in zip(recorders, (then_branch, else_branch), strict=True):
         with recording(recorder):
             seeds = [(y, g) for y, g in zip(returned(body), gs, strict=True) if g is not None]
             arguments = dict(zip(body.inputs, xs[1:], strict=True))
-            found.append(dict(zip(positions, _pull_through(body, arguments, seeds, [body.inputs[k - 1] for k in positions]), strict=True)))
+            found.append(
+                dict(
+                    zip(
+                        positions,
+                        _pull_through(body, arguments, seeds, [body.inputs[k - 1] for k in positions]),
+                        strict=True,
+                    )
+                )
+            )
     positions = [k for k in positions if any(side[k] is not None for side in found)]
     results = []
     for recorder, side in zip(recorders, found, strict=True):
@@ -48,14 +60,18 @@ def _nothing(x: Tracer) -> Any:
     return from_flat_pairs([], x) if x.ndim and None not in x.dims else np.zeros_like(x)
 
 
-def while_gradient(gs: list[Any], ys: Any, xs: list[Tracer], wanted: list[bool], *, cond: Graph, body: Graph) -> list[Any]:
+def while_gradient(
+    gs: list[Any], ys: Any, xs: list[Tracer], wanted: list[bool], *, cond: Graph, body: Graph
+) -> list[Any]:
     """Run the loop again, keeping what it carries; then go back through the rounds."""
     inputs, nexts = body.inputs, returned(body)
     collected = {k: rows for k in range(len(nexts)) if (rows := _collected(k, xs[k], cond, body))}
     changing = [k for k, value in enumerate(nexts) if value is not inputs[k] and k not in collected]
     fixed = {k: xs[k] for k in range(len(xs)) if k not in changing and k not in collected}
     ends = {k: collected.get(k) or nexts[k] for k in (*changing, *collected)}
-    active = _on_a_path(body, changing, ends, [k for k, want in enumerate(wanted) if want], [k for k in ends if gs[k] is not None])
+    active = _on_a_path(
+        body, changing, ends, [k for k, want in enumerate(wanted) if want], [k for k in ends if gs[k] is not None]
+    )
     rounds, history = _rerun(xs, fixed, changing, cond, body)
 
     loop = Loop()
@@ -67,7 +83,9 @@ def while_gradient(gs: list[Any], ys: Any, xs: list[Tracer], wanted: list[bool],
         arguments = fixed | {k: bind("Gather", stack, round_) for k, stack in history.items()}
         seeds = [(nexts[k], loop[number]) for k, number in carried.items()]
         seeds += [(rows, _share(gs[k], round_, rows)) for k, rows in collected.items() if gs[k] is not None]
-        found = _pull_through(body, {inputs[k]: x for k, x in arguments.items()}, seeds, [inputs[k] for k in (*carried, *summed)])
+        found = _pull_through(
+            body, {inputs[k]: x for k, x in arguments.items()}, seeds, [inputs[k] for k in (*carried, *summed)]
+        )
         for number, g in zip(carried.values(), found, strict=False):
             loop[number] = np.zeros_like(loop[number]) if g is None else dense(g)
         totals = {k: loop.add_up(g, xs[k]) for k, g in zip(summed, found[len(carried) :], strict=True) if g is not None}
@@ -94,7 +112,9 @@ def _share(g: Array, round_: Array, rows: Value) -> Array:
     return bind("Gather", g, round_ * rows.shape[0] + np.arange(rows.shape[0]))
 
 
-def _on_a_path(body: Graph, changing: Sequence[int], ends: Mapping[int, Value], starts: Sequence[int], seeded: Sequence[int]) -> set[int]:
+def _on_a_path(
+    body: Graph, changing: Sequence[int], ends: Mapping[int, Value], starts: Sequence[int], seeded: Sequence[int]
+) -> set[int]:
     """The inputs that lie, over some rounds, between a wanted input and a seeded output.
 
     Any other would only carry zeros, and zero times an infinite slope is NaN.
@@ -115,7 +135,9 @@ def _closure(start: Sequence[int], following: Callable[[int], set[int]]) -> set[
     return found
 
 
-def _rerun(xs: Sequence[Tracer], fixed: Mapping[int, Tracer], changing: Sequence[int], cond: Graph, body: Graph) -> tuple[Tracer, dict[int, Tracer]]:
+def _rerun(
+    xs: Sequence[Tracer], fixed: Mapping[int, Tracer], changing: Sequence[int], cond: Graph, body: Graph
+) -> tuple[Tracer, dict[int, Tracer]]:
     """The number of rounds, and each changing value as it was at the start of every round."""
     loop = Loop()
     counter, numbers = loop.carry(np.zeros((), INDEX)), {k: loop.carry(xs[k], body.inputs[k].shape) for k in changing}

@@ -25,7 +25,13 @@ def simplify(graph: Graph, outputs: Sequence[Value] | None = None) -> Graph:
             return inputs[:1]
         if node.op == "Reshape" and inputs[0].node.op == "Reshape" and inputs[0].node.device == node.device:
             inputs = list(inputs[0].node.inputs)
-        key = (node.op, tuple(inputs), node.device, node.region, tuple((k, _hashable(v)) for k, v in node.attrs.items()))
+        key = (
+            node.op,
+            tuple(inputs),
+            node.device,
+            node.region,
+            tuple((k, _hashable(v)) for k, v in node.attrs.items()),
+        )
         if key not in seen:
             seen[key] = (folded(new, node, inputs) or copy_node(new, node, inputs)).outputs
         return seen[key]

@@ -5,8 +5,8 @@ So no plan can deadlock. Values that go between the same two devices at the same
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 from dataclasses import dataclass, field
+from typing import Any
 
 from sparcel.graph.ir import Graph, Node, Value, add_node, copy_node, rebuild, unused
 from sparcel.graph.types import type_of
@@ -115,7 +115,9 @@ def _guards(graph: Graph, placement: Mapping[str, int]) -> tuple[list[Node], dic
     for construct, mark in marks.items():
         decider = placement[predicates(mark)[-1].node.name]
         others = [device for device in devices[construct] if device != decider and construct.is_loop]
-        ticks = [add("Tick", d, mark, (), attrs={}, region=(construct, 0)) for d in others if decider in devices[construct]]
+        ticks = [
+            add("Tick", d, mark, (), attrs={}, region=(construct, 0)) for d in others if decider in devices[construct]
+        ]
         for device in devices[construct]:
             add("Guard", device, mark, predicates(mark), control=ticks if device == decider else ())
     return added.nodes, placement

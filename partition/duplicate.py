@@ -14,6 +14,7 @@ from sparcel.partition.distribution import Split
 from sparcel.partition.emitter import Duplicated, Emitter, piece_shape
 from sparcel.partition.expansions import EXPANSIONS
 from sparcel.partition.propagation import Grid, Signature, grid_for, propagate
+from sparcel.partition.regions import MARKS
 from sparcel.partition.strategy import Candidate
 
 # Sources that cost nothing to have on any device that needs them.
@@ -34,7 +35,7 @@ def duplicate(graph: Graph, candidate: Candidate) -> Duplicated:
         else:
             _on_whole(emitter, node, signature, node in copied)
     result = emitter.result
-    result.graph.outputs = [emitter.once(value) for value in graph.outputs]
+    result.graph.outputs = [_output(emitter, value) for value in graph.outputs]
     for name, value in graph.updates.items():
         result.graph.updates |= _updates(emitter, graph[name].outputs[0], value)
     result.fallbacks = [node for node in graph.nodes if signatures[node].fallback]
@@ -146,6 +147,16 @@ def _piece_attrs(emitter: Emitter, node: Node, signature: Signature, piece: int)
             return {"start": attrs["start"] + part.start, "stop": attrs["start"] + part.stop}
         return attrs | {"feed": feed_name(node), "rows": (part.start, part.stop)}
     return attrs
+
+
+def _output(emitter: Emitter, value: Value) -> Value:
+    """From a node on one device, which an If or a While is not."""
+    made = emitter.once(value)
+    if made.node.op not in MARKS:
+        return made
+    result = emitter.helper(value.node, "result", "Identity", [made], None)
+    emitter.tie(result.node, made.node)
+    return result
 
 
 def _updates(emitter: Emitter, variable: Value, value: Value) -> dict[str, Value]:

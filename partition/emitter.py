@@ -109,7 +109,9 @@ class Emitter:
 
     def pieces(self, value: Value, wanted: Split | Partial) -> Sequence[Value]:
         if (value, wanted) not in self._pieces and isinstance(wanted, Partial):  # a whole value enters once
-            zeros = self.helper(value.node, "zeros", "Const", (), None, value=np.zeros((), value.dtype), shape=value.shape)
+            zeros = self.helper(
+                value.node, "zeros", "Const", (), None, value=np.zeros((), value.dtype), shape=value.shape
+            )
             self._pieces[value, wanted] = [self.once(value), *[zeros] * (len(wanted.lanes.all) - 1)]
         if (value, wanted) not in self._pieces:
             assert isinstance(wanted, Split) and wanted.partition.ranges is not None

@@ -57,7 +57,9 @@ def _levels(node: Node) -> dict[Region, Item]:
     return own | {construct.region: construct for construct in enclosing(node)}
 
 
-def _stages(before: Mapping[Item, Mapping[Item, None]], placement: Mapping[str, int], waves: Mapping[str, int]) -> dict[Item, Stage]:
+def _stages(
+    before: Mapping[Item, Mapping[Item, None]], placement: Mapping[str, int], waves: Mapping[str, int]
+) -> dict[Item, Stage]:
     """A construct is on no one device, so there is a hop into it and one out of it."""
     device = {item: placement[item.name] if isinstance(item, Node) else item for item in before}
     hops: dict[Item, int] = {}

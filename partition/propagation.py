@@ -91,7 +91,9 @@ def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
         carried = changes | carried
 
 
-def _left_as(carry: Value, following: Value, lying: Mapping[Value, Distribution], users: Counter[Value]) -> Distribution:
+def _left_as(
+    carry: Value, following: Value, lying: Mapping[Value, Distribution], users: Counter[Value]
+) -> Distribution:
     """A sum over rounds of partial sums stays partial, and is reduced once, after the loop."""
     node = following.node
     if node.op == "Add" and node.inputs[0] is carry and users[carry] == users[following] == users[node.inputs[1]] == 1:

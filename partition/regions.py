@@ -10,7 +10,7 @@ So a body is duplicated, placed and cut like anything else, and every device get
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sparcel.graph.bodies import taking, with_results
@@ -46,15 +46,21 @@ def enclosing(node: Node) -> Iterator[Construct]:
 
 
 def open_regions(graph: Graph, outputs: Sequence[Value] | None = None) -> Graph:
-    def inline(new: Graph, body: Graph, arguments: Sequence[Value], name: str, region: Region, pin: str | None) -> list[Value]:
+    def inline(
+        new: Graph, body: Graph, arguments: Sequence[Value], name: str, region: Region, pin: str | None
+    ) -> list[Value]:
         values = dict(zip(body.inputs, arguments, strict=True))
         for node in body.nodes:
             if node.op != "_Arg":
-                made = opened(new, node, [values[v] for v in node.inputs], f"{name}/{node.name}", region, node.device or pin)
+                made = opened(
+                    new, node, [values[v] for v in node.inputs], f"{name}/{node.name}", region, node.device or pin
+                )
                 values.update(zip(node.outputs, made, strict=True))
         return [values[value] for value in body.outputs]
 
-    def opened(new: Graph, node: Node, inputs: list[Value], name: str, region: Region, pin: str | None) -> Sequence[Value]:
+    def opened(
+        new: Graph, node: Node, inputs: list[Value], name: str, region: Region, pin: str | None
+    ) -> Sequence[Value]:
         construct = Construct(name, node.op == "While", region)
 
         def mark(op: str, reads: Sequence[Value], k: int, where: Region, **attrs: object) -> Value:
@@ -68,12 +74,22 @@ def open_regions(graph: Graph, outputs: Sequence[Value] | None = None) -> Graph:
                 inline(new, node.attrs[f"{side}_branch"], inputs[1:], f"{name}/{side}", (construct, k), pin)
                 for k, side in enumerate(("then", "else"))
             ]
-            return [mark("Choose", [*pair, inputs[0]], k, region, construct=construct) for k, pair in enumerate(zip(*sides, strict=True))]
+            return [
+                mark("Choose", [*pair, inputs[0]], k, region, construct=construct)
+                for k, pair in enumerate(zip(*sides, strict=True))
+            ]
         if node.op == "While":
             cond, body, inside = node.attrs["cond"], node.attrs["body"], (construct, 0)
-            changing = [k for k, value in enumerate(body.outputs) if value.node.inputs[:1] != (body.inputs[k],) or value.node.op != "_Retval"]
+            changing = [
+                k
+                for k, value in enumerate(body.outputs)
+                if value.node.inputs[:1] != (body.inputs[k],) or value.node.op != "_Retval"
+            ]
             tests = inline(new, cond, inputs, f"{name}/first_test", region, pin)
-            carried = [mark("Carry", [x], k, inside, shape=body.inputs[k].shape) if k in changing else x for k, x in enumerate(inputs)]
+            carried = [
+                mark("Carry", [x], k, inside, shape=body.inputs[k].shape) if k in changing else x
+                for k, x in enumerate(inputs)
+            ]
             nexts = inline(new, body, carried, f"{name}/body", inside, pin)
             tests += inline(new, cond, [*nexts, *inputs[len(nexts) :]], f"{name}/test", inside, pin)
             return [
@@ -108,6 +124,13 @@ def close_regions(flat: Graph) -> Graph:
     return graph
 
 
+def closed_placement(flat: Graph, placement: Mapping[str, int]) -> dict[str, int]:
+    """The placement of the closed graph and its bodies. An If or While counts as where its predicate is decided."""
+    found = {node.name: placement[node.name] for node in flat.nodes if node.op not in (*MARKS, "Carry")}
+    marks = (node for node in flat.nodes if node.op in MARKS)
+    return found | {mark.attrs["construct"].name: placement[predicates(mark)[-1].node.name] for mark in marks}
+
+
 @dataclass(frozen=True)
 class _Closer:
     marks: dict[Construct, list[Node]]
@@ -129,7 +152,9 @@ class _Closer:
         captured = list(dict.fromkeys(value for value in self._reads(construct) if value in values))
         if construct.is_loop:  # the predicate is carried, so that each device's `cond` only reads it
             carried = [mark.inputs[0] for mark in ends]
-            body = self._body((construct, 0), [*carried, first_test, *captured], [*(m.inputs[1] for m in ends), next_test])
+            body = self._body(
+                (construct, 0), [*carried, first_test, *captured], [*(m.inputs[1] for m in ends), next_test]
+            )
             cond = taking(body.inputs)
             attrs = {"cond": with_results(cond, [cond.inputs[len(carried)]]), "body": body}
             inputs = [*(value.node.inputs[0] for value in carried), first_test, *captured]

@@ -104,7 +104,9 @@ class Program:
         self, feeds: Sequence[Any], state: Mapping[str, np.ndarray], events: list[Event] | None = None
     ) -> tuple[list[Any], Callable[[], None]]:
         """With `events`, it also notes when each kernel, send and wait ran."""
-        steps = self._steps if events is None else [(_timed(step[0], step[-1], events), *step[1:]) for step in self._steps]
+        steps = (
+            self._steps if events is None else [(_timed(step[0], step[-1], events), *step[1:]) for step in self._steps]
+        )
         values = self._compute(feeds, state, steps)
         writes = [values[slot] for slot in self._writers]
         for old, new, borrowed in self._updates:
@@ -120,7 +122,9 @@ class Program:
 def _timed(kernel: Kernel, node: Node, events: list[Event]) -> Kernel:
     def timed(*arguments: Any) -> Any:
         start, result = time.time(), kernel(*arguments)
-        events.append((node.name, {"Send": "send", "Recv": "wait"}.get(node.op, "kernel"), node.source, start, time.time()))
+        events.append(
+            (node.name, {"Send": "send", "Recv": "wait"}.get(node.op, "kernel"), node.source, start, time.time())
+        )
         return result
 
     return timed

@@ -19,24 +19,32 @@ from sparcel.graph.registry import OPS, Axes, define, each
 from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import Shape, Type, Typed, fits, type_of, with_size
 
-define("_Arg", declared, None)
+define(
+    "_Arg",
+    lambda *, index, shape, dtype: Type(shape, dtype) if dtype is None else declared(shape=shape, dtype=dtype),
+    None,
+)
 define("_Retval", lambda x, *, index: type_of(x), lambda x, *, index: x, view=True)
 
 
+def _could_be(a: Typed, b: Typed) -> bool:
+    """An imported value's type may be unknown."""
+    return (a.dtype is None or b.dtype is None or a.dtype == b.dtype) and fits(a.shape, b.shape)
+
+
 def _check_predicate(pred: Typed) -> None:
-    if type_of(pred) != ((), np.bool_):
+    if not _could_be(pred, Type((), np.dtype(bool))):
         raise ValueError(f"a predicate is one boolean, not {type_of(pred)}")
 
 
 def _check_fit(given: Sequence[Typed], wanted: Sequence[Typed]) -> None:
-    matched = len(given) == len(wanted) and all(
-        a.dtype == b.dtype and fits(a.shape, b.shape) for a, b in zip(given, wanted, strict=True)
-    )
-    if not matched:
+    if len(given) != len(wanted) or not all(map(_could_be, given, wanted)):
         raise ValueError(f"{[str(type_of(x)) for x in given]} do not fit {[str(type_of(x)) for x in wanted]}")
 
 
 def either(a: Typed, b: Typed) -> Type:
+    if any(part is None for part in (*type_of(a), *type_of(b))):
+        return Type(None, b.dtype if a.dtype is None else a.dtype)  # type: ignore[arg-type]
     if a.dtype != b.dtype or len(a.shape) != len(b.shape):
         raise ValueError(f"one branch gives {type_of(a)} and the other {type_of(b)}")
     return Type(tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)), a.dtype)
@@ -104,7 +112,10 @@ define(
 
 def shared_axes(*shapes: Shape) -> list[int | None]:
     """Labels for the axes whose size is fixed, and the same in all shapes."""
-    return [k if len(set(sizes)) == 1 and sizes[0] is not None else None for k, sizes in enumerate(zip(*shapes, strict=True))]
+    return [
+        k if len(set(sizes)) == 1 and sizes[0] is not None else None
+        for k, sizes in enumerate(zip(*shapes, strict=True))
+    ]
 
 
 def _retyped(x: Any, *, shape: Shape) -> Any:
