@@ -43,7 +43,7 @@ def estimate(subgraphs: Sequence[Graph], expected: Mapping[str, Sequence[Type]],
                 arrivals[node.attrs["key"]], sent = (clocks[device] + link.latency, carried), sent + size
                 runnable.append(node.attrs["peer"])
             else:
-                types.update(zip(node.outputs, expected[node.name], strict=True))
+                types.update(zip(node.outputs, expected.get(node.name, ()), strict=True))
                 clocks[device] += costs.seconds(node, types, hardware)
             positions[device] += 1
     memory = {device.name: peak_memory(graph, types) for device, graph in zip(hardware.devices, subgraphs, strict=True)}
@@ -55,7 +55,7 @@ def peak_memory(graph: Graph, types: costs.Sizes) -> int:
     resident = [node.outputs[0] for node in graph.nodes if node.op == "Variable"]
     free = {
         *resident,
-        *(value for node in graph.nodes if node in in_place or node.op == "Const" for value in node.outputs),
+        *(value for node in graph.nodes if node.op in ("SparseApply", "Const") for value in node.outputs),
     }
     steps = [([owner[v] for v in node.inputs], [v for v in node.outputs if owner[v] is v]) for node in graph.nodes]
     kept = [owner[value] for value in (*results(graph), *(v for node in in_place for v in node.inputs))]

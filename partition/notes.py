@@ -25,7 +25,9 @@ def _dense(graph: Graph) -> Iterator[str]:
 def _copied(graph: Graph) -> Iterator[str]:
     in_place = applied_in_place(graph.nodes, graph.updates, graph.outputs)
     for node in graph.nodes:
-        for value in node.inputs if node.op not in ("Gather", "SparseApply") else ():
+        for value in (
+            node.inputs if node.op not in ("Gather", "SparseApply", "Serve", "Choose", "Carry", "Leave") else ()
+        ):
             if value.node.op == "SparseApply" and value.node not in in_place:
                 yield f"{value.node.inputs[value.port].name!r} is copied, to be read after its update{at(node.source)}"
 

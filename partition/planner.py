@@ -15,6 +15,7 @@ from sparcel.partition.estimate import estimate
 from sparcel.partition.notes import notes
 from sparcel.partition.place import place
 from sparcel.partition.plan import Plan
+from sparcel.partition.regions import close_regions, closed_placement, open_regions
 from sparcel.partition.strategy import Candidate, Home, Strategy
 
 # A later candidate has to win by this much, so that noise in the costs does not overturn the usual plan.
@@ -29,7 +30,7 @@ def make_plan(
     outputs: Sequence[Value] | None = None,
 ) -> Plan:
     """`homes` says where variables already live; `outputs` stands in for the graph's own."""
-    graph, homes = simplify(graph, outputs), homes or {}
+    graph, homes = simplify(open_regions(graph, outputs)), homes or {}
     _check_pins(graph, hardware)
     best, refusals = None, []
     for candidate in candidates(graph, len(hardware.devices), strategy, homes):
@@ -71,9 +72,9 @@ def _build(
     names = [device.name for device in hardware.devices]
     shown = [node.name for node in graph.nodes if node.op == "Variable" and "follows" not in node.attrs]
     return Plan(
-        graph=placed,
-        placement={name: names[device] for name, device in placement.items()},
-        subgraphs=dict(zip(names, subgraphs, strict=True)),
+        graph=close_regions(placed),
+        placement={name: names[device] for name, device in closed_placement(placed, placement).items()},
+        subgraphs=dict(zip(names, map(close_regions, subgraphs), strict=True)),
         layouts={name: candidate.layouts[name] for name in shown},
         estimate=cost,
         _candidate=candidate,
