@@ -1,60 +1,139 @@
-"""Cutting a data set into batches."""
+"""Cutting a data set into batches. Their order is a function of the seed and the epoch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from sparcel.frames import as_arrays
 from sparcel.graph import tree
 from sparcel.graph.errors import TraceError
 from sparcel.graph.ragged import Ragged
 
+__all__ = ["Batches", "as_arrays", "example_count"]
+
+WINDOW_BYTES = 64 << 20  # how much of a streamed data set is shuffled at a time
+
 
 class Batches:
-    """A tree of arrays, or a function from the epoch to its batches. `count` is None if it is not known ahead."""
+    """A tree of arrays, a frame, a Ray Dataset, or a function from the epoch to its batches.
+
+    `count` is the number of batches in an epoch, or None if that is not known ahead.
+    """
 
     def __init__(self, data: Any, batch_size: int | None, shuffle: bool = False, seed: int = 0) -> None:
         if batch_size is not None and (not hasattr(batch_size, "__index__") or batch_size < 1):
             raise TraceError(f"batch_size must be a whole number of at least 1, not {batch_size!r}")
         if isinstance(data, Iterator):
             raise TraceError("an iterator lasts one epoch; give a function from the epoch to its batches, or use run()")
-        self._shuffle, self._seed, self.count = shuffle, seed, None
-        if callable(data):
-            self._data = data
-            return
-        self._data = tree.map_leaves(lambda leaf: leaf if isinstance(leaf, Ragged) else np.asanyarray(leaf), data)
-        lengths = {
-            path: len(leaf) if np.ndim(getattr(leaf, "lengths", leaf)) else None
-            for path, leaf in tree.flatten(self._data).items()
-        }
-        if len(set(lengths.values())) != 1 or not all(lengths.values()):
-            raise TraceError(
-                f"every leaf of the data needs the same number of examples, at least one; these have {lengths}"
-            )
-        self._examples = max(length or 0 for length in lengths.values())
-        self._size = batch_size or self._examples
-        self.count = -(-self._examples // self._size)
+        self._data, self._size, self._shuffle, self._seed = data, int(batch_size or 0), shuffle, int(seed) % 2**64
+        self.count: int | None = None
+        if _is_dataset(data):
+            if not batch_size:
+                raise TraceError("a Ray Dataset is streamed, so it needs a batch_size")
+        elif not callable(data):
+            self._data = _in_memory(data)
+            self._size = self._size or example_count(self._data)
+            self.count = -(-example_count(self._data) // self._size)
 
-    def epoch(self, number: int) -> Iterable[Any]:
-        return self._data(number) if callable(self._data) else self._cut(number)
-
-    def _cut(self, number: int) -> Iterator[Any]:
-        order = (
-            np.random.default_rng([self._seed % 2**64, number]).permutation(self._examples) if self._shuffle else None
-        )
-        for start in range(0, self._examples, self._size):
-            part = slice(start, start + self._size)
-            yield _taken(self._data, part if order is None else order[part])
-
-
-def _taken(data: Any, examples: slice | np.ndarray) -> Any:
-    def take(leaf: Any) -> Any:
-        return leaf[examples] if isinstance(examples, slice) or isinstance(leaf, Ragged) else leaf.take(examples, 0)
-
-    return tree.map_leaves(take, data)
+    def epoch(self, number: int, start: int = 0) -> Iterable[Any]:
+        """The epoch's batches, but for the first `start`."""
+        rng = np.random.default_rng([self._seed, number]) if self._shuffle else None
+        if _is_dataset(self._data):
+            return islice(_streamed(self._data, self._size, rng), start, None)
+        if callable(self._data):
+            return map(as_arrays, islice(self._data(number), start, None))
+        return _cut(self._data, self._size, rng, start)
 
 
 def example_count(batch: Any) -> int:
     """The leading size that most leaves share."""
     sizes = [len(leaf) for leaf in tree.flatten(batch).values() if isinstance(leaf, Ragged) or np.ndim(leaf)]
     return max(sizes, key=lambda size: (sizes.count(size), size), default=1)
+
+
+def _in_memory(data: Any) -> Any:
+    data = tree.map_leaves(lambda leaf: leaf if isinstance(leaf, Ragged) else np.asanyarray(leaf), as_arrays(data))
+    lengths = {
+        path: len(leaf) if isinstance(leaf, Ragged) or leaf.ndim else None for path, leaf in tree.flatten(data).items()
+    }
+    if len(set(lengths.values())) != 1 or not all(lengths.values()):
+        found = f"these have {dict(islice(lengths.items(), 50))}"
+        hint = "; lists of examples must be arrays" if None in lengths.values() else ""
+        raise TraceError(f"every leaf of the data needs the same number of examples, at least one; {found}{hint}")
+    return data
+
+
+def _cut(data: Any, size: int, rng: np.random.Generator | None, start: int = 0) -> Iterator[Any]:
+    examples = example_count(data)
+    if rng is None:
+        return (_taken(data, slice(first, first + size)) for first in range(start * size, examples, size))
+    return (_taken(data, part) for part in _dealt(examples, min(size, examples), rng, start))
+
+
+def _dealt(examples: int, size: int, rng: np.random.Generator, start: int) -> Iterator[np.ndarray]:
+    """The positions in each batch: one at random from each of `size` stretches, which together cover the data.
+
+    So even sorted data gives well-mixed batches. A permutation of all the examples would cost a good part of a step.
+    """
+    full, rest = divmod(examples, size)
+    is_longer = rng.permutation(size) < rest  # these have one more, for the last batch
+    firsts = np.cumsum(full + is_longer) - (full + is_longer) - rng.integers(examples)  # negative ones wrap round
+    order, turns, places = rng.permutation(size), rng.integers(full, size=size), np.tile(rng.permutation(full), 2)
+    firsts, is_longer = firsts[order], is_longer[order]
+    for batch in range(start, full):
+        yield firsts + places[batch:].take(turns)
+    if rest and start <= full:
+        yield firsts[is_longer] + full
+
+
+def _taken(data: Any, examples: slice | np.ndarray) -> Any:
+    def take(leaf: Any) -> Any:
+        # `take` is the faster, but first copies the whole of an array that has gaps, such as a column of a matrix.
+        plain = isinstance(examples, slice) or isinstance(leaf, Ragged) or not leaf.flags.c_contiguous
+        return leaf[examples] if plain else leaf.take(examples, 0)
+
+    return tree.map_leaves(take, data)
+
+
+def _is_dataset(data: Any) -> bool:
+    return hasattr(type(data), "iter_batches") and type(data).__module__.startswith("ray.")
+
+
+def _streamed(dataset: Any, size: int, rng: np.random.Generator | None) -> Iterator[Any]:
+    with _in_order(dataset):
+        batches = map(as_arrays, dataset.iter_batches(batch_size=size, batch_format="pyarrow"))
+        if rng is None:
+            yield from batches
+        while rng and (window := _window(batches)):
+            yield from _cut(window, size, rng)
+
+
+@contextmanager
+def _in_order(dataset: Any) -> Iterator[None]:
+    """Ray otherwise gives blocks in the order in which their tasks finish."""
+    options = (dataset.context if hasattr(dataset, "context") else dataset.get_context()).execution_options
+    before, options.preserve_order = options.preserve_order, True
+    try:
+        yield
+    finally:
+        options.preserve_order = before
+
+
+def _window(batches: Iterator[Any]) -> Any:
+    """The next batches, joined, or None after the last."""
+    held, parts = 0, []
+    while held < WINDOW_BYTES and (batch := next(batches, None)) is not None:
+        parts.append(tree.flatten(first := batch))
+        held += sum(
+            x.values.nbytes + x.lengths.nbytes if isinstance(x, Ragged) else x.nbytes for x in parts[-1].values()
+        )
+    return tree.map_paths(lambda path, _: _joined([part[path] for part in parts]), first) if parts else None
+
+
+def _joined(leaves: Sequence[Any]) -> Any:
+    if isinstance(leaves[0], Ragged):
+        return Ragged._of(_joined([leaf.values for leaf in leaves]), _joined([leaf.lengths for leaf in leaves]))
+    return np.concatenate(leaves)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -33,6 +36,39 @@ class Ragged:
         self.lengths = np.diff(offsets.astype(INDEX))
 
     @classmethod
+    def from_lists(cls, lists: Iterable[Any]) -> Ragged:
+        """From a list, tuple or array for each example. `None` is an empty one."""
+        lists = [() if each is None else each for each in lists]
+        for each in lists:
+            if not (isinstance(each, (list, tuple, range)) or (isinstance(each, np.ndarray) and each.ndim)):
+                raise StepError(f"Ragged.from_lists takes a list for each example, and {each!r:.60} is not one")
+        filled = [each for each in lists if len(each)]  # an empty list has no dtype of its own
+        try:
+            if filled and isinstance(filled[0], np.ndarray):
+                values = np.concatenate(filled)
+            else:
+                flat = list(chain.from_iterable(filled))
+                values = np.array(flat, INDEX if not flat else object if isinstance(flat[0], str) else None)
+        except ValueError as error:
+            raise StepError(f"the values of a Ragged must all have one shape: {error}") from None
+        return cls._of(values, np.fromiter(map(len, lists), INDEX, len(lists)))
+
+    @classmethod
+    def from_arrow(cls, lists: Any) -> Ragged:
+        """From an Arrow list array, which may be chunked or sliced. A null list is an empty one."""
+        if hasattr(lists, "chunks"):
+            lists = lists.combine_chunks()
+        if not hasattr(lists, "value_lengths"):
+            raise StepError(
+                f"Ragged.from_arrow takes an Arrow array of lists, not {getattr(lists, 'type', lists)!s:.60}"
+            )
+        values = lists.flatten()
+        if values.null_count:
+            raise StepError(f"{values.null_count} of the values in these lists are null; drop or fill them")
+        lengths = lists.value_lengths().fill_null(0).to_numpy().astype(INDEX)
+        return cls._of(np.zeros(0, INDEX) if values.type == "null" else values.to_numpy(zero_copy_only=False), lengths)
+
+    @classmethod
     def _of(cls, values: Array, lengths: Array) -> Ragged:
         ragged = cls.__new__(cls)
         ragged.values, ragged.lengths = values, lengths
@@ -42,12 +78,17 @@ class Ragged:
     def offsets(self) -> Array:
         return np.concatenate([np.zeros(1, INDEX), np.cumsum(self.lengths)])
 
+    @cached_property
+    def _starts(self) -> Array:
+        """Kept, so that cutting a batch costs what the batch holds."""
+        return self.offsets[:-1]
+
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, examples: Any) -> Any:
         """One example's values, or the examples at a slice or an array of positions."""
-        starts, lengths = self.offsets[:-1][examples], self.lengths[examples]
+        starts, lengths = self._starts[examples], self.lengths[examples]
         if not np.ndim(lengths):
             return self.values[starts : starts + lengths]
         shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
