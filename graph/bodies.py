@@ -73,7 +73,7 @@ def _captured(recorders: Sequence[Recorder]) -> list[Value]:
 
 
 def _stackable(x: SparseRows) -> list[Array]:
-    """Its pairs with a leading axis along which more can be appended, or none be taken, that leaves the batch's alone."""
+    """Its pairs with a leading axis, other than the batch's, along which there may be any number of them."""
     parts = flat_pairs(x)
     for k in range(0, len(parts), 2):
         ids, rows = parts[k : k + 2]

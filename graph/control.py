@@ -48,7 +48,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
 def scan(
     fn: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
 ) -> Any:
-    """`carry, y = fn(carry, x)` for each `x` along the first axis of `xs`. Gives the last carry and the stacked `y`s."""
+    """`carry, y = fn(carry, x)` for each `x` along the first axis of `xs`. Gives the last carry and all the `y`s."""
     xs = tree.map_leaves(operand, xs)
     sizes = {path: dims(x)[:1] for path, x in tree.flatten(xs).items()} | (
         {} if length is None else {"length": (length,)}

@@ -64,7 +64,7 @@ def _stages(
     device = {item: placement[item.name] if isinstance(item, Node) else item for item in before}
     hops: dict[Item, int] = {}
     wave: dict[Item, int] = {}
-    waiting = list(reversed(before))
+    waiting = list(before)[::-1]
     while waiting:
         item = waiting[-1]
         if missing := [other for other in before[item] if other not in hops]:

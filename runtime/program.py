@@ -211,7 +211,7 @@ class _Compiler:
         def choose(pred: Any, *operands: Any) -> list[Any]:
             return bodies["then_branch" if np.asarray(pred) else "else_branch"](*operands)
 
-        return {"While": loop, "If": choose}.get(node.op, lambda value: value)  # type: ignore[return-value]
+        return {"While": loop, "If": choose}.get(node.op, lambda value: value)
 
     def _send(self, peer: int, key: int, *arrays: Any) -> tuple[()]:
         self.peers.send(peer, key, arrays)

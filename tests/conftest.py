@@ -1,4 +1,7 @@
 import os
+import signal
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,3 +23,21 @@ def actors():
     """Two real Ray actors for each job. One Ray serves all tests, because starting one takes seconds."""
     with sp.Cluster.local(2) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def interrupt_after():
+    """A context in which this process gets a Ctrl-C after some seconds."""
+
+    @contextmanager
+    def interrupting(seconds):
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+        timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            signal.signal(signal.SIGINT, before)
+
+    return interrupting

@@ -19,11 +19,12 @@ from sparcel.graph.registry import OPS, Axes, define, each
 from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import Shape, Type, Typed, fits, type_of, with_size
 
-define(
-    "_Arg",
-    lambda *, index, shape, dtype: Type(shape, dtype) if dtype is None else declared(shape=shape, dtype=dtype),
-    None,
-)
+
+def _argument_type(*, index: int, shape: Shape, dtype: Any) -> Type:
+    return Type(shape, dtype) if dtype is None else declared(shape=shape, dtype=dtype)
+
+
+define("_Arg", _argument_type, None)
 define("_Retval", lambda x, *, index: type_of(x), lambda x, *, index: x, view=True)
 
 

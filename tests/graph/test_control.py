@@ -1,0 +1,208 @@
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import pytest
+from control_programs import check_control
+from programs import assert_close, assert_gradient
+
+import sparcel as sp
+from sparcel.graph import evaluate
+
+
+@pytest.fixture(params=["threads", "actors"])
+def devices(request):
+    return sp.Cluster.inline(3) if request.param == "threads" else request.getfixturevalue("actors")
+
+
+def pinned(name, fn):
+    def run(*args):
+        with sp.device(name):
+            return fn(*args)
+
+    return run
+
+
+def last(cluster):
+    return cluster.devices[-1].name
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in range(0, 40, 10)], ids=str)
+def test_random_programs_equal_pythons_own_control_flow(seeds):
+    assert sum(map(check_control, seeds)) > len(seeds) / 2
+
+
+def test_the_branch_not_taken_has_no_part_in_the_gradient(devices):
+    def root(x):
+        return sp.cond(x > 0, pinned("cpu:0", np.sqrt), pinned(last(devices), lambda x: x * 0), x)
+
+    with sp.Job(lambda state, x: (state, sp.grad(root)(x)), {}, devices=devices) as job:
+        assert [job.step(x) for x in (0.0, -1.0, 4.0)] == [0, 0, 0.25]
+
+
+def test_only_the_taken_branch_has_effects(devices):
+    def step(state, batch):
+        pred = pinned("cpu:0", lambda: batch["k"] % 2 == 0)()
+        total = sp.cond(pred, pinned("cpu:1", lambda total: total + batch["k"]), lambda total: total, state["total"])
+        return {"total": total}, pinned(last(devices), lambda: total * 2)()
+
+    with sp.Job(step, {"total": np.int64(0)}, devices=devices) as job:
+        found = list(job.run({"k": k} for k in range(50)))
+    assert found == [2 * sum(range(0, k + 1, 2)) for k in range(50)]
+
+
+@pytest.mark.parametrize("layout", ["single", "rows", "mirrored"])
+def test_lookups_in_a_loop_keep_a_sparse_gradient(devices, layout):
+    table, ids = np.random.default_rng(0).normal(size=(7, 2)), np.array([[0, 1, 2], [3, 4, 2], [0, 6, 5], [1, 1, 1]])
+
+    def loss(table, batch):
+        def body(carried):
+            k, h = carried
+            return k + 1, sp.cond(k % 2 == 0, lambda: h * table[batch["ids"][:, k]], lambda: np.sin(h))
+
+        return sp.while_loop(lambda carried: carried[0] < batch["rounds"], body, (0, np.ones((4, 2))))[1].sum()
+
+    def step(state, batch):
+        gradient = sp.grad(loss)(state["table"], batch)
+        return state, (gradient.indices, gradient.values)
+
+    strategy = sp.Strategy(len(devices.devices), layouts={"table": layout})
+    with sp.Job(step, {"table": table}, devices=devices, strategy=strategy) as job:
+        for rounds, touched in ((0, []), (1, [0, 1, 3]), (3, [0, 1, 2, 3, 5])):
+            batch = {"ids": ids, "rounds": rounds}
+            indices, values = job.step(batch)
+            assert indices.tolist() == touched
+            gradient = sp.SparseRows(indices, values, table.shape)
+            assert_gradient(lambda table, batch=batch: loss(table, batch), table, gradient)
+
+
+def test_a_loop_inside_a_branch(devices):
+    def f(w, pred):
+        def looped():
+            return sp.while_loop(lambda c: c[0] < 2, pinned("cpu:1", lambda c: (c[0] + 1, c[1] * w)), (0, 1.0))[1]
+
+        return sp.cond(pred, looped, lambda: 2 * w)
+
+    with sp.Job(lambda w, pred: (w, sp.grad(f)(w, pred)), 3.0, devices=devices) as job:
+        assert (job.step(True), job.step(False)) == (6, 2)
+
+
+@pytest.mark.parametrize("layout", ["single", "rows", "mirrored"])
+def test_a_skipped_update_changes_nothing_and_no_table_is_copied(layout):
+    optimizer, params = sp.optim.Adagrad(1, initial=0), {"table": sp.init.full((200_000, 8), 1)}
+
+    def step(state, batch):
+        loss, grads = sp.value_and_grad(lambda p: (p["table"][batch["id"]] * batch["x"][:, None]).sum())(state[0])
+        state = sp.cond(np.isfinite(loss), lambda: optimizer.update(state[0], grads, state[1]), lambda: state)
+        return state, state[0]["table"][batch["id"]][:, 0]
+
+    options = {"devices": sp.Cluster.inline(2), "strategy": sp.Strategy(2, layouts={"*table*": layout})}
+    with sp.Job(step, (params, optimizer.init(params)), **options) as job:
+        assert job.step({"id": np.array([4, 5]), "x": np.float32([1, -1])}).tolist() == [0, 2]
+        tracemalloc.start()
+        assert job.step({"id": np.array([4, 7]), "x": np.float32([1, np.inf])}).tolist() == [0, 1]
+        assert job.step({"id": np.array([7, 8]), "x": np.float32([1, 1])}).tolist() == [0, 0]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert job.state[0]["table"][[4, 5, 6, 7], 0].tolist() == [0, 2, 1, 0]
+    assert peak < 1_000_000
+
+
+def test_an_error_inside_a_loop_releases_every_device(devices):
+    def step(state, batch):
+        def body(total, ids):
+            return total + state["table"][ids].sum(), None
+
+        return {**state, "total": sp.scan(body, state["total"], batch.T)[0]}, None
+
+    strategy = sp.Strategy(len(devices.devices), layouts={"table": "rows"})
+    with sp.Job(step, {"table": np.arange(5.0), "total": 0.0}, devices=devices, strategy=strategy) as job:
+        with pytest.raises(sp.StepError, match="index 5 is out of range"):
+            job.step(np.array([[1, 1], [1, 1], [1, 5]]))
+        job.step(np.array([[1, 2], [3, 4], [0, 1]]))
+        assert (job.steps, float(job.state["total"])) == (1, 11)
+
+
+def test_ctrl_c_stops_a_loop_that_never_ends(devices, interrupt_after):
+    def step(count, limit):
+        return sp.while_loop(lambda k: k != limit, pinned("cpu:1", lambda k: k + 1), count), None
+
+    with sp.Job(step, np.int64(0), devices=devices) as job:
+        job.step(2)
+        with pytest.raises(KeyboardInterrupt), interrupt_after(0.3):
+            job.step(-1)
+        job.step(5)
+        assert (job.steps, int(job.state)) == (2, 5)
+
+
+@pytest.mark.parametrize(
+    ("other", "shown"),
+    [
+        (lambda x: x[:1], r"float64\[2\].*float64\[1\]"),
+        (lambda x: x.astype(np.float32), r"float64\[2\].*float32\[2\]"),
+        (lambda x: {"a": x}, r"float64\[2\].*\{'a': float64\[2\]\}"),
+    ],
+)
+def test_differing_types_are_both_shown(other, shown):
+    with pytest.raises(sp.TraceError, match=shown + r".*test_control\.py"):
+        sp.trace(lambda x: sp.cond(x[0] > 0, lambda x: x, other, x), np.ones(2))
+    with pytest.raises(sp.TraceError, match=shown):
+        sp.trace(lambda x: sp.while_loop(lambda x: True, other, x), np.ones(2))
+
+
+def recurrence(rounds):
+    def loss(w, x):
+        return sp.scan(lambda h, _: (np.tanh(h @ w + x), None), np.zeros_like(x), None, length=rounds)[0].sum()
+
+    return loss
+
+
+def test_a_long_loop_has_a_short_plan_and_keeps_only_what_it_carries():
+    w, x = np.eye(16) / 2, np.ones((32, 16))
+    sizes, peaks = [], {}
+    for rounds in (10, 1000):
+        with sp.Trainer(recurrence(rounds), w, sp.optim.SGD(0), devices=sp.Cluster.inline(2)) as trainer:
+            for name, run in (("forward", partial(trainer.apply, recurrence(rounds))), ("gradient", trainer.step)):
+                run(x)
+                tracemalloc.start()
+                run(x)
+                peaks[name, rounds] = tracemalloc.get_traced_memory()[1]
+                tracemalloc.stop()
+            sizes.append(len(trainer.plan.placement))
+    assert sizes[0] == sizes[1]
+    assert peaks["forward", 1000] < peaks["forward", 10] + 20 * x.nbytes
+    assert peaks["gradient", 1000] < 3 * 1000 * x.nbytes
+
+
+def test_second_derivatives_pass_through_loops_and_branches():
+    def f(w):
+        def step(h, x):
+            return sp.cond(x > 0, lambda: np.sin(h * w[0]) + x, lambda: h * h), h * x
+
+        h, ys = sp.scan(step, w[1], w)
+        return h * ys.sum()
+
+    def norm_of_gradient(w):
+        return np.square(sp.grad(f)(w)).sum()
+
+    w = np.array([0.7, -0.4, 1.1])
+    assert_gradient(norm_of_gradient, w, sp.grad(norm_of_gradient)(w))
+
+
+def test_each_round_draws_anew_and_the_gradient_sees_the_same_draws():
+    def f(w):
+        draws = sp.scan(lambda c, _: (c, w * sp.random.uniform((4,), dtype=np.float64)), 0, None, length=3)[1]
+        return draws.sum(), draws
+
+    graph = sp.trace(lambda w: sp.grad(f, has_aux=True)(w), np.ones(4))
+    gradient, draws = evaluate(graph, {"w": np.ones(4)})
+    assert len(np.unique(draws)) == 12
+    assert_close(gradient, draws.sum(0))
+
+
+def test_control_flow_survives_a_file_and_a_plans_graph_runs_in_the_interpreter(tmp_path):
+    loss, w, x = recurrence(3), np.eye(2) / 3, np.arange(10.0).reshape(5, 2)
+    sp.trace(lambda x: sp.value_and_grad(loss)(w, x), x).save(tmp_path / "graph")
+    graph = sp.load(tmp_path / "graph")
+    for runnable in (graph, sp.plan(graph, 3, sp.Strategy(3)).graph):
+        assert_close(evaluate(runnable, {"x": x}), sp.value_and_grad(loss)(w, x))
