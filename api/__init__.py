@@ -1,6 +1,6 @@
 """Sparcel: write a training step for one device in NumPy, and run it on many."""
 
-from sparcel import init, nn, optim, random
+from sparcel import data, init, nn, optim, random
 from sparcel.cluster import Cluster, Session
 from sparcel.files import load
 from sparcel.graph import Graph
@@ -47,6 +47,7 @@ __all__ = [
     "as_function",
     "asarray",
     "cond",
+    "data",
     "device",
     "grad",
     "init",

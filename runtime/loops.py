@@ -47,6 +47,9 @@ def compile_loop(
     def kind(value: Value) -> str:
         return "np.bool_" if value.dtype == bool else f"np.{value.dtype.name}"
 
+    def stored(value: Value) -> str:
+        return "np.uint8" if value.dtype == bool else kind(value)
+
     def across(wanted: Sequence[Value], stores: Sequence[str]) -> list[str]:
         """A loop along the row, which works out again whatever wide values the stores need."""
         needed = set(wanted)
@@ -61,12 +64,12 @@ def compile_loop(
     for k, value in enumerate(inputs):
         if varies(value):
             body += [f"fetch_ahead(a{k}, i, {value.dtype.itemsize} * {'width' if is_wide(value) else 1})"]
-            body += [f"p{k} = pointer(a{k}[i], {kind(value)})"]
+            body += [f"p{k} = pointer(a{k}[i], {stored(value)})"]
         source = f"p{k}" if varies(value) else f"a{k}"
         if is_wide(value):
-            wide[value] = f"{names[value]} = {source}[j]"
+            wide[value] = f"{names[value]} = {kind(value)}({source}[j])"
         else:
-            (body if varies(value) else before).append(f"{names[value]} = {source}[0]")
+            (body if varies(value) else before).append(f"{names[value]} = {kind(value)}({source}[0])")
     for node in nodes:
         result, operands = node.outputs[0], [names.get(value, "") for value in node.inputs]
         if node.op == "Sum" and is_wide(node.inputs[0]):
@@ -79,7 +82,7 @@ def compile_loop(
             wide[result] = line
         else:
             body.append(line)
-    body += [f"q{k} = pointer(o{k}[i], {kind(value)})" for k, value in enumerate(outputs)]
+    body += [f"q{k} = pointer(o{k}[i], {stored(value)})" for k, value in enumerate(outputs)]
     if stores := [f"q{k}[j] = {names[value]}" for k, value in enumerate(outputs) if is_wide(value)]:
         body += across(outputs, stores)
     body += [f"q{k}[0] = {names[value]}" for k, value in enumerate(outputs) if not is_wide(value)]
