@@ -38,7 +38,8 @@ def as_function(graph: Graph, outputs: Sequence[Value | str] | None = None) -> t
 
         trained = set(weights)
         if dialect:
-            return list(dialect.lower(graph, Bindings(source, constant_value), wanted)[0])
+            bindings = Bindings(source, constant_value, lambda node: feed_name(node) in feeds)
+            return list(dialect.lower(graph, bindings, wanted)[0])
         return _replayed(nodes, source, wanted)
 
     return fn, {node.name: node.attrs.get("init") for node in weights}
