@@ -10,7 +10,7 @@ from sparcel.graph.gradients import backpropagate, varying_with
 from sparcel.graph.ir import Graph, Value
 from sparcel.graph.recorder import recording, refuse
 from sparcel.graph.sparse import dense, from_flat_pairs
-from sparcel.graph.tracer import Tracer, bind, current, dims, lift, traced
+from sparcel.graph.tracer import Tracer, bind, current, lift, traced
 from sparcel.graph.types import INDEX, Array
 
 
@@ -21,12 +21,8 @@ def _pull_through(
     first = len(current().graph.nodes)
     marked = {value: bind("Identity", traced(lift(arguments[value]))) for value in wanted}
     ys = replay(body, {**arguments, **marked}, [value for value, _ in seeds])
-    pairs = [(y.value, _like(traced(lift(g)), y)) for y, (_, g) in zip(ys, seeds, strict=True)]
+    pairs = [(y.value, g) for y, (_, g) in zip(ys, seeds, strict=True)]
     return backpropagate(current().graph.nodes[first:], pairs, [x.value for x in marked.values()])
-
-
-def _like(g: Array, x: Array) -> Array:
-    return g if dims(g) == dims(x) else bind("Retype", g, shape=dims(x))
 
 
 def if_gradient(

@@ -26,7 +26,7 @@ def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs:
     varying = varying_with(nodes, xs)
     parts: dict[Value, list[tuple[Any, Node]]] = {}
     for y, seed in seeds:
-        parts.setdefault(y, []).append((seed, y.node))
+        parts.setdefault(y, []).append((_typed_like(seed, y), y.node))
     totals: dict[Value, Any] = {}
 
     def total(value: Value) -> Any:
@@ -41,10 +41,14 @@ def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs:
                 cotangents = _pull_back(node, [total(value) for value in node.outputs], wanted)
                 for value, g, want in zip(node.inputs, cotangents, wanted, strict=True):
                     if want and g is not None:
-                        parts.setdefault(value, []).append(
-                            (g if g.dtype == value.dtype else g.astype(value.dtype), node)
-                        )
+                        parts.setdefault(value, []).append((_typed_like(g, value), node))
     return [total(x) for x in xs]
+
+
+def _typed_like(g: Any, value: Value) -> Any:
+    """A cotangent has its value's dtype, and knows the same sizes."""
+    g = g if g.dtype == value.dtype else g.astype(value.dtype)
+    return g if isinstance(g, SparseRows) or dims(g) == value.shape else bind("Retype", g, shape=value.shape)
 
 
 def varying_with(nodes: Sequence[Node], xs: Iterable[Value]) -> set[Value]:
@@ -135,7 +139,13 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False) -> Callable[...
     @wraps(f)
     def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         if active() is None:
-            return _on_plain_arrays(differentiated, params, args, kwargs)
+            try:
+                return _on_plain_arrays(lambda p: differentiated(p, *args, **kwargs), params)
+            except TraceError as error:
+                if "sp.asarray" not in str(error):
+                    raise
+            # The other arguments are indexed by traced values, as they could be in a job.
+            return _on_plain_arrays(lambda p: differentiated(p, *tree.map_leaves(_indexable, args), **kwargs), params)
         first = len(current().graph.nodes)
         # Each leaf gets a node of its own, apart from other uses of the same array.
         marked = tree.map_leaves(lambda leaf: bind("Identity", asarray(leaf)), params)
@@ -188,8 +198,12 @@ def _or_empty(g: Any, x: Value) -> Any:
     return from_flat_pairs([], traced(x)) if x.shape and None not in x.shape else full_like(traced(x), 0)
 
 
-def _on_plain_arrays(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Any:
-    """Trace `fn` and evaluate it at once. Only `params` is traced, so other arguments stay plain."""
+def _indexable(leaf: Any) -> Any:
+    return asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _on_plain_arrays(fn: Callable[[Any], Any], params: Any) -> Any:
+    """Trace `fn` and evaluate it at once."""
     feeds: dict[str, np.ndarray] = {}
 
     def stand_in(path: str, leaf: Any) -> Tracer:
@@ -203,7 +217,7 @@ def _on_plain_arrays(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any
 
     def record() -> tuple[Recorder, Any, dict[str, list[Value]]]:
         with tracing(Recorder()) as recorder:
-            result = fn(tree.map_paths(stand_in, params, "params"), *args, **kwargs)
+            result = fn(tree.map_paths(stand_in, params, "params"))
             return recorder, result, {path: parts(leaf) for path, leaf in tree.flatten(result).items()}
 
     recorder, result, values = record()

@@ -18,7 +18,9 @@ def trainer_on(devices, layout, loss, params, optimizer, **strategy):
 def model(sizes=(16, 16, 16, 3)):
     rng = np.random.default_rng(1)
     params = {"user": rng.normal(size=(11, 4)), "item": rng.normal(size=(7, 4)), "w": rng.normal(size=4)}
-    return params, [{"user": rng.integers(0, 11, n), "item": rng.integers(0, 7, n), "y": rng.normal(size=n)} for n in sizes]
+    return params, [
+        {"user": rng.integers(0, 11, n), "item": rng.integers(0, 7, n), "y": rng.normal(size=n)} for n in sizes
+    ]
 
 
 def loss(p, b):
@@ -69,7 +71,9 @@ def assert_same(found, wanted, tolerance):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("devices", [1, 2, 3, 5])
-@pytest.mark.parametrize(("optimizer", "rule"), [(sp.optim.SGD, sgd), (sp.optim.Adagrad, adagrad), (sp.optim.Adam, adam)])
+@pytest.mark.parametrize(
+    ("optimizer", "rule"), [(sp.optim.SGD, sgd), (sp.optim.Adagrad, adagrad), (sp.optim.Adam, adam)]
+)
 def test_any_plan_gives_the_hand_written_answer_and_the_same_bits_twice(devices, layout, optimizer, rule):
     params, batches = model()
     first, second = (trained(trainer_on(devices, layout, loss, params, optimizer(0.1)), batches) for _ in range(2))
@@ -109,7 +113,9 @@ class TestReportedFaults:
     def test_ids_are_checked_and_negative_ones_merge(self, devices, layout):
         params = {"table": np.zeros(5), "bias": np.zeros(1)}
         optimizer = sp.optim.Adagrad(1, initial=0)
-        with trainer_on(devices, layout, lambda p, ids: (p["table"][ids] + p["bias"]).sum(), params, optimizer) as trainer:
+        with trainer_on(
+            devices, layout, lambda p, ids: (p["table"][ids] + p["bias"]).sum(), params, optimizer
+        ) as trainer:
             for bad in (5, -6, 2**32 + 1):
                 with pytest.raises(sp.StepError, match=rf"index {bad} is out of range for 5 rows.*test_one_device"):
                     trainer.step(np.array([0, bad]))
@@ -118,7 +124,9 @@ class TestReportedFaults:
             np.testing.assert_allclose(trainer.params["table"], [0, 0, 0, 0, -1])
 
     def test_a_summed_loss_is_not_averaged_over_devices(self, devices, layout):
-        with trainer_on(devices, layout, lambda t, ids: (0.5 * t[ids]).sum(), np.zeros((8, 1)), sp.optim.SGD(1)) as trainer:
+        with trainer_on(
+            devices, layout, lambda t, ids: (0.5 * t[ids]).sum(), np.zeros((8, 1)), sp.optim.SGD(1)
+        ) as trainer:
             trainer.step(np.arange(4))
             assert np.asarray(trainer.params).ravel().tolist() == [-0.5] * 4 + [0] * 4
 
@@ -143,8 +151,12 @@ def test_rows_need_not_divide_among_the_devices(rows, devices):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_replicas_may_have_nothing_to_do(layout):
     params, batches = model((8, 8, 1))
-    assert_same(trained(trainer_on(4, layout, loss, params, sp.optim.SGD(0.1)), batches), by_hand(params, batches, sgd), 1e-9)
-    with trainer_on(3, layout, lambda t, ids: t[ids].mean() + t[ids].max(), np.array([-1.0, -3]), sp.optim.SGD(1)) as trainer:
+    assert_same(
+        trained(trainer_on(4, layout, loss, params, sp.optim.SGD(0.1)), batches), by_hand(params, batches, sgd), 1e-9
+    )
+    with trainer_on(
+        3, layout, lambda t, ids: t[ids].mean() + t[ids].max(), np.array([-1.0, -3]), sp.optim.SGD(1)
+    ) as trainer:
         assert trainer.step(np.array([0, 1])) == -3
         assert np.asarray(trainer.params).tolist() == [-2.5, -3.5]
 
