@@ -84,7 +84,9 @@ def specialize(graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value])
     with recording(recorder):
         # Sources come first, so that no other node takes one's name.
         sources = {node: _source(recorder, node, feeds) for node in graph.nodes if node.op in ("Input", "Variable")}
-        outputs, updates = dialect.lower(graph, Bindings(source, static, lambda node: feed_name(node) in feeds), fetches)
+        outputs, updates = dialect.lower(
+            graph, Bindings(source, static, lambda node: feed_name(node) in feeds), fetches
+        )
         recorder.graph.outputs = [lift(output) for output in outputs]
         recorder.graph.updates = {name: lift(new) for name, new in updates.items()}
     return Specialized(rebuild(recorder.graph), frozenset(baked))

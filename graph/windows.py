@@ -23,10 +23,12 @@ _FEW = 16  # a wider window is gathered, so that the graph does not grow with it
 def pad(x: Array, pads: Pads, fill: Any = 0) -> Array:
     """`pads` are for the last axes."""
     pads = [*[(0, 0)] * (x.ndim - len(pads)), *pads]
-    x = x[tuple(slice(max(-a, 0), max(n - max(-b, 0), 0)) for n, (a, b) in zip(x.shape, pads, strict=True))]
-    pads = [(max(int(a), 0), max(int(b), 0)) for a, b in pads]
+    if any(min(pair) < 0 for pair in pads):
+        x = pad(x, [(max(a, 0), max(b, 0)) for a, b in pads], fill)
+        return x[tuple(slice(max(-a, 0), max(n + min(b, 0), 0)) for n, (a, b) in zip(x.shape, pads, strict=True))]
     if not any(map(any, pads)):
         return x
+    pads = [(int(a), int(b)) for a, b in pads]
     shape = [a + n + b for n, (a, b) in zip(x.shape, pads, strict=True)]
     ranges = tuple((a, a + n, None) if a or b else None for n, (a, b) in zip(x.shape, pads, strict=True))
     padded = _placed(x, shape, ranges)

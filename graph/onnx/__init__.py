@@ -1,0 +1,19 @@
+"""ONNX models: `read` turns a file into a graph of Imported nodes, and `lower` runs those as NumPy."""
+
+from sparcel.graph.onnx import (  # noqa: F401 (they fill the table of ops)
+    arithmetic,
+    control,
+    convolution,
+    indexing,
+    layers,
+    quantization,
+    recurrent,
+    reductions,
+    resampling,
+    selection,
+    shapes,
+)
+from sparcel.graph.onnx.lowering import lower
+from sparcel.graph.onnx.reader import read
+
+__all__ = ["lower", "read"]
