@@ -56,7 +56,7 @@ class Handle:
             (rows if self.shape else rows.reshape(()))[rest] = value
         except (ValueError, IndexError) as error:
             raise StepError(f"cannot write to {self._name!r} of shape {self.shape}: {error}") from None
-        self._engine.variables.write(self._name, ids, rows)
+        self._engine.write(self._name, ids, rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.npy` file, a block at a time. It appears whole or not at all."""
@@ -75,7 +75,7 @@ class Handle:
         return f"<handle on {self._name!r}: {self.dtype}{list(self.shape)}>"
 
     def _read(self, ids: np.ndarray) -> np.ndarray:
-        return self._engine.variables.read(self._name, ids)
+        return self._engine.read(self._name, ids)
 
     def _rows(self, key: Any) -> tuple[np.ndarray, Any]:
         """The distinct rows that a key reaches, and the key that picks the same from just those."""

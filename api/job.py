@@ -1,13 +1,18 @@
 """A step function and its state, on devices."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from sparcel.batches import as_arrays
 from sparcel.cluster.cluster import Cluster
-from sparcel.cluster.engine import Computation, Engine, Request
+from sparcel.cluster.engine import Engine, Request
+from sparcel.cluster.programs import Computation
+from sparcel.cluster.recovery import Checkpoints
 from sparcel.cluster.session import Runner
+from sparcel.cluster.timeline import write_trace
 from sparcel.graph import tree
 from sparcel.graph.arguments import Arguments, as_leaf, take_apart, variable
 from sparcel.graph.errors import TraceError
@@ -32,13 +37,14 @@ class Job(Runner):
         *,
         devices: int | Cluster | None = None,
         strategy: Strategy | None = None,
+        checkpoints: Checkpoints | None = None,
         seed: int = 0,
     ) -> None:
         leaves = tree.flatten(state)
         self._step, self._repeatable = step, False
         self._names = tree.map_paths(lambda path, _: self._name(path), state)
         initial = {self._name(path): _first_value(leaf, self._name(path), seed) for path, leaf in leaves.items()}
-        self._engine = Engine(initial, devices, strategy, seed)
+        self._engine = Engine(initial, devices, strategy, seed, checkpoints)
 
     @property
     def steps(self) -> int:
@@ -62,6 +68,14 @@ class Job(Runner):
         """`fn(state, batch)`, computed on the devices. No state changes."""
         return self._engine.run(self._request(fn, batch, is_step=False))
 
+    def timeline(self, batch: Any, path: str | os.PathLike[str]) -> Any:
+        """Apply one step, give its outputs, and write what each device did when, in the Chrome trace format."""
+        request = self._request(self._step, batch, is_step=True)
+        with open(path, "w") as file:  # first, so that a bad path costs no step
+            outputs, events = self._engine.timed(request)
+            write_trace(file, events)
+        return outputs
+
     def _name(self, path: str) -> str:
         """The variable for a path in the state."""
         return path or "state"
@@ -70,7 +84,7 @@ class Job(Runner):
         return {}
 
     def _request(self, fn: Callable[[Any, Any], Any], batch: Any, is_step: bool) -> Request:
-        arguments = take_apart(batch, "batch")
+        arguments = take_apart(as_arrays(batch), "batch")
         key = (fn, is_step, arguments.signature())
         return Request(self._engine.cached(key, lambda: self._checked_trace(fn, arguments, is_step)), arguments.feeds)
 

@@ -1,6 +1,8 @@
-"""Starting devices, on Ray or in threads, and running plans on them."""
+"""Starting devices, on Ray or in threads, running plans on them, and keeping their state safe."""
 
+from sparcel.cluster.checkpoint_folder import read_checkpoint
 from sparcel.cluster.cluster import Cluster
+from sparcel.cluster.recovery import Checkpoints
 from sparcel.cluster.session import Session
 
-__all__ = ["Cluster", "Session"]
+__all__ = ["Checkpoints", "Cluster", "Session", "read_checkpoint"]

@@ -1,24 +1,29 @@
-"""Ray's part: start an actor for each device, watch it, and end it. Only this module imports Ray."""
+"""Ray's part: start an actor for each device, watch it, and end it."""
 
 import os
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from sparcel.graph.errors import DeviceLostError
+from sparcel.cluster.options import cores
+from sparcel.graph.errors import DeviceLostError, PlacementError
 
-_START_SECONDS = 180
+_START_SECONDS, _SPIN_SECONDS = 240, 0.002
 
 
 class SparcelDevice:
     """Its work arrives on channels, inside one call to `serve` that lasts as long as the job."""
 
-    def open(self, host: str, secret: bytes, ip: str | None, threads: int, spin: float) -> tuple[int, Sequence[Any]]:
+    def open(self, threads: int, sharing: int, channels: dict[str, Any]) -> tuple[int, Sequence[Any]]:
+        """`sharing` devices are on this machine. They wait awake only if each has a core."""
         from sparcel.runtime import process, socket_mailbox, worker  # noqa: F401 (loading the kernels takes a while)
 
         process.dedicate(threads)
-        self._mailbox = socket_mailbox.SocketMailbox(host, secret, ip, spin=spin)
+        self._mailbox = socket_mailbox.SocketMailbox(**channels, spin=_SPIN_SECONDS if sharing <= cores() else 0)
         return os.getpid(), tuple(self._mailbox.address)
 
     def serve(self, number: int, peers: Sequence[Sequence[Any]]) -> None:
@@ -34,32 +39,53 @@ class Actors:
     def __init__(self) -> None:
         self._actors: dict[str, list[Any]] = {}
         self._serving: dict[str, list[Any]] = {}
+        self._groups: dict[str, tuple[Any, Sequence[tuple[int, str]]]] = {}
 
-    def start(self, job: str, settings: Sequence[dict[str, Any]]) -> list[Any]:
+    def assign(self, job: str, group: Any, bundles: Sequence[tuple[int, str]]) -> None:
+        """The job's devices will go in these bundles of a placement group, each given with its node."""
+        self._groups[job] = (group, bundles)
+
+    def start(self, job: str, settings: Sequence[Sequence[Any]]) -> list[Any]:
         """Each device's pid and address."""
         # A restarted actor or a retried call could apply an update twice.
-        device = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(SparcelDevice)
-        actors: list[Any] = [device.remote() for _ in settings]
-        self._actors[job] = actors
-        try:
-            return ray.get(
-                [a.open.remote(**mine) for a, mine in zip(actors, settings, strict=True)], timeout=_START_SECONDS
-            )
-        except ray.exceptions.RayError as error:
-            self.stop(job)
-            raise DeviceLostError(f"the devices did not start: {error}") from None
+        device: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(SparcelDevice)
+        group, bundles = self._groups.get(job, (None, ()))
+        strategies: list[Any] = [PlacementGroupSchedulingStrategy(group, k) for k, _ in bundles]
+        actors = self._actors[job] = [
+            device.options(scheduling_strategy=where).remote() for where in strategies or [None] * len(settings)
+        ]
+        calls = [actor.open.remote(*mine) for actor, mine in zip(actors, settings, strict=True)]
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                return ray.get(calls, timeout=1)
+            except ray.exceptions.GetTimeoutError:
+                if bundles and not {node for _, node in bundles} <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}:
+                    raise DeviceLostError("a host was lost while the devices started") from None
+            except ray.exceptions.RayError as error:
+                if isinstance(cause := getattr(error, "cause", None), PlacementError):
+                    raise cause from None
+                raise DeviceLostError(f"the devices did not start (every node needs Sparcel): {error}") from None
+        raise DeviceLostError(f"the devices did not start in {_START_SECONDS} s")
 
     def serve(self, job: str, peers: Sequence[Sequence[Any]]) -> None:
         self._serving[job] = [actor.serve.remote(k, peers) for k, actor in enumerate(self._actors[job])]
 
     def lost(self, job: str) -> list[tuple[int, str]]:
+        if not ray.is_initialized():
+            raise DeviceLostError("the devices were lost, because this process has left their Ray")
         calls = self._serving[job]
         return [(calls.index(call), _cause(call)) for call in ray.wait(calls, num_returns=len(calls), timeout=0)[0]]
 
     def stop(self, job: str) -> None:
         self._serving.pop(job, None)
-        for actor in self._actors.pop(job, ()):
-            ray.kill(actor)
+        actors, (group, _) = self._actors.pop(job, ()), self._groups.pop(job, (None, ()))
+        if ray.is_initialized():  # or else these calls would start a new Ray
+            with suppress(ValueError, ray.exceptions.RayError):  # they may be of an earlier connection
+                for actor in actors:
+                    ray.kill(actor)
+                if group:
+                    ray.util.remove_placement_group(group)
 
 
 def _cause(call: Any) -> str:

@@ -4,12 +4,15 @@ import os
 import queue
 import threading
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, NoReturn, Protocol
 
+from sparcel.graph.errors import SparcelError
+from sparcel.partition.devices import Hardware
 from sparcel.runtime.mailbox import DRIVER, Mailbox, Message, ThreadMailbox
 
 
 class Crew(Protocol):
+    hardware: Hardware
     mailbox: Mailbox
     pids: Sequence[int]
 
@@ -19,10 +22,23 @@ class Crew(Protocol):
     def stop(self) -> None: ...
 
 
+class Dismissed:
+    """The mailbox of a crew that has been stopped."""
+
+    def send(self, *_: Any, **__: Any) -> NoReturn:
+        raise SparcelError("this job's cluster is closed, and its devices are gone")
+
+    poll = send
+
+    def close(self) -> None:
+        pass
+
+
 class ThreadCrew:
-    def __init__(self, count: int) -> None:
+    def __init__(self, hardware: Hardware) -> None:
         from sparcel.runtime.worker import Worker
 
+        self.hardware, count = hardware, len(hardware.devices)
         queues = [queue.SimpleQueue[Message]() for _ in range(count + 1)]
         self.mailbox: Mailbox = ThreadMailbox(DRIVER, queues)
         self.pids: Sequence[int] = [os.getpid()] * count

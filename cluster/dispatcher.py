@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.cluster.crew import Crew
+from sparcel.cluster.cluster import Cluster
 from sparcel.cluster.interrupts import Shield
 from sparcel.graph.errors import DeviceLostError, SparcelError, StepError
+from sparcel.runtime.mailbox import CUT
 
 _POLL_SECONDS, _WATCH_SECONDS = 0.05, 0.25
 
@@ -23,11 +24,25 @@ class Ticket:
 
 
 class Dispatcher:
-    def __init__(self, crew: Crew, names: Sequence[str]) -> None:
-        self.crew, self.names, self.shield = crew, names, Shield()
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self.shield = cluster, Shield()
+        self.crew = cluster._hire()
+        self.names = [device.name for device in self.crew.hardware.devices]
         self.broken: SparcelError | None = None  # why no more work is taken
         self._open: dict[int, Ticket] = {}
         self._last = 0
+
+    def restart(self) -> None:
+        """New devices, which hold nothing, in place of all the old. They are fewer if there is no room."""
+        self._cluster._dismiss(self.crew)
+        self._open.clear()
+        self.crew = self._cluster._hire(shrink=True)
+        self.names = [device.name for device in self.crew.hardware.devices]
+        self.broken = None
+
+    def close(self) -> None:
+        self.broken = SparcelError("this job is closed, and its devices are gone; read its state before closing")
+        self._cluster._dismiss(self.crew)
 
     def tell(self, device: int, header: Sequence[Any], arrays: Sequence[Any] = ()) -> None:
         self.check()
@@ -85,16 +100,15 @@ class Dispatcher:
                 if answered := self._open.get(number):
                     answered.answers[device] = arrays
                     answered.failure = answered.failure or (failure and f"{failure}, on {self.names[device]}")
+                elif number == CUT:
+                    self._lose(self.crew.lost() or {device: failure})
             if time.monotonic() - watched > _WATCH_SECONDS:
-                self._watch()
+                self._lose(self.crew.lost())
                 watched = time.monotonic()
         if ticket.failure:
             raise StepError(ticket.failure)
 
-    def _watch(self) -> None:
-        try:
-            for device, cause in self.crew.lost().items():
-                raise DeviceLostError(f"{self.names[device]} was lost: {cause}. The state that it held is gone")
-        except DeviceLostError as error:
-            self.broken = error
-            raise
+    def _lose(self, causes: Mapping[int, str]) -> None:
+        if causes:
+            self.broken = DeviceLostError("; ".join(f"{self.names[k]} was lost: {why}" for k, why in causes.items()))
+            self.check()

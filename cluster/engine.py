@@ -2,57 +2,55 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
 from itertools import count
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
+from sparcel.cluster.checkpoint_file import CheckpointFile, Position, Record, write_checkpoint
+from sparcel.cluster.checkpoint_folder import Folder, open_checkpoint
 from sparcel.cluster.cluster import Cluster, as_cluster
 from sparcel.cluster.dispatcher import Dispatcher, Ticket
-from sparcel.cluster.variables import Variables
-from sparcel.graph.codec import encode_graph, pack
-from sparcel.graph.errors import SparcelError, StepError
-from sparcel.graph.feeds import RANDOM_KEY, fed_part
+from sparcel.cluster.programs import KEPT_PROGRAMS, Computation, Loaded, Programs
+from sparcel.cluster.recovery import Checkpoints, Recovery, warn
+from sparcel.cluster.timeline import Events
+from sparcel.cluster.variables import Variables, first_sources
+from sparcel.graph.codec import unpack
+from sparcel.graph.errors import DeviceLostError, SparcelError, StepError
+from sparcel.graph.feeds import RANDOM_KEY
 from sparcel.graph.initializers import Initializer
-from sparcel.graph.ir import Graph, Node
 from sparcel.graph.ops.random import derive_key
-from sparcel.partition.plan import Plan, homes_in
-from sparcel.partition.planner import make_plan
+from sparcel.partition.plan import Plan
 from sparcel.partition.strategy import Strategy, check_patterns
 
-_KEPT_PROGRAMS = 32
+T = TypeVar("T")
 _PIPELINE_DEPTH = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Computation:
-    """A one-device graph, the inputs that Python computes from the step, and what to make of its outputs."""
-
-    graph: Graph
-    per_step: Mapping[str, Callable[[int], Any]] = field(default_factory=dict)
-    finish: Callable[[list[np.ndarray]], Any] = list
-    is_step: bool = True  # whether running it counts as a step
-
-
-@dataclass(frozen=True, eq=False)
 class Request:
+    """`applied` gets the result together with the commit, before any checkpoint or interrupt."""
+
     computation: Computation
     feeds: Mapping[str, np.ndarray]
+    applied: Callable[[Any], None] | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class _Loaded:
-    """A plan whose subgraphs are on their devices."""
-
-    number: int
-    plan: Plan
-    inputs: Mapping[int, Sequence[Node]]  # for each device with work to do
-    outputs: Sequence[int]  # each output's device
-    updates: bool
+@dataclass(eq=False)
+class _Flight:
+    request: Request
+    timed: bool = False
+    loaded: Loaded | None = None
+    feeds: Mapping[str, np.ndarray] | None = None
+    ticket: Ticket | None = None
 
 
 class Engine:
@@ -62,42 +60,49 @@ class Engine:
         devices: int | Cluster | None,
         strategy: Strategy | None,
         seed: int,
+        checkpoints: Checkpoints | None = None,
     ) -> None:
         self.strategy, self.seed = strategy or Strategy(), int(seed)
         check_patterns(self.strategy, initial)
-        self.cluster = as_cluster(devices)
         self.steps = 0
         self.plan: Plan | None = None
+        self.events: Events = {}  # of the last timed step
+        self.positions: list[Position] = []  # of the calls of `fit` so far
+        self.resumable: deque[Position] = deque()  # of those that a checkpoint knows, and that are still to come
+        self.recovery: Recovery | None = None
         self._computations: OrderedDict[Hashable, Computation] = OrderedDict()
-        self._loaded: OrderedDict[Computation, _Loaded] = OrderedDict()
-        self._numbers = count()
-        owned = self.cluster is not devices
-        try:
-            crew = self.cluster._hire()
-        except BaseException:
-            if owned:
-                self.cluster.close()
-            raise
-        self._release = weakref.finalize(self, *((self.cluster.close,) if owned else (self.cluster._dismiss, crew)))
-        self.dispatcher = Dispatcher(crew, [device.name for device in self.cluster.devices])
-        self.variables = Variables(self.dispatcher, initial)
-
-    def close(self) -> None:
-        self.dispatcher.broken = SparcelError(
-            "this job is closed, and its devices are gone; read its state before closing"
-        )
-        self._release()
+        with ExitStack() as held:
+            if checkpoints is not None:
+                self.recovery = held.enter_context(closing(Recovery(checkpoints, first_sources(initial))))
+            self.cluster = as_cluster(devices)
+            if self.cluster is not devices:
+                held.enter_context(self.cluster)
+            self.dispatcher = held.enter_context(closing(Dispatcher(self.cluster)))
+            self.variables = Variables(self.dispatcher, initial)
+            self._programs = Programs(self.dispatcher, self.variables, self.strategy)
+            if self.recovery and (newest := self.recovery.newest()):
+                self._adopt(newest, grow=False)
+            self.close = weakref.finalize(self, held.pop_all().close)
 
     def cached(self, key: Hashable, make: Callable[[], Computation]) -> Computation:
         self._computations[key] = self._computations.pop(key) if key in self._computations else make()
-        if len(self._computations) > _KEPT_PROGRAMS:
+        if len(self._computations) > KEPT_PROGRAMS:
             self._computations.popitem(last=False)
         return self._computations[key]
 
     def run(self, request: Request) -> Any:
-        self.dispatcher.cancel()
-        loaded = self._load(request.computation)
-        return self._finish(request, loaded, self._submit(request, loaded, self.steps))
+        return self._advance([_Flight(request)])
+
+    def timed(self, request: Request) -> tuple[Any, Events]:
+        """Like `run`, with what each device did and when."""
+        flight = _Flight(request, timed=True)
+        result = self._advance([flight])
+        assert flight.loaded
+        answers = self.dispatcher.finish(
+            self.dispatcher.submit("events", dict.fromkeys(flight.loaded.inputs, ((), ())))
+        )
+        self.events = {self.dispatcher.names[k]: list(unpack(answers[k][0].tobytes())) for k in sorted(answers)}
+        return result, self.events
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Any]:
         """Like `run` on each, but the next is fed while this one runs.
@@ -114,17 +119,114 @@ class Engine:
                     ended = error
             if not window:
                 break
-            self._launch(window)
-            flight = window.popleft()
-            assert flight.loaded and flight.ticket
             try:
-                result = self._finish(flight.request, flight.loaded, flight.ticket)
+                result = self._advance(window)
             except StepError as error:
-                taken = " and ".join(f"batch {position + k}" for k in range(len(window) + 1))
+                taken = " and ".join(f"batch {position + k}" for k in range(len(window)))
                 raise StepError(f"{error}. No state changed; taken and not applied, counting from 1: {taken}") from None
+            window.popleft()
             yield result
         if ended is not None and not isinstance(ended, StopIteration):
             raise ended
+
+    def read(self, name: str, ids: np.ndarray) -> np.ndarray:
+        return self._surviving(partial(self.variables.read, name, ids))
+
+    def write(self, name: str, ids: np.ndarray, rows: np.ndarray) -> None:
+        if self.recovery:  # first, since writing twice does no harm
+            self.recovery.journal.add(name, {"ids": ids, "rows": rows})
+        self._surviving(partial(self.variables.write, name, ids, rows))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if self.recovery and Path(path).resolve() == self.recovery.folder.path:
+            return self.checkpoint()
+        with closing(Folder(path)) as folder:
+            self._publish(folder, keep=1)
+
+    def checkpoint(self) -> None:
+        """Save to the job's own folder, which a recovery then starts from."""
+        assert self.recovery
+        path = self._publish(self.recovery.folder, self.recovery.options.keep)
+        with self.dispatcher.shield:
+            self.recovery.rebase(path)
+
+    def restore(self, path: str | os.PathLike[str], grow: bool) -> None:
+        self._adopt(open_checkpoint(path), grow)
+        # Only a job that starts from its own folder is the same script, run again.
+        self.resumable = deque(position for position in self.resumable if not position.ended)
+        if self.recovery:
+            self.recovery.due = True  # or a restart would go back to the state before this one
+            self.checkpoint_if_due()
+
+    def _adopt(self, file: CheckpointFile, grow: bool) -> None:
+        sources, record = self.variables.sources_in(file, grow), file.record
+        with self.dispatcher.shield:
+            if isinstance(self.dispatcher.broken, DeviceLostError):
+                self.dispatcher.restart()
+            self._programs.reset(sources)
+            self._programs.inherited, self.steps, self.seed = record.choices, record.steps, record.seed
+            self.positions, self.resumable = [], deque(record.positions)
+            if self.recovery:
+                self.recovery.rebase(sources)
+
+    def _publish(self, folder: Folder, keep: int) -> Path:
+        def publish() -> Path:
+            self.dispatcher.check()
+            positions = [*self.positions, *self.resumable]
+            record = Record(self.steps, self.seed, positions, self._programs.choices())
+            write = partial(write_checkpoint, record=record, types=self.variables.all, blocks=self.variables.stream)
+            return folder.publish(self.steps, write, keep)
+
+        return self._surviving(publish)
+
+    def _surviving(self, work: Callable[[], T]) -> T:
+        if self.recovery:
+            return self.recovery.surviving(self._programs, work)
+        try:
+            return work()
+        except DeviceLostError as error:
+            raise _unrecoverable(error) from None
+
+    def _advance(self, window: Sequence[_Flight]) -> Any:
+        """The result of the first request. Those behind it are started."""
+        recovery = self.recovery
+        if recovery is None:
+            try:
+                return self._attempt(window)
+            except DeviceLostError as error:
+                raise _unrecoverable(error) from None
+        if window[0].request.computation.is_step and (recovery.due or recovery.journal.full):
+            self.checkpoint()
+        result = recovery.surviving(self._programs, partial(self._attempt, window))
+        if window[0].request.computation.is_step:
+            self.checkpoint_if_due()
+        return result
+
+    def checkpoint_if_due(self) -> None:
+        """What has just been done stands even if this fails. The next step then tries again, before it does more."""
+        try:
+            if self.recovery and self.recovery.due:
+                self.checkpoint()
+        except SparcelError as error:
+            warn(f"{error}. The next step tries again")
+
+    def _attempt(self, window: Sequence[_Flight]) -> Any:
+        self._launch(window)
+        flight = window[0]
+        request, loaded, computation = flight.request, flight.loaded, flight.request.computation
+        assert loaded and flight.ticket and flight.feeds is not None
+        with self.dispatcher.shield:  # the commit and all that records it go together
+            answers = {k: iter(arrays) for k, arrays in self.dispatcher.finish(flight.ticket, loaded.updates).items()}
+            if computation.is_step:
+                self.steps, self.plan = self.steps + 1, loaded.plan
+                if self.recovery:
+                    self.recovery.due |= self.steps % self.recovery.options.every == 0
+                    if loaded.updates:
+                        self.recovery.journal.add(computation, flight.feeds)
+            result = computation.finish([next(answers[device]).copy() for device in loaded.outputs])
+            if request.applied:
+                request.applied(result)
+        return result
 
     def _depth(self, window: Sequence[_Flight]) -> int:
         stateless = window and not window[0].request.computation.graph.updates
@@ -137,62 +239,21 @@ class Engine:
         step = self.steps
         for flight in window:
             if not (flight.ticket and self.dispatcher.is_open(flight.ticket)):
-                if flight is not window[0] and flight.request.computation not in self._loaded:
+                if flight is not window[0] and flight.request.computation not in self._programs.loaded:
                     return  # planning may fail or move variables, so it waits its turn
-                flight.loaded = self._load(flight.request.computation)
-                flight.ticket = self._submit(flight.request, flight.loaded, step)
+                flight.loaded = self._programs.load(flight.request.computation)
+                flight.feeds = self._feeds(flight.request, step)
+                flight.ticket = self._programs.submit(flight.loaded, flight.feeds, flight.timed)
             step += flight.request.computation.is_step
 
-    def _load(self, computation: Computation) -> _Loaded:
-        self.dispatcher.check()
-        if computation in self._loaded:
-            self._loaded.move_to_end(computation)
-            return self._loaded[computation]
-        # Homes that were chosen only for reading need not bind training.
-        moving = bool(computation.graph.updates) and self.variables.can_move()
-        plan = make_plan(
-            computation.graph, self.cluster._hardware, self.strategy, {} if moving else self.variables.homes()
-        )
-        while self._loaded and (moving or len(self._loaded) >= _KEPT_PROGRAMS):
-            _, old = self._loaded.popitem(last=False)
-            for device in old.inputs:
-                self.dispatcher.tell(device, ("unload", old.number))
-        if moving:
-            self.variables.unsettle()
-        self.variables.settle(homes_in(plan))
-        number, busy = next(self._numbers), {k: graph for k, graph in enumerate(plan.subgraphs.values()) if graph.nodes}
-        for device, graph in busy.items():
-            self.dispatcher.tell(device, ("load", number), [np.frombuffer(pack(encode_graph(graph)), np.uint8)])
-        inputs = {device: [value.node for value in graph.inputs] for device, graph in busy.items()}
-        outputs = [self.dispatcher.names.index(plan.placement[value.node.name]) for value in plan.graph.outputs]
-        self._loaded[computation] = _Loaded(number, plan, inputs, outputs, bool(plan.graph.updates))
-        if plan.graph.updates:
-            self.variables.fix()
-        return self._loaded[computation]
-
-    def _submit(self, request: Request, loaded: _Loaded, step: int) -> Ticket:
+    def _feeds(self, request: Request, step: int) -> dict[str, np.ndarray]:
         feeds = {
             name: np.asarray(schedule(step), np.float64) for name, schedule in request.computation.per_step.items()
         }
         if RANDOM_KEY in request.computation.graph:
             feeds[RANDOM_KEY] = np.array(derive_key(self.seed, step))
-        feeds |= request.feeds
-        header = (loaded.number, loaded.updates)
-        work = {device: (header, [fed_part(node, feeds) for node in nodes]) for device, nodes in loaded.inputs.items()}
-        return self.dispatcher.submit("run", work)
-
-    def _finish(self, request: Request, loaded: _Loaded, ticket: Ticket) -> Any:
-        with self.dispatcher.shield:  # the count and the commit go together
-            answers = {
-                device: iter(arrays) for device, arrays in self.dispatcher.finish(ticket, loaded.updates).items()
-            }
-            if request.computation.is_step:
-                self.steps, self.plan = self.steps + 1, loaded.plan
-        return request.computation.finish([next(answers[device]).copy() for device in loaded.outputs])
+        return feeds | dict(request.feeds)
 
 
-@dataclass(eq=False)
-class _Flight:
-    request: Request
-    loaded: _Loaded | None = None
-    ticket: Ticket | None = None
+def _unrecoverable(error: DeviceLostError) -> DeviceLostError:
+    return DeviceLostError(f"{error}. Its state is gone: restore() a saved one, or give the job checkpoints=")

@@ -9,6 +9,7 @@ import os
 import secrets
 import select
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -90,10 +91,13 @@ class PrivateRay:
         said = log.read_text(errors="replace")[-2000:] if log.exists() else ""
         raise errors.DeviceLostError(f"the local Ray stopped answering. {said}".strip())
 
+    def alive(self) -> bool:
+        return self._keeper.poll() is None
+
     def close(self) -> None:
         try:
             self._keeper.communicate(msgpack.packb(None), timeout=60)
         except subprocess.TimeoutExpired:
-            self._keeper.kill()
+            os.killpg(self._keeper.pid, signal.SIGKILL)
             self._keeper.wait()
         shutil.rmtree(self._folder, ignore_errors=True)

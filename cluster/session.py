@@ -1,13 +1,16 @@
 """Running a graph on devices."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from sparcel.cluster.cluster import Cluster
-from sparcel.cluster.engine import Computation, Engine, Request
-from sparcel.graph.errors import GraphError, SparcelError
+from sparcel.cluster.engine import Engine, Request
+from sparcel.cluster.programs import Computation
+from sparcel.cluster.recovery import Checkpoints
+from sparcel.graph.errors import GraphError, SparcelError, StepError
 from sparcel.graph.feeds import RANDOM_KEY, checked_feed, feed_name
 from sparcel.graph.ir import Graph, Value, find_value
 from sparcel.graph.specialize import specialize
@@ -27,6 +30,14 @@ class Runner:
             raise SparcelError("there is no plan before the first step, because a plan depends on the batch's shapes")
         return self._engine.plan
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint to the folder `path`. It replaces those in it, once it is whole."""
+        self._engine.save(path)
+
+    def restore(self, path: str | os.PathLike[str], *, grow: bool = False) -> None:
+        """Take on the state in a checkpoint, or in a folder's newest. With `grow`, tables may have gained rows."""
+        self._engine.restore(path, grow)
+
     def close(self) -> None:
         """Stop the devices. Their state is gone afterwards."""
         self._engine.close()
@@ -42,17 +53,29 @@ class Session(Runner):
     """Runs a graph. Its variables stay on the devices, and each run applies the graph's updates."""
 
     def __init__(
-        self, graph: Graph, *, devices: int | Cluster | None = None, strategy: Strategy | None = None, seed: int = 0
+        self,
+        graph: Graph,
+        *,
+        devices: int | Cluster | None = None,
+        strategy: Strategy | None = None,
+        checkpoints: Checkpoints | None = None,
+        seed: int = 0,
     ) -> None:
         self._graph, self._baked = graph, frozenset[str]()
+        self._inputs = {feed_name(value.node) for value in graph.inputs}
         variables = [node for node in graph.nodes if node.op == "Variable"]
         for node in variables:
             if "init" not in node.attrs:
                 raise GraphError(f"variable {node.name!r} has no initial value")
-        self._engine = Engine({node.name: node.attrs["init"] for node in variables}, devices, strategy, seed)
+        self._engine = Engine(
+            {node.name: node.attrs["init"] for node in variables}, devices, strategy, seed, checkpoints
+        )
 
     def run(self, feeds: Mapping[str, Any], fetches: Sequence[Value | str] | None = None) -> list[np.ndarray]:
         """The graph's outputs, or the named values, for a dict from input names to arrays."""
+        if unknown := feeds.keys() - self._inputs:
+            inputs = sorted(self._inputs - {RANDOM_KEY})
+            raise StepError(f"the graph has no input named {min(unknown, key=str)!r}; its inputs are {inputs}")
         wanted = tuple(self._graph.outputs if fetches is None else (find_value(self._graph, f) for f in fetches))
         nodes = [value.node for value in self._graph.inputs if feed_name(value.node) in feeds]
         arrays = {feed_name(node): checked_feed(node, feeds) for node in nodes}

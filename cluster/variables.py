@@ -7,25 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.cluster.checkpoint_file import CheckpointFile
 from sparcel.cluster.dispatcher import Dispatcher
 from sparcel.graph.codec import encode_attr
+from sparcel.graph.errors import FormatError
 from sparcel.graph.initializers import Initializer, row_blocks
-from sparcel.graph.types import Shape
+from sparcel.graph.types import Shape, type_of
 from sparcel.partition.strategy import Home
 
 BLOCK_BYTES = 8 << 20  # bulk data moves in blocks, so that no process holds a second table
+_SHOWN = 8
 
 
 @dataclass(eq=False)
 class Variable:
     """Until the first update, `source` and the `edits` to it are its value, and it can still move.
 
-    `source[ids]` gives rows. A scalar counts as one row.
+    `source[ids]` gives rows, and so does `first`, the value that the job was given. A scalar counts as one row.
     """
 
     shape: Shape
     dtype: np.dtype
     source: Any
+    first: Any
     edits: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     home: Home | None = None
 
@@ -39,13 +43,63 @@ class Variable:
         )
 
 
+@dataclass(frozen=True)
+class _Saved:
+    """A variable's rows in a checkpoint. Those that it has gained since come from `rest`."""
+
+    file: CheckpointFile
+    name: str
+    rest: Any
+
+    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
+        if self.rest is None:
+            return self.file.rows(self.name, ids)
+        shape, dtype = self.file.types[self.name]
+        rows, saved = np.empty((len(ids), *shape[1:]), dtype), ids < shape[0]
+        rows[saved], rows[~saved] = self.file.rows(self.name, ids[saved]), self.rest[ids[~saved]]
+        return rows
+
+
+def first_sources(initial: Mapping[str, np.ndarray | Initializer]) -> dict[str, Any]:
+    return {name: value if isinstance(value, Initializer) else np.atleast_1d(value) for name, value in initial.items()}
+
+
 class Variables:
     def __init__(self, dispatcher: Dispatcher, initial: Mapping[str, np.ndarray | Initializer]) -> None:
         self._dispatcher = dispatcher
         self.all = {
-            name: Variable(value.shape, value.dtype, value if isinstance(value, Initializer) else np.atleast_1d(value))
-            for name, value in initial.items()
+            name: Variable(initial[name].shape, initial[name].dtype, source, source)
+            for name, source in first_sources(initial).items()
         }
+
+    def sources_in(self, file: CheckpointFile, grow: bool = False) -> dict[str, Any]:
+        """Each variable's saved value, or a FormatError that says how the checkpoint differs from the model."""
+        differences = [f"it has {name!r}, which the model lacks" for name in file.types if name not in self.all]
+        sources = {}
+        for name, variable in self.all.items():
+            saved, wanted = file.types.get(name), type_of(variable)
+            if saved is None:
+                differences.append(f"it lacks {name!r}")
+                continue
+            same_rows = (saved.dtype, len(saved.shape), saved.shape[1:]) == (
+                wanted.dtype,
+                len(wanted.shape),
+                wanted.shape[1:],
+            )
+            grown = same_rows and saved.shape < wanted.shape
+            if saved != wanted and not (grown and grow and variable.first is not None):
+                way = "; restore it with grow=True" + (" before the first step" if variable.first is None else "")
+                differences.append(f"{name!r} is {saved} in it and {wanted} in the model{way if grown else ''}")
+            sources[name] = _Saved(file, name, variable.first if grown else None)
+        if differences:
+            more = f"; and {len(differences) - _SHOWN} more" if len(differences) > _SHOWN else ""
+            raise FormatError(f"{file.name} does not match the model: {'; '.join(differences[:_SHOWN])}{more}")
+        return sources
+
+    def reset(self, sources: Mapping[str, Any]) -> None:
+        """For devices that hold nothing."""
+        for name, variable in self.all.items():
+            variable.source, variable.edits, variable.home = sources[name], [], None
 
     def homes(self) -> dict[str, Home]:
         return {name: variable.home for name, variable in self.all.items() if variable.home}
@@ -58,7 +112,9 @@ class Variables:
         for name, home in homes.items():
             variable = self.all[name]
             if variable.home is None:
-                recipe = encode_attr(variable.source) if isinstance(variable.source, Initializer) else None
+                # A file is read here, since the devices' hosts may not have it.
+                computed = isinstance(variable.source, Initializer) and variable.source.kind != "file"
+                recipe = encode_attr(variable.source) if computed else None
                 shards = len(home.devices) if home.layout == "rows" else 1
                 pieces = {
                     device: (("create", (name, variable.shape, variable.dtype.name, k % shards, shards, recipe)), ())
@@ -84,6 +140,7 @@ class Variables:
         for variable in self.all.values():
             if variable.home:
                 variable.source, variable.edits = None, []
+                variable.first = variable.first if isinstance(variable.first, Initializer) else None
 
     def read(self, name: str, ids: np.ndarray) -> np.ndarray:
         """The rows at `ids`, a vector of valid row numbers."""
@@ -99,6 +156,10 @@ class Variables:
             for device, (places, _) in owned.items():
                 found[block][places] = answers[device][0]
         return found
+
+    def stream(self, name: str) -> Iterator[np.ndarray]:
+        """All rows, a block at a time."""
+        return (self.read(name, np.arange(block.start, block.stop)) for block in self.all[name].blocks())
 
     def write(self, name: str, ids: np.ndarray, rows: np.ndarray) -> None:
         variable = self.all[name]

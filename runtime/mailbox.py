@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 DRIVER = -1  # its number among the peers; devices count from 0
+CUT = "cut"  # a mailbox that can no longer reach a peer yields the header (CUT, peer, cause)
 Message = tuple[Sequence[Any], Sequence[np.ndarray]]
 
 
@@ -31,9 +32,10 @@ class ThreadMailbox:
 
     def poll(self, timeout: float) -> list[Message]:
         try:
-            return [self._inbox.get(timeout=timeout)]
+            first = self._inbox.get(timeout=timeout)
         except queue.Empty:
             return []
+        return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
 
     def close(self) -> None:
         pass

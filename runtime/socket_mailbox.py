@@ -26,10 +26,19 @@ class Address(NamedTuple):
 
 
 class SocketMailbox:
-    """With an `ip`, it also listens on the network. `spin` is how long a wait stays awake before it sleeps."""
+    """With an `ip`, it also listens on the network, where a peer that is silent for `timeout` seconds is reported.
+
+    `spin` is how long a wait stays awake before it sleeps.
+    """
 
     def __init__(
-        self, host: str, secret: bytes, ip: str | None = None, ports: Sequence[int] | None = None, spin: float = 0
+        self,
+        host: str,
+        secret: bytes,
+        ip: str | None = None,
+        ports: Sequence[int] | None = None,
+        spin: float = 0,
+        timeout: float = 60,
     ) -> None:
         self._token, self._spin = hmac.digest(secret, b"local", "sha256"), spin
         self._listener, local = local_channel.listen()
@@ -44,7 +53,7 @@ class SocketMailbox:
 
             from sparcel.runtime import network_channel
 
-            self._network, self._poller = network_channel.Network(ip, secret, ports), zmq.Poller()
+            self._network, self._poller = network_channel.Network(ip, secret, ports, timeout), zmq.Poller()
             self._poller.register(self._network.inbox, zmq.POLLIN)
         self._poller.register(self._listener.fileno(), select.POLLIN)
         self.address = Address(host, local, self._network.address if self._network else None)
@@ -58,7 +67,9 @@ class SocketMailbox:
             address = self._peers[peer]
             if address.host != self.address.host:
                 assert self._network and address.network
-                self._network.send(address.network, header, arrays)
+                if peer not in self._network.peers:
+                    self._poller.register(self._network.connect(peer, address.network), select.POLLIN)
+                self._network.send(peer, header, arrays)
                 return
             self._senders[peer] = local_channel.Sender(address.local, self._token)
         sender = self._senders[peer]
@@ -79,7 +90,7 @@ class SocketMailbox:
             elif source == self._listener.fileno():
                 self._accept()
             elif self._network:
-                messages += self._network.read()
+                messages += self._network.read(source)
         return messages
 
     def _wait(self, timeout: float) -> list[tuple[Any, int]]:

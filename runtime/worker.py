@@ -4,6 +4,7 @@ A step has a ticket, which rises. Each device computes, reports to the driver, a
 reported success does the driver say `commit`; `cancel` voids every ticket up to its own, wherever it is waiting.
 """
 
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.codec import decode_graph, unpack
-from sparcel.graph.errors import SparcelError
+from sparcel.graph.codec import decode_graph, pack, unpack
+from sparcel.graph.errors import DeviceLostError, SparcelError
 from sparcel.graph.ir import Graph
-from sparcel.runtime.mailbox import DRIVER, Mailbox, Message
+from sparcel.runtime.mailbox import CUT, DRIVER, Mailbox, Message
 from sparcel.runtime.program import Program
 from sparcel.runtime.store import Store
 
@@ -36,6 +37,7 @@ class Worker:
         self._values: dict[tuple[int, int], deque[Sequence[np.ndarray]]] = {}  # by ticket and key
         self._ticket = self._committed = self._cancelled = 0
         self._stopped = False
+        self._events: list[tuple[str, str, str | None, float, float]] = []  # of the last timed step
 
     def serve(self) -> None:
         with np.errstate(all="ignore"):
@@ -50,14 +52,19 @@ class Worker:
 
     def receive(self, peer: int, key: int) -> Sequence[np.ndarray]:
         while not (arrived := self._values.get((self._ticket, key))):
-            self.wait(_IDLE_SECONDS)
+            self._check()
+            self._collect(_IDLE_SECONDS)
         return arrived.popleft()
 
     def wait(self, timeout: float) -> None:
-        """Take in messages during a step, unless it has been cancelled."""
+        """Take in messages during a step, and leave it if it has been cancelled."""
+        self._check()
+        self._collect(timeout)
+        self._check()
+
+    def _check(self) -> None:
         if self._stopped or self._cancelled >= self._ticket:
             raise Cancelled
-        self._collect(timeout)
 
     def _collect(self, timeout: float) -> None:
         for message in self._mailbox.poll(timeout):
@@ -70,6 +77,10 @@ class Worker:
                     self._cancelled = ticket
                 case ("stop",):
                     self._stopped = True
+                case "cut", peer, cause:
+                    if peer == DRIVER:
+                        raise DeviceLostError(f"its link to the driver broke: {cause}")
+                    self._mailbox.send(DRIVER, (CUT, peer, f"{cause}, as seen from device {self._number}"))
                 case _:
                     self._commands.append(message)
 
@@ -79,27 +90,42 @@ class Worker:
                 self._programs[program] = arrays[0].copy()
             case "unload", program:
                 self._programs.pop(program, None)
-            case "run", ticket, program, updates:
+            case ("clear",):
+                self._programs.clear()
+                self._store.arrays.clear()
+            case "events", ticket:
                 self._ticket = ticket
-                self._step(program, updates, arrays)
+                self._answer(lambda: [np.frombuffer(pack(self._events), np.uint8)])
+            case "run", ticket, program, updates, timed:
+                self._ticket = ticket
+                self._step(program, updates, timed, arrays)
                 self._values = {key: waiting for key, waiting in self._values.items() if key[0] > ticket}
             case "store", ticket, request, arguments:
                 self._ticket = ticket
                 self._answer(lambda: getattr(self._store, request)(*arguments, *arrays))
 
-    def _step(self, number: int, updates: bool, feeds: Sequence[np.ndarray]) -> None:
+    def _step(self, number: int, updates: bool, timed: bool, feeds: Sequence[np.ndarray]) -> None:
         commits = []
+        options: dict[str, Any] = {}
+        if timed:
+            options["events"] = self._events = []
 
         def compute() -> list[Any]:
-            outputs, commit = self._program(number).run(feeds, self._store.arrays)
+            outputs, commit = self._program(number).run(feeds, self._store.arrays, **options)
             commits.append(commit)
             return outputs
 
         try:
             if self._cancelled < self._ticket and self._answer(compute) and updates:
-                while self._committed != self._ticket:
-                    self.wait(_IDLE_SECONDS)
+                answered = time.time()
+                while self._committed != self._ticket:  # a commit counts even if a cancel came right behind it
+                    self._check()
+                    self._collect(_IDLE_SECONDS)
+                allowed = time.time()
                 commits[0]()
+                if timed:
+                    self._events.append(("wait for commit", "wait", None, answered, allowed))
+                    self._events.append(("commit", "commit", None, allowed, time.time()))
         except Cancelled:
             pass
 

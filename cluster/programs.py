@@ -1,0 +1,142 @@
+"""Planning computations for a job's devices, and keeping the plans loaded there."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from glob import escape
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from sparcel.cluster.checkpoint_file import Choices
+from sparcel.cluster.dispatcher import Dispatcher, Ticket
+from sparcel.cluster.variables import Variables
+from sparcel.graph.codec import encode_graph, pack
+from sparcel.graph.errors import PlacementError
+from sparcel.graph.feeds import fed_part
+from sparcel.graph.ir import Graph, Node
+from sparcel.partition.plan import Plan, homes_in
+from sparcel.partition.planner import make_plan
+from sparcel.partition.strategy import Home, Strategy
+
+KEPT_PROGRAMS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Computation:
+    """A one-device graph, the inputs that Python computes from the step, and what to make of its outputs."""
+
+    graph: Graph
+    per_step: Mapping[str, Callable[[int], Any]] = field(default_factory=dict)
+    finish: Callable[[list[np.ndarray]], Any] = list
+    is_step: bool = True  # whether running it counts as a step
+
+
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """A plan whose subgraphs are on their devices."""
+
+    number: int
+    plan: Plan
+    inputs: Mapping[int, Sequence[Node]]  # for each device with work to do
+    outputs: Sequence[int]  # each output's device
+    updates: bool
+
+
+class Programs:
+    def __init__(self, dispatcher: Dispatcher, variables: Variables, strategy: Strategy) -> None:
+        self.dispatcher, self.variables, self.strategy = dispatcher, variables, strategy
+        self.loaded: OrderedDict[Computation, Loaded] = OrderedDict()
+        self.inherited = Choices()  # from before the variables lost their homes
+        self._numbers = count()
+        self._before: tuple[list[int | None], dict[str, Home], dict[Computation, Plan], bool] | None = None
+
+    def load(self, computation: Computation) -> Loaded:
+        self.dispatcher.check()
+        if computation in self.loaded:
+            self.loaded.move_to_end(computation)
+            return self.loaded[computation]
+        # Homes that were chosen only for reading need not bind training.
+        moving = bool(computation.graph.updates) and self.variables.can_move()
+        plan = self._plan(computation.graph, moving)
+        self._unload(keep=0 if moving else KEPT_PROGRAMS - 1)
+        if moving:
+            self.variables.unsettle()
+        return self._install(computation, plan)
+
+    def submit(self, loaded: Loaded, feeds: Mapping[str, np.ndarray], timed: bool = False) -> Ticket:
+        header = (loaded.number, loaded.updates, timed)
+        work = {device: (header, [fed_part(node, feeds) for node in nodes]) for device, nodes in loaded.inputs.items()}
+        return self.dispatcher.submit("run", work)
+
+    def reset(self, sources: Mapping[str, Any]) -> None:
+        """Give every variable a new value, and no home. It waits for no device, so it cannot stop halfway."""
+        self.dispatcher.cancel()
+        for device in range(len(self.dispatcher.names)):
+            self.dispatcher.tell(device, ("clear",))
+        self.variables.reset(sources)
+        self.loaded.clear()
+        self._before = None
+
+    def restart(self, sources: Mapping[str, Any]) -> None:
+        """New devices, holding these values. If they are like the old, so are the plans, and thus the bits."""
+        # What is to be put back is noted first, and stays noted if the new devices are lost as well.
+        if self._before is None:
+            self.inherited = self.choices()
+            plans = {computation: loaded.plan for computation, loaded in self.loaded.items()}
+            self._before = (_capacities(self.dispatcher), self.variables.homes(), plans, self.variables.can_move())
+        capacities, homes, plans, movable = self._before
+        self.dispatcher.restart()
+        self.variables.reset(sources)
+        self.loaded.clear()
+        if _capacities(self.dispatcher) == capacities:
+            self.variables.settle(homes)
+            for computation, plan in plans.items():
+                self._install(computation, plan)
+            if not movable:
+                self.variables.fix()
+        self._before = None
+
+    def choices(self) -> Choices:
+        """What training has settled on."""
+        setting = f"{len(self.dispatcher.names)} {self.strategy}"
+        if self.variables.can_move():
+            return self.inherited if self.inherited.setting == setting else Choices()
+        homes = self.variables.homes()
+        copies = [len(home.devices) for home in homes.values() if home.layout == "mirrored"]
+        return Choices(setting, {name: home.layout for name, home in homes.items()}, max(copies, default=0))
+
+    def _plan(self, graph: Graph, moving: bool) -> Plan:
+        hardware = self.dispatcher.crew.hardware
+        # A resumed job may begin at a short batch, and must still round as the unbroken one does.
+        if moving and (chosen := self.choices()).layouts:
+            patterns = {escape(name): layout for name, layout in chosen.layouts.items()}
+            replicas = self.strategy.replicas or chosen.replicas or None
+            with suppress(PlacementError):
+                return make_plan(graph, hardware, replace(self.strategy, layouts=patterns, replicas=replicas), {})
+        return make_plan(graph, hardware, self.strategy, {} if moving else self.variables.homes())
+
+    def _unload(self, keep: int) -> None:
+        while len(self.loaded) > keep:
+            _, old = self.loaded.popitem(last=False)
+            for device in old.inputs:
+                self.dispatcher.tell(device, ("unload", old.number))
+
+    def _install(self, computation: Computation, plan: Plan) -> Loaded:
+        self.variables.settle(homes_in(plan))
+        number, busy = next(self._numbers), {k: graph for k, graph in enumerate(plan.subgraphs.values()) if graph.nodes}
+        for device, graph in busy.items():
+            self.dispatcher.tell(device, ("load", number), [np.frombuffer(pack(encode_graph(graph)), np.uint8)])
+        inputs = {device: [value.node for value in graph.inputs] for device, graph in busy.items()}
+        outputs = [self.dispatcher.names.index(plan.placement[value.node.name]) for value in plan.graph.outputs]
+        with self.dispatcher.shield:
+            self.loaded[computation] = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates))
+            if plan.graph.updates:
+                self.variables.fix()
+        return self.loaded[computation]
+
+
+def _capacities(dispatcher: Dispatcher) -> list[int | None]:
+    return [device.memory for device in dispatcher.crew.hardware.devices]

@@ -1,0 +1,20 @@
+"""What each device did during one step, in the Chrome trace format, which Perfetto shows."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TextIO
+
+# By device: the name, kind and source line of each thing done, and its start and end by the host's clock.
+Events = Mapping[str, Sequence[tuple[str, str, str | None, float, float]]]
+
+
+def write_trace(file: TextIO, events: Events) -> None:
+    origin = min((event[3] for done in events.values() for event in done), default=0)
+    trace: list[dict[str, Any]] = []
+    for row, (device, done) in enumerate(events.items()):
+        place = {"pid": 0, "tid": row}
+        trace.append({"ph": "M", "name": "thread_name", "args": {"name": device}, **place})
+        for name, kind, source, start, end in done:
+            times = {"ts": (start - origin) * 1e6, "dur": (end - start) * 1e6}
+            trace.append({"ph": "X", "name": name, "cat": kind, "args": {"source": source}, **times, **place})
+    json.dump({"traceEvents": trace, "displayTimeUnit": "ms"}, file)
