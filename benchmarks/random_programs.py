@@ -16,11 +16,12 @@ def main() -> int:
     parser.add_argument("start", type=int, nargs="?", default=0)
     parser.add_argument("stop", type=int, nargs="?", default=1000)
     parser.add_argument("--verbose", action="store_true", help="print each failure's traceback")
+    parser.add_argument("--large", action="store_true", help="arrays large enough for compiled loops")
     options = parser.parse_args()
     gc.set_threshold(100_000)  # graphs are many small objects
     seeds, failed = range(options.start, options.stop), []
     for seed in seeds:
-        program = draw_program(seed)
+        program = draw_program(seed, large=options.large)
         try:
             check(trimmed(program) if seed % 7 else program)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partialmethod
@@ -20,6 +21,8 @@ from sparcel.graph.types import Array, Shape, type_of
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 UFUNCS: dict[str, Callable[..., Any]] = {}
 METHODS: dict[str, Callable[..., Any]] = {}
+
+_OWN_NAME = re.compile(r"^\S+\(\) ")  # how Python begins a complaint about an implementation's arguments
 
 
 @dataclass(eq=False)
@@ -80,8 +83,15 @@ class Tracer(NDArrayOperatorsMixin):
         if any(getattr(arg, "handles_tracers", False) for arg in args):
             return NotImplemented
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        where = kwargs.pop("where", True) if method == "__call__" else True
+        if where is not True:  # a gradient, even a NaN, stops at the entries that are left out
+            args = tuple(np.where(where, x, np.ones((), x.dtype)) if isinstance(x, Tracer) else x for x in args)
         result = _call(UFUNCS.get(name), name, args, kwargs)
-        return result if out is None else _store(out[0], result)
+        if where is not True:
+            result = np.where(where, result, np.zeros((), result.dtype) if out is None else out[0])
+        if out is None or ufunc.nout == 1:
+            return result if out is None else _store(out[0], result)
+        return tuple(map(_store, out, result))
 
     def __array_function__(self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         if any(getattr(kind, "handles_tracers", False) for kind in types):
@@ -120,9 +130,15 @@ class Tracer(NDArrayOperatorsMixin):
         return (self[k] for k in range(len(self)))
 
     def __copy__(self, memo: Any = None) -> Tracer:
-        return Tracer(self.recorder, self.value)
+        return traced(lift(self))
 
     __deepcopy__ = __copy__
+
+    def __round__(self, digits: int | None = None) -> Array:
+        return np.rint(self).astype(np.int64) if digits is None else np.round(self, digits)
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
 
     def __repr__(self) -> str:
         return f"<traced {type_of(self._value)}>"
@@ -139,11 +155,12 @@ class Tracer(NDArrayOperatorsMixin):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise refuse(
             "a traced value cannot become a plain array or index; use sp.asarray(const)[ids] for const[ids] or "
-            "np.take(const, ids), np.stack([a, b]) for np.array([a, b]), x.astype(np.float32) for "
-            "np.float32(x), and sp.asarray(buffer) before storing into a plain array"
+            "np.take(const, ids), sp.asarray(x) for np.asarray(x), np.stack([a, b]) for np.array([a, b]) and for a "
+            "list given to np.sum or the like, x.astype(np.float32) for np.float32(x), sp.nn for SciPy's softmax "
+            "and logsumexp, and sp.asarray(buffer) before storing into a plain array"
         )
 
-    __int__ = __complex__ = __float__
+    __int__ = __complex__ = item = tolist = __float__
     __index__ = __array__
 
 
@@ -152,7 +169,16 @@ def _in_place(self: Tracer, ufunc: np.ufunc, other: Array) -> Array:
     return ufunc(self, other, out=(self,)) if self.ndim else ufunc(self, other)
 
 
-for _name, _ufunc in {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide}.items():
+_OPERATORS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "pow": np.power,
+}
+_OPERATORS |= {"floordiv": np.floor_divide, "mod": np.remainder, "lshift": np.left_shift, "rshift": np.right_shift}
+_OPERATORS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+for _name, _ufunc in _OPERATORS.items():
     setattr(Tracer, f"__i{_name}__", partialmethod(_in_place, _ufunc))
 
 
@@ -162,12 +188,13 @@ def _call(implementation: Callable[..., Any] | None, name: str, args: Any, kwarg
     try:
         return implementation(*args, **kwargs)
     except (TypeError, ValueError, IndexError, OverflowError) as error:
-        raise refuse(f"{name}: {error}") from error
+        raise refuse(f"{name}: {_OWN_NAME.sub('on traced values, it ', str(error))}") from error
 
 
 def _store(target: Array, result: Array) -> Array:
     if not isinstance(target, Tracer):
         raise refuse("a plain array cannot take a traced value in place; write a = a + x, or use sp.asarray(a)")
+    result = operand(result)
     if not np.can_cast(result.dtype, target.dtype, "same_kind"):
         raise refuse(f"a result of dtype {result.dtype} cannot be stored in an array of dtype {target.dtype}")
     stored = result.astype(target.dtype)
@@ -213,6 +240,8 @@ def bind(op: str, /, *args: Array, **attrs: Any) -> Any:
 
 def operand(x: Any) -> Array:
     """`x` as an array: traced if it is, or holds, a traced value."""
+    if getattr(x, "handles_tracers", False):
+        return x[...]
     if isinstance(x, (list, tuple)) and any(isinstance(item, (Tracer, list, tuple)) for item in x):
         return np.stack([operand(item) for item in x])
     return x if isinstance(x, Tracer) else np.asarray(x)

@@ -10,6 +10,7 @@ Inside, a step takes `h` through a few moves, which may give any shape, and fold
 """
 
 import math
+import operator
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -151,6 +152,7 @@ def order(x, c):
     return c.one_of(
         lambda: np.sort(x, axis),
         lambda: np.median(x, axis),
+        lambda: np.interp(x, [-EDGE, EDGE, 5 * EDGE], c.p["scale"] * pattern(3)),
         lambda: sp.nn.top_k(x, c.pick.randint(1, x.shape[-1]))[0],
         lambda: np.take_along_axis(x, c.one_of(np.argmax, np.argmin)(x, axis, keepdims=True), axis),
     )()
@@ -225,7 +227,7 @@ def index(x, c):
 @move
 def write(x, c):
     y, key = x.copy(), _basic_key(x, c)
-    kind = c.pick.randrange(6)
+    kind = c.pick.randrange(8)
     if kind == 0:
         y[key] = np.sin(x[key])
     elif kind == 1:
@@ -234,10 +236,15 @@ def write(x, c):
         y[x > EDGE] = 0.3
     elif kind == 3:
         y *= c.partner(x)
+    elif kind == 4:
+        y[x > EDGE] *= 2
+    elif kind == 5:
+        y = y.reshape(len(x), -1)
+        y[np.arange(len(x)), np.arange(len(x)) % y.shape[1]] -= 1
     else:
         ids = c.batch["id"] % len(x)
         rows = np.expand_dims(c.h[:, 0], tuple(range(1, x.ndim)))
-        np.add.at(y, ids, rows) if kind == 4 else y.__setitem__(ids, rows)
+        c.one_of(np.add.at, np.maximum.at, np.minimum.at, operator.setitem, operator.setitem)(y, ids, rows)
     return y
 
 
@@ -254,6 +261,9 @@ def product(x, c):
         lambda: np.einsum("ij,ij->i", rows, np.cos(rows)),
         lambda: np.outer(rows[:, 0], c.p["bias"]),
         lambda: rows[:, :, None] @ rows[:, None, :2],
+        lambda: c.one_of(np.linalg.inv, np.linalg.cholesky, np.linalg.det)(
+            np.eye(rows[:, :2].shape[1]) + np.sin(rows[:, :2, None]) * np.sin(rows[:, None, :2])
+        ),
     )()
 
 
@@ -320,6 +330,10 @@ def masked(x, c):
     return c.one_of(
         lambda: x * keep[:, None] / np.maximum(keep.sum(), 1),
         lambda: np.sin(x[keep]).sum(0),
+        lambda: (x[keep] * np.cos(x)[keep]).sum(0) + np.sin(c.batch["x"][keep, 0] * c.p["scale"]).sum(),
+        lambda: np.sin(x[keep].cumsum(0)).sum() + np.sin(np.concatenate([x[keep], x]).mean(0)),
+        lambda: np.sin(x[keep] @ x[~keep].T).sum() + np.sin(x[keep][:, None] - x).sum(0),
+        lambda: np.sin(np.repeat(x, c.batch["bag"].lengths, 0) * c.p["table"][c.batch["bag"].values]).sum(0),
         lambda: (x[keep] @ c.p["w"]).sum() + x[x > EDGE].sum(),
         lambda: np.max(x, 0, where=keep[:, None], initial=-3.0),
         lambda: np.average(x, 0, keep + 0.5),
@@ -338,6 +352,8 @@ def in_batch(x, c):
         lambda: sp.nn.softmax(scores) @ x,
         lambda: x[np.argsort(c.batch["x"][:, 0])],
         lambda: np.bincount(c.batch["id"] % 3, x[:, 0], 3),
+        lambda: table[np.unique(c.batch["id"] % len(table))].sum(0),
+        lambda: x * np.searchsorted(np.sort(c.batch["id"]), c.batch["ids"][:, :1]) / len(x),
     )()
 
 
@@ -360,7 +376,7 @@ class Step:
         x, context = h, Context(random.Random(self.seed), h, params, batch)
         for function in self.moves:
             x = np.atleast_1d(function(x, context))
-            if not 0 < x.size <= LARGEST or x.ndim > 4:
+            if not 0 < x.size <= max(LARGEST, 4 * h.size) or x.ndim > 4:
                 break
         x = np.arcsinh(x)
         if x.size and len(x) == len(h):
@@ -404,10 +420,15 @@ def draw_batch(rng, examples, width, rows):
     }
 
 
-def draw_program(seed, steps=None):
-    """Sizes are small and often equal, so that an axis that only looks like the batch's is met too."""
+def draw_program(seed, steps=None, large=False):
+    """Sizes are small and often equal, so that an axis that only looks like the batch's is met too.
+
+    A `large` program has arrays of the size at which devices compile loops for them.
+    """
     pick, rng = random.Random(seed), np.random.default_rng(seed)
     width, rows, examples = pick.randint(1, 4), pick.randint(1, 9), pick.randint(1, 9)
+    if large:
+        width, rows, examples = 128 + width, 30 * rows, 400 + examples
     shapes = {"table": (rows, width), "other": (pick.randint(1, 9), width), "column": (pick.randint(1, 9),)}
     shapes |= {"w": (width, width), "bias": (width,), "scale": ()}
     params = {name: np.asarray(rng.normal(size=shape)) for name, shape in shapes.items()}

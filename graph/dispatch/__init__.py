@@ -4,8 +4,12 @@ from sparcel.graph.dispatch import (  # noqa: F401
     arithmetic,
     indexing,
     joining,
+    matrices,
     methods,
     products,
     reductions,
+    sequences,
     shapes,
+    sorting,
+    writing,
 )

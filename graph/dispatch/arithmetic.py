@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.dispatch.table import PYTHON_NUMBERS, cast, common_dtype, implements, promoted
+from sparcel.graph.dispatch.table import PYTHON_NUMBERS, cast, common_dtype, floating, implements, promoted, view
 from sparcel.graph.ops.elementwise import UFUNC_OPS, full_like
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, asarray, bind, operand
 from sparcel.graph.types import Array, is_supported
@@ -44,6 +44,12 @@ def _on_floats(function: Callable[..., Array]) -> Callable[..., Array]:
     return converted
 
 
+def _xlogy(x: Array, y: Array) -> Array:
+    return x * np.log(np.where((x == 0) & (y <= 0), 1, y))
+
+
+_log_gamma = partial(bind, "LogGamma", order=0)
+
 UFUNCS.update(
     power=_power,
     float_power=lambda a, b: cast(a, np.float64) ** cast(b, np.float64),
@@ -64,12 +70,20 @@ UFUNCS.update(
     log_expit=_on_floats(lambda x: -np.logaddexp(0, -x)),
     logit=_on_floats(lambda p: np.log(p / (1 - p))),
     erf=_on_floats(partial(bind, "Erf")),
-    xlogy=_on_floats(lambda x, y: x * np.log(np.where((x == 0) & (y <= 0), 1, y))),
+    erfc=_on_floats(partial(bind, "Erfc")),
+    ndtr=_on_floats(lambda x: bind("Erfc", x / -math.sqrt(2)) / 2),
+    gammaln=_on_floats(_log_gamma),
+    psi=_on_floats(partial(bind, "LogGamma", order=1)),
+    betaln=_on_floats(lambda a, b: _log_gamma(a) + _log_gamma(b) - _log_gamma(a + b)),
+    xlogy=_on_floats(_xlogy),
+    xlog1py=_on_floats(lambda x, y: x * np.log1p(np.where((x == 0) & (y <= -1), 0, y))),
+    entr=_on_floats(lambda x: np.where(x < 0, -np.inf, -_xlogy(x, x))),
+    rel_entr=_on_floats(lambda x, y: np.where((x < 0) | (y < 0), np.inf, _xlogy(x, x) - _xlogy(x, y))),
 )
 
 
 @implements(np.astype)
-def astype(x: Array, dtype: Any, copy: bool = True) -> Array:
+def astype(x: Array, dtype: Any, *, copy: bool = True) -> Array:
     dtype = np.dtype(dtype)
     if not is_supported(dtype):
         raise ValueError(f"the dtype {dtype} cannot be traced")
@@ -78,7 +92,7 @@ def astype(x: Array, dtype: Any, copy: bool = True) -> Array:
     return bind("Cast", x, dtype=dtype)
 
 
-@implements(np.copy, np.real)
+@implements(np.copy)
 def _copy(a: Array, order: str = "K") -> Array:
     return a.__copy__()
 
@@ -92,13 +106,18 @@ def _where(condition: Any, *choices: Any) -> Array:
 
 @implements(np.select)
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
-    pairs = reversed(list(zip(condlist, choicelist, strict=True)))
+    *choices, default = promoted(*choicelist, default)
+    pairs = reversed(list(zip(condlist, choices, strict=True)))
     return reduce(lambda rest, pair: np.where(pair[0], pair[1], rest), pairs, default)
 
 
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Array:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    a = operand(a)
+    if a.dtype.kind in "iu":  # a Python int beyond the dtype's range is no bound
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     a = np.copy(a) if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)
 
@@ -112,7 +131,7 @@ def _round(a: Array, decimals: int = 0) -> Array:
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(x: Array, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+def _nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
     if x.dtype.kind != "f":
         return np.copy(x)
     largest = np.finfo(x.dtype).max
@@ -121,14 +140,16 @@ def _nan_to_num(x: Array, *, nan: float = 0.0, posinf: Any = None, neginf: Any =
 
 
 @implements(np.isclose)
-def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Array:
-    return (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | (a == b)
+def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
+    a, b, _ = promoted(a, b, 1.0)
+    close = (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | (a == b)
+    return close | np.isnan(a) & np.isnan(b) if equal_nan else close
 
 
-@implements(np.isin)
-def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Array:
-    found = (operand(element)[..., None] == np.ravel(test_elements)).any(-1)
-    return ~found if invert else found
+@implements(np.sinc)
+def _sinc(x: Array) -> Array:
+    angle = math.pi * np.where(x == 0, 1, floating(x))
+    return np.where(x == 0, 1 - (math.pi * x) ** 2 / 6, np.sin(angle) / angle)
 
 
 @implements(np.full_like)
@@ -147,6 +168,14 @@ def _ones_like(a: Array, dtype: Any = None, *, shape: Any = None) -> Array:
     return _full_like(a, 1, dtype, shape=shape)
 
 
-FUNCTIONS[np.result_type] = common_dtype
-FUNCTIONS[np.iscomplexobj] = lambda x: False
-FUNCTIONS[np.allclose] = lambda *args, **kwargs: _isclose(*args, **kwargs).all()
+FUNCTIONS.update(
+    {
+        np.result_type: common_dtype,
+        np.iscomplexobj: lambda x: False,
+        np.real: lambda val: view(_copy(val), val),
+        np.allclose: lambda *args, **kwargs: _isclose(*args, **kwargs).all(),
+        np.array_equal: lambda a1, a2: np.shape(a1) == np.shape(a2) and np.equal(a1, a2).all(),
+        np.isneginf: lambda x: x == -np.inf,
+        np.isposinf: lambda x: x == np.inf,
+    }
+)

@@ -1,23 +1,21 @@
-"""Reading and writing by index.
+"""Reading by index.
 
 Integer arrays become one `Gather`, so that `table[ids]`, with whatever follows the ids, has a sparse gradient.
 """
 
 import math
 import operator
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from sparcel.graph.dispatch.table import cast, fixed_size, implements
+from sparcel.graph.dispatch.table import cast, fixed_size, implements, promoted
 from sparcel.graph.ops.movement import Ranges
-from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, asarray, bind, dims, operand
+from sparcel.graph.tracer import FUNCTIONS, METHODS, Tracer, asarray, bind, dims, operand
 from sparcel.graph.types import INDEX, Array, broadcast_shapes
 
-_ALL = slice(None)
+ALL = slice(None)
 
 
 def checked(ids: Array, x: Array, axis: int = 0) -> Array:
@@ -27,12 +25,14 @@ def checked(ids: Array, x: Array, axis: int = 0) -> Array:
     return bind("CheckIds", ids, x.shape[axis])
 
 
-def _is_array(entry: Any) -> bool:
+def is_array(entry: Any) -> bool:
     return isinstance(entry, (Tracer, np.ndarray))
 
 
 def _entry(item: Any) -> Any:
-    if item is None or item is ... or isinstance(item, slice):
+    if isinstance(item, slice):
+        return ALL if item.start is item.stop is item.step is None else item
+    if item is None or item is ...:
         return item
     if isinstance(item, (int, np.integer)) and not isinstance(item, bool):
         return int(item)
@@ -40,7 +40,7 @@ def _entry(item: Any) -> Any:
     return array.astype(INDEX) if isinstance(item, (list, tuple, range)) and not len(item) else array
 
 
-def _entries(x: Array, key: Any) -> list[Any]:
+def entries_of(x: Array, key: Any) -> list[Any]:
     """The key with the ellipsis spelled out. An empty one stays, since it still parts the arrays around it."""
     entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     spare = x.ndim - sum(_width(entry) for entry in entries)
@@ -48,17 +48,17 @@ def _entries(x: Array, key: Any) -> list[Any]:
     if spare < 0 or len(dots) > 1:
         raise IndexError(f"too many indices for an array of shape {dims(x)}")
     k = dots[0] if dots else len(entries)
-    return [*entries[:k], *([_ALL] * spare or entries[k : k + 1]), *entries[k + 1 :]]
+    return [*entries[:k], *([ALL] * spare or entries[k : k + 1]), *entries[k + 1 :]]
 
 
 def _width(entry: Any) -> int:
     """How many axes an entry indexes."""
-    if _is_array(entry) and entry.dtype == bool:
+    if is_array(entry) and entry.dtype == bool:
         return int(entry.ndim)
     return entry is not None and entry is not ...
 
 
-def _ranges(x: Array, entries: list[Any]) -> Ranges:
+def ranges_of(x: Array, entries: list[Any]) -> Ranges:
     ranges: list[Any] = []
     for entry, size in zip([e for e in entries if _width(e)], dims(x), strict=True):
         if isinstance(entry, int):
@@ -67,13 +67,13 @@ def _ranges(x: Array, entries: list[Any]) -> Ranges:
             entry = slice(entry, entry + 1 or None)
         if any(isinstance(n, Tracer) for n in (entry.start, entry.stop, entry.step)):
             raise ValueError("a slice needs fixed bounds; index with start + np.arange(length)")
-        whole = entry == _ALL or (size is not None and range(size)[entry] == range(size))
+        whole = entry == ALL or (size is not None and range(size)[entry] == range(size))
         ranges.append(None if whole else tuple(n and operator.index(n) for n in (entry.start, entry.stop, entry.step)))
     return tuple(ranges)
 
 
-def _basic(x: Array, entries: list[Any]) -> Array:
-    ranges = _ranges(x, entries)
+def basic(x: Array, entries: list[Any]) -> Array:
+    ranges = ranges_of(x, entries)
     cut = bind("Slice", x, ranges=ranges) if any(ranges) else np.copy(x)
     sizes = iter(dims(cut))
     shape = [(1 if entry is None else next(sizes), entry) for entry in entries if entry is not ...]
@@ -81,8 +81,8 @@ def _basic(x: Array, entries: list[Any]) -> Array:
     return cut if kept == dims(cut) else bind("Reshape", cut, shape=kept)
 
 
-def _is_basic(x: Array, entries: list[Any]) -> bool:
-    if any(map(_is_array, entries)):
+def is_basic(x: Array, entries: list[Any]) -> bool:
+    if any(map(is_array, entries)):
         return False
     return not any(isinstance(e, int) and n is None for e, n in zip(filter(_width, entries), dims(x), strict=True))
 
@@ -98,30 +98,33 @@ def _advanced(x: Array, given: list[Any]) -> Array:
     entries: list[Any] = []
     for entry in given:
         axis = sum(map(_width, entries))
-        if _is_array(entry) and entry.dtype == bool:
+        if is_array(entry) and entry.dtype == bool:
             if not entry.ndim or dims(entry) != dims(x)[axis : axis + entry.ndim]:
                 raise IndexError(f"a mask of shape {dims(entry)} does not fit axis {axis} of the shape {dims(x)}")
-            if isinstance(entry, Tracer) and all(e is entry or e is ... or e is _ALL for e in given):
+            if isinstance(entry, Tracer) and all(e is entry or e is ... or e is ALL for e in given):
                 return _masked(x, entry, axis)
+            if isinstance(entry, Tracer) and not entries and not any(map(is_array, given[1:])):
+                return _masked(x, entry, 0)[(ALL, *given[1:])]
             entries += np.nonzero(entry)
         else:
             entries.append(entry)
     # Beside an array, an integer counts as one. Next to each other they stay in place; apart, they go first.
-    places = [k for k, entry in enumerate(entries) if _is_array(entry) or isinstance(entry, int)]
+    places = [k for k, entry in enumerate(entries) if is_array(entry) or isinstance(entry, int)]
     together = places == list(range(places[0], places[-1] + 1))
     position = sum(entry is not ... for entry in entries[: places[0]]) if together else 0
     on_axes = list(filter(_width, entries))
     arrays = {k: np.asarray(e) if dims(x)[k] is None and isinstance(e, int) else e for k, e in enumerate(on_axes)}
-    ids = {axis: checked(entry, x, axis) for axis, entry in arrays.items() if _is_array(entry)}
-    rows = _gather(x, ids)
+    ids = {axis: checked(entry, x, axis) for axis, entry in arrays.items() if is_array(entry)}
+    table, flat, batch = addressed(x, ids)
+    rows = bind("Gather", table, flat, **batch)
     rank = rows.ndim - (x.ndim - len(ids))
     axes = iter(range(x.ndim))
     rest = [entry for entry in entries if not _width(entry) or next(axes) not in ids]
-    return np.moveaxis(_basic(rows, [*[_ALL] * rank, *rest]), range(rank), range(position, position + rank))
+    return np.moveaxis(basic(rows, [*[ALL] * rank, *rest]), range(rank), range(position, position + rank))
 
 
-def _gather(x: Array, ids: dict[int, Array]) -> Array:
-    """The broadcast ids' axes, then the axes of `x` that are not indexed."""
+def addressed(x: Array, ids: dict[int, Array]) -> tuple[Array, Array, dict[str, int]]:
+    """The table, ids and attributes of a Gather that gives the broadcast ids' axes, then the other axes of `x`."""
     rank = len(broadcast_shapes(*map(dims, ids.values())))
     x, indices, batch = np.moveaxis(x, list(ids), range(len(ids))), list(ids.values()), 0
     # x[np.arange(n), labels] picks within each example, so it can stay split by example.
@@ -134,7 +137,7 @@ def _gather(x: Array, ids: dict[int, Array]) -> Array:
         x = x.reshape(*dims(x)[:batch], math.prod(dims(x)[batch : len(indices)]), *dims(x)[len(indices) :])
     if batch:
         flat = bind("Broadcast", flat, np.broadcast_to(np.False_, dims(x)[:batch] + (1,) * (rank - batch)))
-    return bind("Gather", x, flat, batch=batch) if batch else bind("Gather", x, flat)
+    return x, flat, {"batch": batch} if batch else {}
 
 
 def _counts_up(ids: Array, size: int | None, rank: int) -> bool:
@@ -143,83 +146,34 @@ def _counts_up(ids: Array, size: int | None, rank: int) -> bool:
 
 
 def _getitem(x: Tracer, key: Any) -> Array:
-    entries = _entries(x, key)
-    if not _is_basic(x, entries):
+    entries = entries_of(x, key)
+    if not is_basic(x, entries):
         return _advanced(x, entries).copy()
-    result = _basic(x, entries)
+    result = basic(x, entries)
     return result.as_view(x, key) if result.ndim else result
 
 
-def _positions(x: Array) -> Array:
+def positions(x: Array) -> Array:
     """Each element's position in `x.ravel()`."""
     if None in dims(x):
         return np.cumsum(np.ones_like(x, INDEX)).reshape(dims(x)) - 1
-    return asarray(np.arange(x.size).reshape(dims(x)))
-
-
-def _fitted(new: Any, like: Array, dtype: np.dtype) -> Array:
-    new = cast(new, dtype)
-    while new.ndim > like.ndim and dims(new)[0] == 1:
-        new = new[0]
-    new = bind("Broadcast", new, like)
-    if dims(new) != dims(like):
-        raise ValueError(f"a value of shape {dims(new)} does not fit a place of shape {dims(like)}")
-    return new
-
-
-def _targets(x: Array, entries: list[Any]) -> tuple[Array, Array]:
-    """`x` as rows, and the rows that an advanced key names: whole rows where it can, else single elements."""
-    first, *rest = entries
-    if (
-        _is_array(first)
-        and first.dtype != bool
-        and all(entry is ... or (isinstance(entry, slice) and entry == _ALL) for entry in rest)
-    ):
-        return x, checked(first, x)
-    return x.ravel(), _positions(x)[tuple(entries)]
-
-
-def _setitem(x: Tracer, key: Any, new: Any) -> Array:
-    entries, x = _entries(x, key), x.copy()
-    if _is_basic(x, entries):
-        ranges = _ranges(x, entries)
-        cut = bind("Slice", x, ranges=ranges)
-        new = _fitted(new, _basic(x, entries), x.dtype).reshape(dims(cut))
-        written = bind("Unslice", np.ones_like(cut, bool), x, ranges=ranges)
-        return np.where(written, bind("Unslice", new, x, ranges=ranges), x)
-    mask, *rest = entries
-    if _is_array(mask) and mask.dtype == bool and all(entry is _ALL for entry in rest) and np.ndim(new) <= len(rest):
-        return np.where(np.expand_dims(mask, tuple(range(mask.ndim, x.ndim))), cast(new, x.dtype), x)
-    rows, ids = _targets(x, entries)
-    new = _fitted(new, bind("Gather", rows, ids), x.dtype).reshape(-1, *dims(rows)[1:])
-    # Of several writes to one place the last wins: in a stable order by place, the last of each run.
-    ids = ids.ravel()
-    order = np.argsort(ids, kind="stable")
-    last = np.append(ids[order][1:] != ids[order][:-1], np.ones_like(ids[:1], bool))
-    slots = np.zeros_like(rows, INDEX).sum(tuple(range(1, rows.ndim)))
-    writer = bind("Scatter", slots, ids[order], np.where(last, order + 1, 0)) - 1
-    written = np.expand_dims(writer >= 0, tuple(range(1, rows.ndim)))
-    return np.where(written, bind("Gather", new, writer), rows).reshape(dims(x))
-
-
-def _accumulate_at(combine: Callable[[Array, Array], Array], x: Any, key: Any, amount: Any) -> None:
-    if not isinstance(x, Tracer):
-        raise ValueError("a plain array cannot take traced values; make it with sp.asarray or np.zeros_like")
-    rows, ids = _targets(x, _entries(x, key))
-    sums = bind("Scatter", rows, ids, _fitted(amount, bind("Gather", rows, ids), x.dtype))
-    x.assign(combine(x, sums.reshape(dims(x))))
+    # A sum of one short constant for each axis, so that the graph holds nothing as large as `x`.
+    steps = [asarray(k * math.prod(x.shape[axis + 1 :])) for axis, k in enumerate(np.indices(x.shape, sparse=True))]
+    return bind("Broadcast", sum(steps[1:], steps[0]) if steps else asarray(0), x)
 
 
 @implements(np.take)
 def _take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Array:
     a, indices = asarray(a).ravel() if axis is None else asarray(a), _entry(indices)
     axis = normalize_axis_index(axis or 0, a.ndim)
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"there is no mode {mode!r}")
     if mode != "raise":
         indices, size = cast(indices, INDEX), a.shape[axis]
         indices = indices % size if mode == "wrap" else np.clip(indices, 0, size - 1)
-    if _is_array(indices) and indices.dtype == bool:
+    if is_array(indices) and indices.dtype == bool:
         indices = cast(indices, INDEX)
-    return a[(*[_ALL] * axis, indices)].copy()
+    return a[(*[ALL] * axis, indices)].copy()
 
 
 @implements(np.take_along_axis)
@@ -233,64 +187,49 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Array:
     return np.moveaxis(bind("Gather", x, ids, batch=x.ndim - 1), -1, axis)
 
 
-@implements(np.put_along_axis)
-def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
-    key: list[Any] = list(np.indices(dims(arr), sparse=True))
-    key[axis] = indices
-    arr[tuple(key)] = values
+@implements(np.compress)
+def _compress(condition: Any, a: Any, axis: int | None = None) -> Array:
+    a, condition = asarray(a).ravel() if axis is None else asarray(a), cast(condition, bool)
+    before = [ALL] * normalize_axis_index(axis or 0, a.ndim)
+    return a[(*before, slice(dims(condition)[0]))][(*before, condition)]
+
+
+@implements(np.choose)
+def _choose(a: Any, choices: Any) -> Array:
+    a, *choices = np.broadcast_arrays(operand(a), *promoted(*choices))
+    return _take_along_axis(np.stack(choices, -1), _not_negative(a, len(choices))[..., None], -1)[..., 0]
+
+
+def _not_negative(ids: Array, size: int) -> Array:
+    """Checked ids, among which a negative one is out of range too."""
+    ids = cast(ids, INDEX) if ids.dtype.kind in "biu" else ids
+    return checked(np.where(ids < 0, ids - size, ids), np.broadcast_to(False, size))
 
 
 @implements(np.nonzero)
 def _nonzero(a: Array) -> tuple[Array, ...]:
-    flat = _masked(_positions(a), cast(a, bool), 0)
-    return tuple(flat // math.prod(a.shape[k + 1 :]) % a.shape[k] for k in range(a.ndim))
+    return _unravel(_masked(positions(a), cast(a, bool), 0), a.shape)
+
+
+def _unravel(flat: Array, shape: Any) -> tuple[Array, ...]:
+    return tuple(flat // math.prod(shape[k + 1 :]) % size for k, size in enumerate(shape))
 
 
 @implements(np.bincount)
 def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     if not minlength:
         raise ValueError("give minlength: the size of the result cannot depend on the values")
-    x = cast(x, INDEX)
-    amounts = np.ones_like(x) if weights is None else cast(weights, np.float64)
-    bins = np.zeros(minlength, amounts.dtype)
-    return bind("Scatter", bins, checked(np.where(x < 0, x - minlength, x), bins), amounts)
+    ids = _not_negative(operand(x), minlength)
+    amounts = np.ones_like(ids) if weights is None else cast(weights, np.float64)
+    return bind("Scatter", np.zeros(minlength, amounts.dtype), ids, amounts)
 
 
-@implements(np.diagonal)
-def _diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    a = np.moveaxis(a, (axis1, axis2), (0, 1))[max(-offset, 0) :, max(offset, 0) :]
-    steps = np.arange(min(fixed_size(a, 0), fixed_size(a, 1)))
-    return np.moveaxis(a[: len(steps)][steps, steps], 0, -1)
-
-
-@implements(np.diag)
-def _diag(v: Array, k: int = 0) -> Array:
-    if v.ndim not in (1, 2):
-        raise ValueError("it takes a vector or a matrix")
-    if v.ndim == 2:
-        return _diagonal(v, k)
-    padded = np.pad(v, (max(-k, 0), max(k, 0)))
-    return np.where(np.eye(len(padded), k=k, dtype=bool), padded[:, None], np.zeros((), v.dtype))
-
-
-def _triangle(keep: Callable[..., Array], m: Array, k: int = 0) -> Array:
-    return np.where(keep(np.ones(dims(m)[-2:], bool), k), m, np.zeros((), m.dtype))
-
-
-@implements(np.fill_diagonal)
-def _fill_diagonal(a: Any, val: Any) -> None:
-    if a.ndim != 2 or np.ndim(val):
-        raise ValueError("it takes a matrix and one value")
-    a[...] = np.where(np.eye(*dims(a), dtype=np.bool_), cast(val, a.dtype), a)
-
-
-METHODS.update(__getitem__=_getitem, __setitem__=_setitem)
-UFUNCS.update({"add.at": partial(_accumulate_at, np.add), "subtract.at": partial(_accumulate_at, np.subtract)})
+METHODS["__getitem__"] = _getitem
 FUNCTIONS.update(
     {
-        np.tril: partial(_triangle, np.tril),
-        np.triu: partial(_triangle, np.triu),
-        np.trace: lambda a, offset=0, axis1=0, axis2=1: _diagonal(a, offset, axis1, axis2).sum(-1),
+        np.argwhere: lambda a: np.stack(_nonzero(a), -1),
+        np.extract: lambda condition, arr: _compress(np.ravel(condition), arr),
         np.flatnonzero: lambda a: _nonzero(a.ravel())[0],
+        np.unravel_index: lambda indices, shape: _unravel(_not_negative(indices, math.prod(shape)), shape),
     }
 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from sparcel.graph import tree
 from sparcel.graph.dispatch.table import cast, common_dtype, fixed_size, implements
 from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand
 from sparcel.graph.types import INDEX, Array, with_size
@@ -73,7 +74,9 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
     a = np.ravel(a) if axis is None else operand(a)
     axis = normalize_axis_index(axis or 0, a.ndim)
     if isinstance(repeats, Tracer):
-        return np.moveaxis(bind("Repeat", np.moveaxis(a, axis, 0), cast(repeats, INDEX)), 0, axis)
+        rows = np.moveaxis(a, axis, 0)
+        counts = bind("Broadcast", cast(repeats, INDEX), rows.any(tuple(range(1, rows.ndim))))
+        return np.moveaxis(bind("Repeat", rows, repeats.astype(INDEX) if repeats.ndim else counts), 0, axis)
     if np.size(repeats) == 1:
         return _spread(a, axis, operator.index(np.ravel(repeats)[0]), axis + 1)
     return np.take(a, np.repeat(np.arange(fixed_size(a, axis)), repeats), axis)
@@ -93,23 +96,55 @@ def _roll(a: Array, shift: Any, axis: Any = None) -> Array:
 def _pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ValueError(f"the mode {mode!r} is not supported")
-    widths, fills = (np.broadcast_to(given, (array.ndim, 2)) for given in (pad_width, constant_values))
+    widths, fills = (np.broadcast_to(operand(given), (array.ndim, 2)) for given in (pad_width, constant_values))
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise ValueError("the widths must be whole numbers that are not negative")
     array = array.copy()
     for axis in np.flatnonzero(widths.any(1)).tolist():
         if mode == "constant":
-            edge = np.zeros_like(array.sum(axis, keepdims=True), array.dtype)  # only its shape is used
-            before, after = (np.repeat(np.full_like(edge, fills[axis, k]), widths[axis, k], axis) for k in (0, 1))
+            edge = array.any(axis, keepdims=True) if dims(array)[axis] in (0, None) else part(array, axis, 0, 1)
+            before, after = (
+                np.repeat(np.full_like(edge, fills[axis, k], array.dtype), widths[axis, k], axis) for k in (0, 1)
+            )
             array = _concatenate([before, array, after], axis)
         else:
             array = np.take(array, np.pad(np.arange(fixed_size(array, axis)), widths[axis], mode), axis)  # type: ignore[call-overload]
     return array
 
 
-@implements(np.diff)
-def _diff(a: Array, n: int = 1, axis: int = -1) -> Array:
-    for _ in range(n):
-        a = (np.not_equal if a.dtype == bool else np.subtract)(part(a, axis, 1, None), part(a, axis, None, -1))
-    return a
+@implements(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
+    arr, axis = (np.ravel(arr), 0) if axis is None else (operand(arr), axis)
+    at, size = operator.index(obj), fixed_size(arr, axis)
+    if not -size <= at <= size:
+        raise IndexError(f"index {at} is out of range for an axis of size {size}")
+    values = cast(values, arr.dtype)
+    values = np.moveaxis(np.expand_dims(values, tuple(range(arr.ndim - values.ndim))), 0, axis)
+    values = bind("Broadcast", values, arr.any(axis, keepdims=True))
+    return _concatenate([part(arr, axis, None, at), values, part(arr, axis, at, None)], axis)
+
+
+@implements(np.block)
+def _block(arrays: Any) -> Array:
+    def depth(item: Any) -> int:
+        return 1 + depth(item[0]) if isinstance(item, list) else 0
+
+    def joined(item: Any) -> Array:
+        if isinstance(item, list):
+            return _concatenate([joined(inner) for inner in item], -depth(item))
+        return np.expand_dims(operand(item), tuple(range(rank - np.ndim(item))))
+
+    rank = max(depth(arrays), *map(np.ndim, tree.flatten(arrays).values()))
+    return joined(arrays).copy()
+
+
+@implements(np.apply_along_axis)
+def _apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any, **kwargs: Any) -> Array:
+    """As in NumPy, a Python loop: the graph holds the function once for each vector."""
+    axis, moved = normalize_axis_index(axis, arr.ndim), np.moveaxis(arr, axis, -1)
+    found = _stack([func1d(row, *args, **kwargs) for row in moved.reshape(-1, moved.shape[-1])])
+    added = np.arange(found.ndim - 1)
+    return np.moveaxis(found.reshape(*moved.shape[:-1], *found.shape[1:]), added + arr.ndim - 1, added + axis)
 
 
 @implements(np.delete)
@@ -126,10 +161,9 @@ FUNCTIONS.update(
             [x if x.ndim > 1 else x.reshape(-1, 1) for x in map(operand, tup)], 1
         ),
         np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
+        np.unstack: lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)),
         np.vsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0),
         np.hsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, min(1, ary.ndim - 1)),
         np.dsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, 2),
     }
 )
-if hasattr(np, "unstack"):
-    FUNCTIONS[np.unstack] = lambda x, axis=0: tuple(np.moveaxis(x, axis, 0))

@@ -8,8 +8,8 @@ from sparcel.graph.dispatch.arithmetic import astype
 from sparcel.graph.tracer import METHODS, Tracer
 
 _AS_FUNCTIONS = (
-    "all any argmax argmin argpartition argsort clip copy cumprod cumsum diagonal dot max mean min nonzero prod "
-    "ravel real repeat round searchsorted size squeeze std sum swapaxes take trace var"
+    "all any argmax argmin argpartition argsort choose clip copy cumprod cumsum diagonal dot max mean min nonzero prod "
+    "put ravel real repeat round searchsorted size squeeze std sum swapaxes take trace var"
 )
 
 
@@ -27,10 +27,12 @@ METHODS.update(
     T=np.transpose,
     mT=np.matrix_transpose,
     astype=astype,
-    conj=np.copy,
+    compress=lambda x, condition, axis=None: np.compress(condition, x, axis),
+    conj=np.real,
     fill=lambda x, value: x.__setitem__(..., value),
     flatten=lambda x, order="C": np.ravel(x, order).copy(),
     itemsize=lambda x: x.dtype.itemsize,
+    nbytes=lambda x: x.size * x.dtype.itemsize,
     reshape=lambda x, *shape, order="C": np.reshape(x, _sequence(shape), order),
     sort=_sort,
     transpose=lambda x, *axes: np.transpose(x, _sequence(axes) if axes else None),

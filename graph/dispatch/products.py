@@ -24,6 +24,10 @@ def contract(xs: Sequence[Any], labels: Sequence[Sequence[Hashable]], out: Seque
             raise ValueError(f"an operand of shape {dims(x)} is given {len(names)} subscripts")
     terms = [_diagonal(x, list(names)) for x, names in zip(arrays, labels, strict=True)]
     sizes = {name: n for x, names in terms for name, n in zip(names, dims(x), strict=True) if n != 1}
+    if any(
+        n not in (1, None) and sizes[k] not in (n, None) for x, ks in terms for k, n in zip(ks, dims(x), strict=True)
+    ):
+        raise ValueError(f"shapes {' and '.join(str(dims(x)) for x in arrays)} cannot be multiplied")
     if len(set(out)) != len(out) or not set(out) <= {name for _, names in terms for name in names}:
         raise ValueError("each output subscript must appear once, and in some operand")
     terms = [
@@ -118,6 +122,14 @@ def _vecdot(a: Any, b: Any, *, axis: int = -1) -> Array:
     return _einsum("...i,...i", np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1))
 
 
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Array:
+    rank = max(np.ndim(a), np.ndim(b))
+    a, b = (np.expand_dims(operand(x), tuple(range(rank - np.ndim(x)))) for x in (a, b))
+    blocks = np.expand_dims(a, tuple(range(1, 2 * rank, 2))) * np.expand_dims(b, tuple(range(0, 2 * rank, 2)))
+    return blocks.reshape([m * n for m, n in zip(a.shape, b.shape, strict=True)])
+
+
 @implements(np.cross)
 def _cross(a: Any, b: Any) -> Array:
     if np.shape(a)[-1] != 3 or np.shape(b)[-1] != 3:
@@ -131,14 +143,16 @@ UFUNCS.update(
     matvec=partial(_einsum, "...ij,...j"),
     vecmat=partial(_einsum, "...i,...ij"),
 )
-for _ufunc in (np.add, np.subtract, np.multiply, np.maximum, np.minimum, np.equal, np.not_equal, np.less, np.greater):
-    UFUNCS[f"{_ufunc.__name__}.outer"] = partial(_outer, _ufunc)
+_OUTER = "add subtract multiply divide maximum minimum equal not_equal less greater logical_and"
+for _name in _OUTER.split():
+    UFUNCS[f"{_name}.outer"] = partial(_outer, getattr(np, _name))
 FUNCTIONS.update(
     {
         np.dot: partial(_over, -2),
         np.inner: partial(_over, -1),
         np.vdot: lambda a, b: _matmul(np.ravel(a), np.ravel(b)),
         np.outer: lambda a, b: _outer(np.multiply, np.ravel(a), np.ravel(b)),
+        np.linalg.outer: np.outer,
         np.linalg.matmul: _matmul,
         np.linalg.vecdot: _vecdot,
     }

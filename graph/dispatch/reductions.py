@@ -1,6 +1,6 @@
-"""Reductions, statistics, sorting and norms."""
+"""Reductions, running reductions and statistics."""
 
-import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph.dispatch.joining import part
-from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, implements
+from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, implements, root
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, bind, dims, operand
 from sparcel.graph.types import INDEX, Array
 
@@ -23,15 +23,23 @@ def _widened(a: Array, dtype: Any) -> Array:
     return cast(a, dtype or np.zeros(0, a.dtype).sum().dtype)
 
 
-@implements(np.sum)
-def _sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Array:
-    a = _widened(operand(a), dtype)
-    return _reduce("Sum", a if where is True else np.where(where, a, 0), axis, keepdims)
+def _total(
+    op: str,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    a, combine = _widened(operand(a), dtype), np.add if op == "Sum" else np.multiply
+    result = _reduce(op, a if where is True else np.where(where, a, cast(combine.identity, a.dtype)), axis, keepdims)
+    return result if initial is None else combine(result, cast(initial, a.dtype))
 
 
-@implements(np.prod)
-def _prod(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return _reduce("Prod", _widened(a, dtype), axis, keepdims)
+_sum = implements(np.sum)(partial(_total, "Sum"))
+implements(np.prod)(partial(_total, "Prod"))
 
 
 def _extreme(
@@ -65,8 +73,10 @@ def _var(
     a: Array, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
 ) -> Array:
     a = cast(a, dtype) if dtype else floating(a)
-    squares = _sum(np.square(a - _mean(a, axis, keepdims=True, where=where)), axis, keepdims=keepdims, where=where)
-    return squares / cast(np.maximum(_count(a, axis, keepdims, where) - ddof, 0), a.dtype)
+    wide = cast(a, np.promote_types(a.dtype, np.float32))
+    centred = wide - _mean(wide, axis, keepdims=True, where=where)
+    squares = _sum(np.square(centred if where is True else np.where(where, centred, 0)), axis, keepdims=keepdims)
+    return cast(squares / cast(np.maximum(_count(wide, axis, keepdims, where) - ddof, 0), wide.dtype), a.dtype)
 
 
 @implements(np.average)
@@ -91,74 +101,55 @@ def _cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
 
 def _running(ufunc: np.ufunc, a: Array, axis: int | None = 0) -> Array:
     """By doubling, so that the graph grows with the logarithm of the length."""
-    a, axis, reach = (a.ravel() if axis is None else a).copy(), axis or 0, 1
+    a, axis, reach = (
+        cast(a.ravel() if axis is None else a, ufunc(*[np.ones(1, a.dtype)] * 2).dtype).copy(),
+        axis or 0,
+        1,
+    )
     while reach < fixed_size(a, axis):
         later = ufunc(part(a, axis, None, -reach), part(a, axis, reach, None))
         a, reach = np.concatenate([part(a, axis, None, reach), later], axis), 2 * reach
     return a
 
 
-@implements(np.argmax)
-def _argmax(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    best = bind("TopK", a.ravel() if axis is None else np.moveaxis(a, axis, -1), k=1).squeeze(-1)
-    return np.expand_dims(best, axes_of(a, axis)) if keepdims else best
-
-
-@implements(np.argmin)
-def _argmin(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    return _argmax(-a if a.dtype.kind == "f" else ~a, axis, keepdims=keepdims)
-
-
-@implements(np.argsort)
-def _argsort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-    if axis is None:
-        return bind("ArgSort", a.ravel())
-    return np.moveaxis(bind("ArgSort", np.moveaxis(a, axis, -1)), -1, axis)
-
-
-@implements(np.sort)
-def _sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-    return np.take_along_axis(a, _argsort(a, axis), axis)
-
-
-@implements(np.median)
-def _median(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    ordered = _sort(floating(a), axis)
-    size, last = fixed_size(ordered, axis or 0), np.take(ordered, -1, axis or 0)
-    middle = np.where(np.isnan(last), last, part(ordered, axis or 0, (size - 1) // 2, size // 2 + 1).mean(axis or 0))
-    return np.expand_dims(middle, axes_of(a, axis)) if keepdims else middle
-
-
-@implements(np.searchsorted)
-def _searchsorted(a: Any, v: Any, side: str = "left") -> Array:
-    v = operand(v)[..., None]
-    return (~(v <= operand(a)) if side == "left" else ~(v < operand(a))).sum(-1)
-
-
-@implements(np.linalg.norm)
-def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
-    x = floating(x)
-    if ord in (None, "fro") or (ord == 2 and len(axes_of(x, axis)) == 1):
-        squares = _sum(x * x, axis, keepdims=keepdims)
-        return np.where(squares == 0, 0, np.sqrt(np.where(squares == 0, 1, squares)))  # at 0, the gradient is 0
-    if len(axes_of(x, axis)) == 2 and ord in (1, -1, math.inf, -math.inf):
-        rows, columns = (0, 1) if axis is None else axis
-        sums = _sum(np.abs(x), rows if abs(ord) == 1 else columns, keepdims=True)
-        return _reduce("Max" if ord > 0 else "Min", sums, axis, keepdims)
-    if len(axes_of(x, axis)) != 1:
-        raise ValueError(f"the matrix norm {ord!r} is not supported")
-    if abs(ord) == math.inf:
-        return _reduce("Max" if ord > 0 else "Min", np.abs(x), axis, keepdims)
-    if ord in (0, 1):
-        return _sum(np.abs(x) if ord else x != 0, axis, x.dtype, keepdims=keepdims)
-    return _sum(np.abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
-
-
-def _logsumexp(a: Array, axis: Any = 0, *, keepdims: bool = False) -> Array:
-    peak = bind("StopGradient", np.max(a, axis, keepdims=True))
+def logsumexp(a: Array, axis: Any = 0, *, keepdims: bool = False) -> Array:
+    """Where every term is -inf, the gradient is 0."""
+    a = floating(a)
+    peak = bind("StopGradient", np.max(a, axis, keepdims=True, initial=-np.inf))
     peak = np.where(np.isfinite(peak), peak, 0)
-    result = np.log(np.exp(a - peak).sum(axis, keepdims=True)) + peak
+    total = np.exp(a - peak).sum(axis, keepdims=True)
+    result = np.where(total == 0, -np.inf, np.log(np.where(total == 0, 1, total)) + peak)
     return result if keepdims else result.squeeze(axes_of(a, axis))
+
+
+def _truth(op: str, a: Array, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Array:
+    return _reduce(op, cast(a, bool) if where is True else np.where(where, cast(a, bool), op == "Min"), axis, keepdims)
+
+
+def _without_nan(function: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda a, *args, where=True, **kwargs: function(a, *args, where=(a == a) & where, **kwargs)
+
+
+def _nan_extreme(op: str, a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    if a.dtype.kind != "f":
+        return _extreme(op, a, axis, keepdims=keepdims)
+    best = _extreme(op, a, axis, keepdims=keepdims, initial=-np.inf if op == "Max" else np.inf, where=a == a)
+    return np.where(_truth("Max", a == a, axis, keepdims=keepdims), best, np.nan)
+
+
+@implements(np.cov)
+def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Array:
+    given = [cast(x, np.float64) for x in (m, y) if x is not None]
+    rows = np.concatenate([x.T if x.ndim == 2 and not rowvar else np.atleast_2d(x) for x in given])
+    centred = rows - rows.mean(1, keepdims=True)
+    return np.squeeze(centred @ centred.T / (rows.shape[1] - ((not bias) if ddof is None else ddof)))
+
+
+@implements(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Array:
+    covariance = _cov(x, y, rowvar)
+    spread = np.sqrt(np.diagonal(np.atleast_2d(covariance)))
+    return (covariance / spread / spread[:, None]).reshape(dims(covariance))
 
 
 implements(np.max, np.amax)(partial(_extreme, "Max"))
@@ -166,28 +157,24 @@ implements(np.min, np.amin)(partial(_extreme, "Min"))
 FUNCTIONS.update(
     {
         np.ptp: lambda a, axis=None, *, keepdims=False: a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims),
-        np.any: lambda a, axis=None, *, keepdims=False: _reduce("Max", cast(a, bool), axis, keepdims),
-        np.all: lambda a, axis=None, *, keepdims=False: _reduce("Min", cast(a, bool), axis, keepdims),
-        np.std: lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs)),
-        np.nansum: lambda a, axis=None, *, keepdims=False: _sum(a, axis, keepdims=keepdims, where=a == a),
-        np.nanmean: lambda a, axis=None, *, keepdims=False: _mean(a, axis, keepdims=keepdims, where=a == a),
+        np.any: partial(_truth, "Max"),
+        np.all: partial(_truth, "Min"),
+        np.std: lambda *args, **kwargs: root(_var(*args, **kwargs)),
+        np.nansum: _without_nan(_sum),
+        np.nanmean: _without_nan(_mean),
+        np.nanvar: _without_nan(_var),
+        np.nanstd: _without_nan(np.std),
+        np.nanmax: partial(_nan_extreme, "Max"),
+        np.nanmin: partial(_nan_extreme, "Min"),
         np.count_nonzero: lambda a, axis=None, *, keepdims=False: _sum(a != 0, axis, INDEX, keepdims=keepdims),
-        np.cumprod: lambda a, axis=None: _running(np.multiply, _widened(a, None), axis),
-        np.partition: lambda a, kth, axis=-1: _sort(a, axis),
-        np.argpartition: lambda a, kth, axis=-1: _argsort(a, axis),
-        np.digitize: lambda x, bins, right=False: (
-            _searchsorted(bins, x, "left" if right else "right")
-            if (np.diff(bins) >= 0).all()
-            else len(bins) - _searchsorted(bins[::-1], x, "left" if right else "right")
-        ),
-        np.linalg.vector_norm: lambda x, *, axis=None, keepdims=False, ord=2: _norm(
-            x, None if ord == 2 else ord, axis, keepdims
-        ),
+        np.cumprod: lambda a, axis=None, dtype=None: _running(np.multiply, _widened(a, dtype), axis),
     }
 )
-for _name, _function in {"add": np.sum, "multiply": np.prod, "maximum": np.max, "minimum": np.min}.items():
+_REDUCTIONS: dict[str, Callable[..., Array]] = {"add": np.sum, "multiply": np.prod, "maximum": np.max}
+for _name, _function in (_REDUCTIONS | {"minimum": np.min, "logical_or": np.any, "logical_and": np.all}).items():
     UFUNCS[f"{_name}.reduce"] = lambda a, axis=0, *, _function=_function, **kwargs: _function(a, axis, **kwargs)
-UFUNCS["logaddexp.reduce"] = _logsumexp
-UFUNCS["add.accumulate"] = lambda a, axis=0: _cumsum(a, axis)
-for _ufunc in (np.multiply, np.maximum, np.minimum, np.logaddexp):
+UFUNCS["logaddexp.reduce"] = logsumexp
+UFUNCS["add.accumulate"] = lambda a, axis=0, dtype=None: _cumsum(a, axis, dtype)
+UFUNCS["multiply.accumulate"] = lambda a, axis=0, dtype=None: np.cumprod(a, axis, dtype)
+for _ufunc in (np.maximum, np.minimum, np.logaddexp, np.logical_or, np.logical_and):
     UFUNCS[f"{_ufunc.__name__}.accumulate"] = partial(_running, _ufunc)

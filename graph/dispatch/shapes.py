@@ -101,20 +101,29 @@ def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
     like = arrays[0]
     for array in arrays[1:]:
         like = bind("Broadcast", like, array)
-    return tuple(array if dims(array) == dims(like) else bind("Broadcast", array, like) for array in arrays)
+    return tuple(
+        array if dims(array) == dims(like) else view(bind("Broadcast", array, like), array) for array in arrays
+    )
 
 
 @implements(np.meshgrid)
 def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Array, ...]:
     places = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     shaped = [np.reshape(x, [-1 if k == at else 1 for k in range(len(xi))]) for x, at in zip(xi, places, strict=True)]
-    return _broadcast_arrays(*shaped)
+    return tuple(x.copy() for x in _broadcast_arrays(*shaped))
 
 
 @implements(np.flip)
 def _flip(m: Array, axis: Any = None) -> Array:
     flipped = axes_of(m, axis)
     return m[tuple(slice(None, None, -1 if k in flipped else None) for k in range(m.ndim))]
+
+
+@implements(np.rot90)
+def _rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
+    for _ in range(k % 4):
+        m = _swapaxes(_flip(m, axes[1]), *axes)
+    return m[...]
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
@@ -138,6 +147,11 @@ FUNCTIONS.update(
         np.atleast_2d: partial(_at_least, [(0, 1), (0,)]),
         np.atleast_3d: partial(_at_least, [(0, 1, 2), (0, 2), (2,)]),
         np.matrix_transpose: lambda x: _swapaxes(x, -1, -2),
+        np.linalg.matrix_transpose: np.matrix_transpose,
+        np.ix_: lambda *args: tuple(
+            np.reshape(np.flatnonzero(x) if x.dtype == bool else x, [-1 if j == k else 1 for j in range(len(args))])
+            for k, x in enumerate(map(operand, args))
+        ),
         np.fliplr: lambda m: _flip(m, 1),
         np.flipud: lambda m: _flip(m, 0),
     }

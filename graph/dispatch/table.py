@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sparcel.graph.tracer import FUNCTIONS, Tracer, dims, operand
+from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, dims, operand
 from sparcel.graph.types import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +31,7 @@ def cast(x: Any, dtype: Any) -> Array:
 def common_dtype(*xs: Any) -> np.dtype:
     """NumPy 2's promotion, in which Python's numbers give way."""
     return np.result_type(
-        *(x if type(x) in PYTHON_NUMBERS or isinstance(x, (type, np.dtype)) else operand(x).dtype for x in xs)
+        *(x if type(x) in PYTHON_NUMBERS or isinstance(x, (type, np.dtype, str)) else operand(x).dtype for x in xs)
     )
 
 
@@ -42,6 +42,15 @@ def promoted(*xs: Any) -> list[Array]:
 
 def floating(x: Array) -> Array:
     return x if x.dtype.kind == "f" else x.astype(np.float64)
+
+
+def root(x: Array) -> Array:
+    """A square root whose gradient at 0 is 0, so that the norm of a zero vector does not spread NaN."""
+    return np.where(x == 0, 0, np.sqrt(np.where(x == 0, 1, x)))
+
+
+def reversed_order(x: Array) -> Array:
+    return -x if x.dtype.kind == "f" else ~x
 
 
 def axes_of(x: Array, axis: Any) -> tuple[int, ...]:
@@ -61,8 +70,6 @@ def view(result: Array, base: Array) -> Array:
 
 def supported() -> dict[str, list[str]]:
     """The names of all that can be traced, by kind, for the manual."""
-    from sparcel.graph.tracer import METHODS, UFUNCS
-
     functions = {f"{f.__module__.removeprefix('numpy').lstrip('.')}.{f.__name__}".lstrip(".") for f in FUNCTIONS}
     return {
         "Functions": sorted(functions),

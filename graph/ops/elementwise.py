@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ def elementwise(name: str, kernel: Callable[..., Any], *rules: Rule, **traits: A
         return result_type(*[(x.shape, x.dtype) for x in xs], **attrs)
 
     def fitted(k: int, rule: Rule) -> Rule:
-        return rule and (lambda g, y, *xs, **_: unbroadcast(rule(g, y, *xs), xs[k]))
+        return rule and (lambda g, y, *xs, **attrs: unbroadcast(rule(g, y, *xs, **attrs), xs[k]))
 
     gradient = each(*(fitted(k, rule) for k, rule in enumerate(rules)))
     define(name, infer, kernel, gradient=gradient, axes=broadcast_axes, **traits)
@@ -62,7 +62,7 @@ def transcendental(name: str, function: np.ufunc, *rules: Rule) -> None:
     ufunc(name, function, *rules, code=f"np.{function.__name__}({arguments})", exact=False)
 
 
-def _same(g: Array, *_: Array) -> Array:
+def _same(g: Array, *_: Array, **attrs: Any) -> Array:
     return g
 
 
@@ -76,12 +76,30 @@ def _expit(x: np.ndarray) -> np.ndarray:
     return np.where(x >= 0, 1, small) / (1 + small)
 
 
-def _erf(x: np.ndarray) -> np.ndarray:
+def _special(name: str, x: np.ndarray) -> np.ndarray:
+    """By SciPy where it is installed, and else slowly by `math`."""
     try:
-        from scipy.special import erf
+        from scipy import special
     except ImportError:
-        erf = np.frompyfunc(math.erf, 1, 1)
-    return np.asarray(erf(x), x.dtype)
+        return np.asarray(np.frompyfunc(getattr(math, name), 1, 1)(x), x.dtype)
+    return np.asarray(getattr(special, name)(x), x.dtype)
+
+
+def _log_gamma(x: np.ndarray, *, order: int) -> np.ndarray:
+    """Its derivative of this order. Only SciPy's own functions are traced to this op."""
+    from scipy import special
+
+    return np.asarray(special.polygamma(order - 1, x) if order else special.gammaln(x), x.dtype)
+
+
+def _bell(x: Array) -> Array:
+    return (2 / math.sqrt(math.pi)) * np.exp(-x * x)
+
+
+def _lead(a: Array, b: Array) -> Array:
+    """The share of exp(a) in exp(a) + exp(b). Two equal infinities share evenly."""
+    gap = a - b
+    return bind("Expit", np.where(gap != gap, 0, gap))
 
 
 def _power_by_base(g: Array, y: Array, a: Array, b: Array) -> Array:
@@ -125,6 +143,7 @@ for _stepwise in (
     *(np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.isnan, np.isinf, np.isfinite, np.signbit),
     *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
     *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift),
+    *(np.gcd, np.lcm),
 ):
     ufunc(_stepwise.__name__.title().replace("_", ""), _stepwise)
 
@@ -159,11 +178,13 @@ transcendental(
 transcendental(
     "LogAddExp",
     np.logaddexp,
-    lambda g, y, a, b: g * bind("Expit", a - b),
-    lambda g, y, a, b: g * bind("Expit", b - a),
+    lambda g, y, a, b: g * _lead(a, b),
+    lambda g, y, a, b: g * _lead(b, a),
 )
 elementwise("Expit", _expit, lambda g, y, x: g * y * (1 - y), exact=False)
-elementwise("Erf", _erf, lambda g, y, x: g * (2 / math.sqrt(math.pi)) * np.exp(-x * x), exact=False)
+elementwise("Erf", partial(_special, "erf"), lambda g, y, x: g * _bell(x), exact=False)
+elementwise("Erfc", partial(_special, "erfc"), lambda g, y, x: -g * _bell(x), exact=False)
+elementwise("LogGamma", _log_gamma, lambda g, y, x, order: g * bind("LogGamma", x, order=order + 1), exact=False)
 
 elementwise(
     "Where",

@@ -5,12 +5,14 @@ it reads zeros and takes no gradient, which serves both padding and rows that an
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from sparcel.graph.errors import StepError
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.movement import all_but, rows_of
+from sparcel.graph.ops.reduction import limits
 from sparcel.graph.registry import Axes, define, each
 from sparcel.graph.sparse import SparseRows
 from sparcel.graph.tracer import bind, dims
@@ -120,6 +122,28 @@ define(
     scatter,
     gradient=each(None, None, lambda g, y, like, ids, rows, batch=0: bind("Gather", g, ids, batch=batch)),
     axes=_scatter_axes,
+    shape_only=(0,),
+)
+
+
+def _scatter_max(like: np.ndarray, ids: np.ndarray, rows: np.ndarray, *, batch: int = 0) -> np.ndarray:
+    """The lowest value in the shape of `like`, with the largest of `rows` at `ids`."""
+    flat, result = _flat_ids(like.shape, ids, batch), np.full(like.shape, limits(rows.dtype)[0], rows.dtype)
+    np.maximum.at(rows_of(result, batch + 1), flat[flat >= 0], rows_of(rows, ids.ndim)[flat >= 0])
+    return result
+
+
+def _to_largest(g: Array, y: Array, like: Array, ids: Array, rows: Array, batch: int = 0) -> Array:
+    best = (rows == bind("Gather", y, ids, batch=batch)).astype(rows.dtype)
+    return best * bind("Gather", g / np.maximum(bind("Scatter", like, ids, best, batch=batch), 1), ids, batch=batch)
+
+
+define(
+    "ScatterMax",
+    _scatter_type,
+    _scatter_max,
+    gradient=each(None, None, _to_largest),
+    axes=lambda *inputs, batch=0: replace(_scatter_axes(*inputs, batch=batch), reducer="Maximum"),
     shape_only=(0,),
 )
 

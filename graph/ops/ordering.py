@@ -40,3 +40,17 @@ def _top_k(x: np.ndarray, *, k: int) -> np.ndarray:
 
 define("TopK", _top_k_type, _top_k, axes=_last_axis_whole)
 define("ArgSort", lambda x: Type(x.shape, INDEX), lambda x: np.argsort(x, -1, kind="stable"), axes=_last_axis_whole)
+
+
+def _search_type(known: Typed, x: Typed, *, side: str) -> Type:
+    if len(known.shape) != 1 or side not in ("left", "right"):
+        raise ValueError("it searches a vector, from the side 'left' or 'right'")
+    return Type(x.shape, INDEX)
+
+
+define(
+    "SearchSorted",
+    _search_type,
+    lambda known, x, *, side: np.searchsorted(known, x, side),
+    axes=lambda known, x, *, side: Axes([["known"], all_but(x)], [all_but(x)]),  # a count, so pieces add up
+)

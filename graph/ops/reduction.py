@@ -36,7 +36,7 @@ def _sum(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
     return np.add.reduce(x, axes, x.dtype)
 
 
-def _limits(dtype: np.dtype) -> tuple[Any, Any]:
+def limits(dtype: np.dtype) -> tuple[Any, Any]:
     """What a maximum and a minimum start from, so that an empty piece changes nothing."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -60,8 +60,8 @@ def _product_of_others(g: Array, y: Array, x: Array, axes: tuple[int, ...]) -> A
 
 _reduction("Sum", _sum, lambda g, y, x, axes: bind("Broadcast", g, x), "Add", linear=True, exact=False)
 _reduction("Prod", lambda x, *, axes: np.multiply.reduce(x, axes, x.dtype), _product_of_others, "Mul", exact=False)
-_reduction("Max", lambda x, *, axes: x.max(axes, initial=_limits(x.dtype)[0]), _shared_by_ties, "Maximum")
-_reduction("Min", lambda x, *, axes: x.min(axes, initial=_limits(x.dtype)[1]), _shared_by_ties, "Minimum")
+_reduction("Max", lambda x, *, axes: x.max(axes, initial=limits(x.dtype)[0]), _shared_by_ties, "Maximum")
+_reduction("Min", lambda x, *, axes: x.min(axes, initial=limits(x.dtype)[1]), _shared_by_ties, "Minimum")
 
 define(
     "CumSum",

@@ -1,0 +1,141 @@
+"""Writing by index. Each function computes the whole new value, at which the written array then points."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from sparcel.graph.dispatch.indexing import (
+    ALL,
+    addressed,
+    basic,
+    checked,
+    entries_of,
+    is_array,
+    is_basic,
+    positions,
+    ranges_of,
+)
+from sparcel.graph.dispatch.table import cast, implements, reversed_order
+from sparcel.graph.tracer import METHODS, UFUNCS, Tracer, asarray, bind, dims, operand
+from sparcel.graph.types import INDEX, Array, fits
+
+
+def _writable(x: Any) -> Tracer:
+    if not isinstance(x, Tracer):
+        raise ValueError("a plain array cannot take traced values; make it with sp.asarray or np.zeros_like")
+    return x
+
+
+def _fitted(new: Any, like: Array, dtype: np.dtype) -> Array:
+    new = cast(new, dtype)
+    while new.ndim > like.ndim and dims(new)[0] == 1:
+        new = new[0]
+    spread = bind("Broadcast", new, like)
+    if not fits(dims(spread), dims(like)):
+        raise ValueError(f"a value of shape {dims(new)} does not fit a place of shape {dims(like)}")
+    return spread
+
+
+def _where(chosen: Array, a: Array, b: Array) -> Array:
+    """`chosen` has the leading axes of the others."""
+    return np.where(np.expand_dims(chosen, tuple(range(chosen.ndim, max(a.ndim, b.ndim)))), a, b)
+
+
+def _takes_all(entries: list[Any]) -> bool:
+    return all(entry is ALL or entry is ... for entry in entries)
+
+
+def _targets(x: Array, entries: list[Any]) -> tuple[Array, Array, dict[str, int]]:
+    """`x` as rows, and the rows that a key names: whole rows where it can, else single elements."""
+    ids = list(takewhile(lambda entry: is_array(entry) and entry.dtype != bool, entries))
+    if ids and _takes_all(entries[len(ids) :]):
+        return addressed(x, {axis: checked(entry, x, axis) for axis, entry in enumerate(ids)})
+    return x.ravel(), positions(x)[tuple(entries)], {}
+
+
+def _setitem(x: Tracer, key: Any, new: Any) -> Array:
+    entries, x = entries_of(x, key), x.copy()
+    if is_basic(x, entries):
+        return _in_slice(x, entries, new)
+    mask = entries[0]
+    if is_array(mask) and mask.dtype == bool and _takes_all(entries[1:]):
+        return _under_mask(x, mask, new)
+    rows, ids, batch = _targets(x, entries)
+    new = _fitted(new, bind("Gather", rows, ids, **batch), x.dtype)
+    # Of several writes to one place, the last wins.
+    places = np.zeros_like(rows, bool).any(tuple(range(batch.get("batch", 0) + 1, rows.ndim)))
+    turn = positions(ids)
+    last = bind("ScatterMax", places, ids, turn, **batch)
+    winners = _where(bind("Gather", last, ids, **batch) == turn, new, np.zeros((), x.dtype))
+    return _where(last >= 0, bind("Scatter", rows, ids, winners, **batch), rows).reshape(dims(x))
+
+
+def _in_slice(x: Tracer, entries: list[Any], new: Any) -> Array:
+    ranges = ranges_of(x, entries)
+    cut = bind("Slice", x, ranges=ranges)
+    new = _fitted(new, basic(x, entries), x.dtype).reshape(dims(cut))
+    written = bind("Unslice", np.ones_like(cut, bool), x, ranges=ranges)
+    return np.where(written, bind("Unslice", new, x, ranges=ranges), x)
+
+
+def _under_mask(x: Tracer, mask: Array, new: Any) -> Array:
+    spread = _fitted(new, x[mask], x.dtype)
+    if operand(new).ndim <= x.ndim - mask.ndim:
+        return _where(mask, cast(new, x.dtype), x)
+    return _where(mask, bind("SegmentSum", spread, cast(mask.ravel(), INDEX)).reshape(dims(x)), x)
+
+
+def _at(combine: np.ufunc, scatter: Callable[..., Array], x: Any, key: Any, amount: Any) -> None:
+    rows, ids, batch = _targets(_writable(x), entries_of(x, key))
+    amounts = _fitted(amount, bind("Gather", rows, ids, **batch), np.result_type(x, amount))
+    x.assign(cast(combine(x, scatter(rows, ids, amounts, **batch).reshape(dims(x))), x.dtype))
+
+
+def _scatter_min(like: Array, ids: Array, rows: Array, **batch: int) -> Array:
+    return reversed_order(bind("ScatterMax", like, ids, reversed_order(rows), **batch))
+
+
+@implements(np.put_along_axis)
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+    axis, ids = normalize_axis_index(axis, _writable(arr).ndim), operand(indices)
+    moved = np.moveaxis(arr, axis, -1).copy()
+    key = (*np.indices(dims(moved), sparse=True)[:-1], np.moveaxis(ids, axis, -1))
+    moved[key] = np.moveaxis(np.reshape(operand(values), (1,) * (arr.ndim - np.ndim(values)) + dims(values)), axis, -1)
+    arr.assign(np.moveaxis(moved, -1, axis))
+
+
+@implements(np.put)
+def _put(a: Any, ind: Any, v: Any) -> None:
+    flat = _writable(a).flatten()
+    flat[np.ravel(ind)] = np.ravel(v)
+    a.assign(flat.reshape(dims(a)))
+
+
+@implements(np.copyto)
+def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    if not np.can_cast(np.result_type(_writable(dst), src), dst.dtype, casting):
+        raise TypeError(f"a value of dtype {operand(src).dtype} cannot be stored in an array of dtype {dst.dtype}")
+    dst[...] = src if where is True else np.where(where, cast(src, dst.dtype), dst)
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    if _writable(a).ndim != 2:
+        raise ValueError("it takes a matrix")
+    diagonal = np.arange(len(a))[:, None] == asarray(np.arange(a.shape[1]))
+    a.assign(np.where(diagonal, cast(val, a.dtype).reshape(-1, 1) if len(a) <= a.shape[1] else cast(val, a.dtype), a))
+
+
+METHODS["__setitem__"] = _setitem
+UFUNCS.update(
+    {
+        "add.at": partial(_at, np.add, partial(bind, "Scatter")),
+        "subtract.at": partial(_at, np.subtract, partial(bind, "Scatter")),
+        "maximum.at": partial(_at, np.maximum, partial(bind, "ScatterMax")),
+        "minimum.at": partial(_at, np.minimum, _scatter_min),
+    }
+)
