@@ -1,16 +1,18 @@
-"""Predict ratings from user and item vectors: python examples/recommender.py RATINGS_FILE [--devices N]
+"""Predict ratings from user and item vectors, and score them on a fifth of the ratings that is held out.
 
-Each line of the file, which may be gzipped, is `user::item::rating`, and perhaps more.
+The file has a user, an item and a rating in each row: as its first three columns, or under a header.
 """
 
 import argparse
-import gzip
+import sys
 
 import numpy as np
 
 import sparcel as sp
+from sparcel.data import Vocabulary, read_table
 
 WIDTH = 16
+COLUMNS = "user|customer|reviewer|member", "item|movie|film|product|book|isbn|asin", "rating|score|stars|overall"
 
 
 def predict(p, batch):
@@ -23,35 +25,45 @@ def loss(p, batch):
     return np.sum((predict(p, batch) - batch["rating"]) ** 2 + size)
 
 
-def read(path):
-    with (gzip.open if path.endswith(".gz") else open)(path, "rt") as file:
-        users, items, ratings = zip(*(line.split("::")[:3] for line in file if line.strip()), strict=True)
+def model(users, items):
+    params = {"user": sp.init.normal((users, 1 + WIDTH), 0.02), "item": sp.init.normal((items, 1 + WIDTH), 0.02)}
+    return loss, params, sp.optim.Adagrad(0.2, initial=10)
+
+
+def read(path, columns=COLUMNS):
+    users, items, ratings = read_table(path, dict(zip(columns, (str, str, float), strict=True))).values()
+    whole = (users != "") & (items != "") & np.isfinite(ratings)
+    if not whole.all():
+        print(f"left out {np.sum(~whole)} row(s) with a missing value", file=sys.stderr)
+    if whole.sum() < 2:
+        raise sp.FormatError(f"{path} has too few ratings to train on some and test on others")
     return {
-        "user": np.unique(users, return_inverse=True)[1],
-        "item": np.unique(items, return_inverse=True)[1],
-        "rating": np.array(ratings, np.float32),
+        "user": Vocabulary().add(users[whole]),
+        "item": Vocabulary().add(items[whole]),
+        "rating": ratings[whole].astype(np.float32),
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ratings_file")
-    parser.add_argument("--devices", type=int, default=2)
-    args = parser.parse_args()
-
-    data = read(args.ratings_file)
+def train(data, devices, epochs=8):
+    """The RMSE on the held-out ratings."""
     order = np.random.default_rng(0).permutation(len(data["rating"]))
-    train, test = ({name: data[name][part] for name in data} for part in np.split(order, [len(order) * 4 // 5]))
-    mean = train["rating"].mean()
-    train["rating"] -= mean
-
-    params = {name: sp.init.normal((data[name].max() + 1, 1 + WIDTH), std=0.02) for name in ("user", "item")}
-    with sp.Trainer(loss, params, sp.optim.Adagrad(0.2, initial=10), devices=args.devices) as trainer:
-        trainer.fit(train, batch_size=2048, epochs=8)
+    seen, held_out = ({name: data[name][part] for name in data} for part in np.split(order, [len(order) * 4 // 5]))
+    mean = seen["rating"].mean()
+    seen["rating"] -= mean
+    with sp.Trainer(*model(data["user"].max() + 1, data["item"].max() + 1), devices=devices) as trainer:
+        trainer.fit(seen, batch_size=2048, epochs=epochs)
         print(trainer.plan)
-        errors = mean + trainer.predict(predict, test, batch_size=8192) - test["rating"]
-    print(f"held-out RMSE: {np.sqrt(np.mean(errors**2)):.3f}")
+        errors = mean + trainer.predict(predict, held_out, batch_size=8192) - held_out["rating"]
+    return np.sqrt(np.mean(errors**2))
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ratings_file")
+    parser.add_argument("--columns", nargs=3, default=COLUMNS, metavar=("USER", "ITEM", "RATING"))
+    parser.add_argument("--devices", type=int, default=2)
+    args = parser.parse_args()
+    try:
+        print(f"held-out RMSE: {train(read(args.ratings_file, args.columns), args.devices):.3f}")
+    except sp.SparcelError as error:
+        sys.exit(f"error: {error}")

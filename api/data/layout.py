@@ -33,7 +33,7 @@ def find(text: bytes, separator: str | None, header: bool | None, wanted: Iterab
 
     # A header is as full as the data, but for the name of an index. Titles, notes and group names are less so.
     full = median_low([_filled(row) for row in usual])
-    first = next((row for row in fitting if _filled(row) + (not row.cells[0] and width > 2) >= full), usual[0])
+    first = next((row for row in fitting if _filled(row) + (not row.cells[0]) >= full), usual[0])
     if first is not rows[0] and not _has_header(first, fitting, header, wanted, quiet=True):
         first = next(
             row for row, after in zip(rows, [*rows[1:], None], strict=True) if not _is_title(row, after, first)

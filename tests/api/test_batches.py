@@ -1,0 +1,70 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import sparcel as sp
+from sparcel.batches import Batches
+from sparcel.cluster import private_ray
+
+
+def epoch(examples, size, seed=0, number=0, start=0):
+    return [batch.tolist() for batch in Batches(np.arange(examples), size, True, seed).epoch(number, start)]
+
+
+def test_an_epoch_has_each_example_once_and_can_be_resumed():
+    for examples in range(1, 25):
+        for size in range(1, 28):
+            batches = epoch(examples, size, seed=examples * size)
+            assert sorted(k for batch in batches for k in batch) == list(range(examples))
+            assert [*map(len, batches)] == [min(size, examples - k) for k in range(0, examples, size)]
+            assert epoch(examples, size, seed=examples * size, start=2) == batches[2:]
+
+
+def test_the_order_depends_on_the_seed_and_the_epoch():
+    orders = [epoch(100, 8, seed, number) for seed in (0, 1) for number in (0, 1)]
+    assert len({str(order) for order in orders}) == 4
+
+
+def test_sorted_data_is_mixed_and_examples_meet_new_neighbours():
+    first, second = (epoch(10_050, 100, number=number) for number in (0, 1))
+    assert all(abs(np.mean(batch) - 5025) < 500 for batch in first[:-1])
+    assert abs(np.corrcoef(first[0], np.arange(100))[0, 1]) < 0.4
+    assert max(len(set(a) & set(b)) for a in first for b in second) < 10
+
+
+def test_leaves_stay_together():
+    x = np.arange(40).reshape(20, 2)
+    data = {"column": x[:, 1], "rest": (x, sp.Ragged.from_lists([k] * (k % 3) for k in x[:, 1]))}
+    for batch in Batches(data, 6, True).epoch(0):
+        assert batch["column"].tolist() == batch["rest"][0][:, 1].tolist()
+        assert batch["rest"][1].values.tolist() == np.repeat(batch["column"], batch["column"] % 3).tolist()
+
+
+@pytest.mark.parametrize(
+    ("data", "size", "message"),
+    [
+        ({"a": np.ones(3), "b": np.ones(4)}, 2, "same number"),
+        ({"a": [1, 2]}, 2, "must be arrays"),
+        (np.ones(0), 2, "at least one"),
+        (np.ones(3), 0, "batch_size"),
+        (iter([]), None, "one epoch"),
+    ],
+)
+def test_bad_data_is_refused(data, size, message):
+    with pytest.raises(sp.TraceError, match=message):
+        Batches(data, size)
+
+
+def test_a_ray_dataset_streams():
+    """In a process of its own, whose environment keeps Ray on this host."""
+    home = private_ray.private_folder()
+    try:
+        command = [sys.executable, Path(__file__).with_name("stream_dataset.py")]
+        done = subprocess.run(command, env=private_ray.environment(home), cwd=home, capture_output=True, text=True)
+    finally:
+        shutil.rmtree(home, ignore_errors=True)
+    assert done.returncode == 0, done.stderr[-4000:]

@@ -1,0 +1,39 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import sparcel as sp
+
+LISTS = [[1, 2], [], [3], None, [4, 5, 6]]
+
+
+def lists_in(ragged):
+    return [ragged[k].tolist() for k in range(len(ragged))]
+
+
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list, pa.list_view])
+def test_from_arrow_sliced_and_chunked(kind):
+    array = pa.array(LISTS, kind(pa.int32()))
+    assert lists_in(sp.Ragged.from_arrow(array[2:])) == [[3], [], [4, 5, 6]]
+    assert lists_in(sp.Ragged.from_arrow(pa.chunked_array([array[4:], array[:2]]))) == [[4, 5, 6], [1, 2], []]
+    assert sp.Ragged.from_arrow(array).values.dtype == np.int32
+
+
+def test_from_lists_and_taking_examples():
+    ragged = sp.Ragged.from_lists(LISTS)
+    assert ragged.offsets.tolist() == [0, 2, 2, 3, 3, 6]
+    assert lists_in(ragged[np.array([-1, 1, 0, 0])]) == [[4, 5, 6], [], [1, 2], [1, 2]]
+
+
+@pytest.mark.parametrize("lists", [[], [[], []], [np.array([]), np.array([1])], [[], range(2)]])
+def test_empty_lists_leave_ids_as_integers(lists):
+    assert sp.Ragged.from_lists(lists).values.dtype == np.int64
+
+
+def test_what_is_not_lists_is_refused():
+    for lists in [1, 2], ["ab"], [[1, [2]]]:
+        with pytest.raises(sp.StepError):
+            sp.Ragged.from_lists(lists)
+    for array in pa.array([1]), pa.array([[1, None]]):
+        with pytest.raises(sp.StepError):
+            sp.Ragged.from_arrow(array)
