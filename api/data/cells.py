@@ -1,5 +1,6 @@
 """From columns of text to numbers, where they are numbers. Each distinct cell is looked at once."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
@@ -22,6 +23,8 @@ _NUMBERS = {
 _ANY_NUMBER = re.compile("|".join(_NUMBERS.values()))
 _PADDED = "^0[0-9]+$"
 _CODE = "^[-_A-Za-z0-9]*[0-9][-_A-Za-z0-9]*$"  # such as C536379, among ids that are mostly digits
+_AMOUNT = r"^(-?\p{Sc} ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*\pZ?(\p{Sc}|%))$"
+_log = logging.getLogger("sparcel")
 
 
 def is_number(cell: str) -> bool:
@@ -57,13 +60,18 @@ class Column:
         numbers = self.fits["."] | self.fits[","]
         others = ~numbers & ~self._missing
         if 2 * counts[numbers].sum() <= counts.sum():
+            if 2 * counts[amounts := self._matching(_AMOUNT)].sum() > counts.sum():
+                _log.warning("%s", self.fault(amounts, "has a unit, so the column is text"))
             return not counts.any()
         whole = self._matching("^[-+]?[0-9]+$")
         if self._matching(_PADDED).any() or any(abs(int(c[:30])) >= 2**63 for c in self._long(whole)):
             return False
         if others.any() and not (numbers & ~whole).any() and self._matching(_CODE)[others].all():
             return False
-        return counts[others].sum() <= max(2, 0.1 * counts.sum())
+        if counts[others].sum() > max(2, 0.1 * counts.sum()):  # too many for slips, as in the sizes 38, 40, M and L
+            _log.warning("%s", self.fault(others, "is not a number, so the column is text"))
+            return False
+        return True
 
     def _long(self, among: np.ndarray) -> list[str]:
         return self._cells.filter(among & (pc.binary_length(self._cells).to_numpy() > 18)).to_pylist()

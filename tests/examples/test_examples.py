@@ -17,7 +17,7 @@ def test_the_recommender_beats_the_mean_on_public_ratings(data, actors):
     ratings = recommender.read(data / "movietweetings" / "ratings.dat.gz")
     rmse = recommender.train(ratings, actors)
     assert rmse <= 1.61  # the mean rating gives 1.88
-    assert rmse == pytest.approx(recommender.train(ratings, sp.Cluster.inline(4)), abs=1e-4)
+    assert rmse == pytest.approx(recommender.train(ratings, sp.Cluster.inline(1)), abs=1e-4)
 
 
 @pytest.mark.parametrize(

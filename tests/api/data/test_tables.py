@@ -178,6 +178,8 @@ def test_a_guess_is_logged(read, caplog):
     assert "encoding=" in caplog.text
     assert read("name,city\nAnn,Oslo\nBob,Rome\n") == {"name": ["Ann", "Bob"], "city": ["Oslo", "Rome"]}
     assert "header=" in caplog.text
+    assert read("n,price,size\n" + "1,$2.50,38\n2,$3,40\n3,$4,M\n" * 3)["price"][0] == "$2.50"
+    assert "line 2: '$2.50' in the column 'price'" in caplog.text and "line 4: 'M'" in caplog.text
 
 
 @pytest.mark.parametrize("save", [lambda table: pd.DataFrame(table).to_csv(index=False), parquet])
