@@ -62,8 +62,6 @@ class Progress:
             self._show(self._of_epoch, validation)
         self._of_epoch = []
 
-    show = end_epoch
-
     def _show(self, losses: list[float], validation: float | None = None) -> None:
         self._shown, self._recent = time.monotonic(), []
         parts = [f"epoch {self._epoch + 1}/{self._epochs}", f"loss {sum(losses) / len(losses):.4g}"]

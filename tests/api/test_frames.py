@@ -13,7 +13,7 @@ COLUMNS = {"user": [2, 0, 1, 2, 1], "tags": [[1], [], [0, 2], [2], [1, 1]], "y":
 ARRAYS = {"user": np.array(COLUMNS["user"]), "tags": sp.Ragged.from_lists(COLUMNS["tags"]), "y": np.array(COLUMNS["y"])}
 FRAMES = {
     "pandas": lambda columns: pd.DataFrame(columns).rename(index=lambda k: 9 - k),
-    "pandas, nullable": lambda columns: pd.DataFrame(columns).convert_dtypes(convert_integer=True),
+    "pandas, nullable": lambda columns: pd.DataFrame(columns).convert_dtypes(),
     "pandas on Arrow": lambda columns: pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype),
     "polars": pl.DataFrame,
     "polars, lazy": pl.LazyFrame,

@@ -14,7 +14,17 @@ from sparcel.data import Vocabulary, hash_ids
 from sparcel.graph.codec import write_document
 
 GOLDEN = Path(__file__).with_name("vocabulary-1.msgpack")
-CONTAINERS = [list, tuple, iter, np.array, pd.Series, pd.Categorical, pl.Series, pa.array, lambda x: pa.chunked_array([x])]
+CONTAINERS = [
+    list,
+    tuple,
+    iter,
+    np.array,
+    pd.Series,
+    pd.Categorical,
+    pl.Series,
+    pa.array,
+    lambda x: pa.chunked_array([x]),
+]
 
 
 @pytest.mark.parametrize("container", CONTAINERS)

@@ -52,7 +52,9 @@ def parquet(table):
 FORMS = {
     "clean": CLEAN,
     **{f"separated by {mark!r}": CLEAN.replace(",", mark) for mark in ("\t", ";", "|", "::", ", ", " , ")},
-    **{f"lines end in {end!r}": CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\r\r\n", ",\n", "\n \n", "\n,,,\n")},
+    **{
+        f"lines end in {end!r}": CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\r\r\n", ",\n", "\n \n", "\n,,,\n")
+    },
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")},
     **{name: pa.compress(CLEAN.encode(), name, asbytes=True) for name in ("zstd", "lz4")},
     **{module.__name__: module.compress(CLEAN.encode()) for module in (gzip, bz2, lzma)},
@@ -204,7 +206,10 @@ def test_parquet_lists_nulls_and_folders(tmp_path):
 @pytest.mark.parametrize("seed", range(60))
 def test_what_the_csv_module_writes_comes_back(read, seed):
     rng = np.random.default_rng(seed)
-    count, pieces = rng.integers(2, 30), ["a", "b c", "é", *(['"', ",", ";", "\n", "|", "\t", "::"] if seed % 2 else [])]
+    count, pieces = (
+        rng.integers(2, 30),
+        ["a", "b c", "é", *(['"', ",", ";", "\n", "|", "\t", "::"] if seed % 2 else [])],
+    )
     makers = [
         lambda: int(rng.integers(-999, 99999)),
         lambda: float(rng.normal() * 10.0 ** rng.integers(-8, 8)),
