@@ -1,67 +1,153 @@
-"""The time and bytes of each node, from its types and the hardware's rates."""
+"""The time of each node, as the runtime would run it.
+
+The runtime makes one loop of a run of element-wise ops, passes looked-up rows by address, and reads the parts of an
+update's concat nodes where they lie. What it never writes out costs neither time nor memory here.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-from sparcel.graph.ir import Graph, Node, Value
+from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
-from sparcel.graph.types import Type
-from sparcel.partition.devices import Hardware
+from sparcel.graph.types import Shape
+from sparcel.partition.devices import Host
+from sparcel.partition.sizes import Sizes, distinct, rounds
 
-Sizes = Mapping[Value, Type]
-# Ops that reach single rows of their first input, and never read all of it.
-_BY_ROW = ("Gather", "Serve", "Stitch", "Deal", "SparseApply", "MergeRows")
+CACHE_BYTES = 8 << 20
+GIVES_ROWS = ("Gather", "Serve", "Stitch", "Deal", "MergeRows", "Repeat")
+_LOOP_ELEMENTS, _LOOP_WIDTH = 1 << 14, 8  # the least that the runtime compiles a loop for
 
-
-def expected_types(graph: Graph) -> dict[Value, Type]:
-    """Each value's type, with a likely size in place of each that depends on data."""
-    types: dict[Value, Type] = {}
-    for node in graph.nodes:
-        size = _dynamic_size(node, types) if any(None in value.shape for value in node.outputs) else 0
-        for value in node.outputs:
-            types[value] = Type(
-                tuple([size if n is None else n for n in value.shape]) if None in value.shape else value.shape,
-                value.dtype,
-            )
-    return types
-
-
-def _dynamic_size(node: Node, types: Sizes) -> int:
-    if node.op == "Input":
-        start, stop = node.attrs.get("rows", (0, node.attrs.get("examples", 1)))
-        return node.attrs.get("expected", 1) * (stop - start) // max(1, node.attrs.get("examples", 1))
-    if node.op in ("Route", "Deal", "MergeRows"):
-        return sum(math.prod(types[ids].shape) for ids in node.inputs[0::2]) // node.attrs.get("shards", 1)
-    if node.op == "Concat" and node.outputs[0].shape[node.attrs["axis"]] is None:
-        return sum(types[value].shape[node.attrs["axis"]] for value in node.inputs)
-    sizes = [
-        n for value in node.inputs for n, given in zip(types[value].shape, value.shape, strict=True) if given is None
-    ]
-    return max(sizes or [math.prod(types[value].shape[:1]) for value in node.inputs], default=1)
+# For the ops that work by row: the calls that one makes, and how often it handles each of its rows.
+_BY_ROW: dict[str, tuple[float, float]] = {
+    "CheckIds": (1, 0.1),
+    "Gather": (2, 0.6),
+    "Serve": (0, 0.2),
+    "Stitch": (1, 0.6),
+    "Route": (1, 0.9),
+    "Deal": (4, 1.2),
+    "MergeRows": (4, 1.2),
+    "Repeat": (2, 0.5),
+    "SparseApply": (8, 1.0),
+}
+# Functions of one element, in units of `math_seconds`, where one is too few.
+_MATH = {"Random": 6, "Expit": 4, "Erf": 8, "LogAddExp": 12, "Scatter": 6, "TopK": 4, "ArgSort": 30, "CumSum": 2}
 
 
-def nbytes(type_: Type) -> int:
-    return math.prod(type_.shape) * type_.dtype.itemsize
+class Costs:
+    """For one graph, or for the subgraphs that were cut from one."""
+
+    def __init__(self, graphs: Sequence[Graph]) -> None:
+        self.sizes = Sizes(graphs)
+        self.loops: dict[Node, int] = {}  # the compiled loop that a node is part of
+        self.unwritten: set[Value] = set()
+        self.rounds = rounds(graphs)
+        for graph in graphs:
+            self._find_loops(graph)
+
+    def seconds(self, node: Node, host: Host, threads: int = 1) -> float:
+        """Before the commit, and in all rounds of the loops that the node stands in."""
+        once = self._seconds(node, host, threads) if node.inputs else 0.0
+        return once * self.rounds[node.region] if node.region else once
+
+    def commit_seconds(self, graph: Graph, host: Host) -> float:
+        """Writing a device's updates, after every device has reported success."""
+        seconds = 0.0
+        for value in graph.updates.values():
+            if value.node.op != "SparseApply":
+                seconds += host.op_seconds + moving(2 * self.sizes.nbytes(value), host)
+            elif not value.port:
+                tables, _, pairs = operands(value.node.inputs, value.node.attrs["rule"])
+                seconds += applying(sum(map(self.sizes.count, pairs[0::2])), tables, host)
+        return seconds
+
+    def _seconds(self, node: Node, host: Host, threads: int) -> float:
+        op, nbytes = OPS[node.op], self.sizes.nbytes
+        if node.op in _BY_ROW and not node.attrs.get("batch"):
+            return self._by_row(node, host)
+        if node in self.loops:
+            loop = self.loops[node]
+            moved = [v for v in node.inputs if self.loops.get(v.node) != loop and not op.view]
+            moved += [v for v in node.outputs if v not in self.unwritten and not op.view]
+            rows = sum(math.prod(value.shape[:-1]) for value in moved)
+            return host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * host.row_seconds / 5
+        if op.view or not node.outputs or node.outputs[0] in self.unwritten:
+            return host.op_seconds * op.view
+        result, read = node.outputs[0], [v for k, v in enumerate(node.inputs) if k not in op.shape_only]
+        seconds = moving(sum(map(nbytes, read)) + sum(map(nbytes, node.outputs)), host)
+        if op.flops:
+            flops = op.flops(*map(self.sizes.type_of, node.inputs), **node.attrs) * max(1, result.dtype.itemsize // 4)
+            return 3 * host.op_seconds + max(seconds, flops / (host.flops * threads))
+        largest = max(node.outputs[0], *read, key=self.sizes.count) if read else result
+        if node.op in _MATH or (not op.exact and op.axes is broadcast_axes):
+            seconds += self.sizes.count(largest) * _MATH.get(node.op, 1) * host.math_seconds
+        if len(largest.shape) > 1 and any(value.shape not in ((), largest.shape) for value in (*read, result)):
+            seconds += math.prod(self.sizes.shape(largest)[:-1]) * host.row_seconds  # NumPy goes row by row
+        return host.op_seconds * max(1, len(read) / 2) + seconds
+
+    def _by_row(self, node: Node, host: Host) -> float:
+        (calls, passes), count = _BY_ROW[node.op], self.sizes.count
+        inputs, extra = node.inputs, 0.0
+        if node.op == "SparseApply":
+            pairs = operands(inputs, node.attrs["rule"])[2]
+            inputs = tuple(v for part in pairs for v in (part.node.inputs if part in self.unwritten else [part]))
+            ids = sum(map(count, pairs[0::2]))
+        elif node.op in ("Gather", "Serve"):
+            ids = sum(map(count, inputs[1:]))
+            extra = ids * host.miss_seconds / 2 * (self.sizes.nbytes(inputs[0]) > CACHE_BYTES)
+        elif node.op in ("Deal", "MergeRows"):
+            ids = sum(map(count, inputs[0::2]))
+            repeated = max(0, sum(map(self.sizes.nbytes, inputs[1::2])) - sum(map(self.sizes.nbytes, node.outputs)))
+            extra = moving(repeated, host)
+        else:
+            ids = self.sizes.shape(node.outputs[0])[0] if node.op == "Repeat" else count(inputs[0])
+        calls += (len(inputs) + len(node.outputs)) / 2
+        return calls * host.op_seconds + ids * passes * host.row_seconds + extra
+
+    def _find_loops(self, graph: Graph) -> None:
+        """A loop takes in element-wise nodes of one shape until something else needs one of its values."""
+        loops, shape, loop, escaping = self.loops, None, 0, set(results(graph))
+        members: list[Node] = []
+        for node in graph.nodes:
+            mine = _loop_shape(node)
+            inside = shape and any(loops.get(value.node) == loop for value in node.inputs)
+            if mine != shape and (mine or inside or node.op == "Recv"):
+                shape, loop = mine, len(loops) + 1
+            if mine:
+                loops[node] = loop
+                members.append(node)
+            if members:
+                escaping.update([value for value in node.inputs if loops.get(value.node) != loops.get(node)])
+            if node.op == "SparseApply":
+                self.unwritten.update(value for value in node.inputs[-2:] if value.node.op == "Concat")
+        self.unwritten.update(node.outputs[0] for node in members if node.outputs[0] not in escaping)
 
 
-def is_fused_concat(node: Node) -> bool:
-    return node.op == "Concat" and node.name.rstrip("_2").endswith("/aggr_concat")
-
-
-def seconds(node: Node, types: Sizes, hardware: Hardware) -> float:
+def _loop_shape(node: Node) -> Shape | None:
     op = OPS[node.op]
-    if not node.inputs or is_fused_concat(node):
-        return 0.0
-    if op.view:
-        return hardware.host(0).op_seconds
-    if node.op in _BY_ROW:
-        moved = node.inputs[-1:] * (1 + 2 * len(node.outputs)) if node.op == "SparseApply" else node.outputs * 2
-        rows = sum(math.prod(types[value].shape[:1]) for value in moved) / 2
-        return (
-            hardware.host(0).op_seconds
-            + rows * hardware.host(0).row_seconds
-            + sum(nbytes(types[v]) for v in moved) / hardware.host(0).bandwidth
-        )
-    touched = sum(nbytes(types[value]) for value in (*node.inputs, *node.outputs))
-    flops = op.flops(*(types[value] for value in node.inputs), **node.attrs) if op.flops else 0
-    return hardware.host(0).op_seconds + max(touched / hardware.host(0).bandwidth, flops / hardware.host(0).flops)
+    if not (op.scalar_code and op.exact) and node.op != "Sum":
+        return None
+    shape = (node.inputs if node.op == "Sum" else node.outputs)[0].shape
+    if len(shape) < 2 or None in shape or (node.op == "Sum" and node.attrs["axes"] != (len(shape) - 1,)):
+        return None
+    return shape if shape[-1] >= _LOOP_WIDTH and math.prod(shape) >= _LOOP_ELEMENTS else None
+
+
+def moving(nbytes: float, host: Host) -> float:
+    """Reading or writing that many bytes."""
+    cached = min(nbytes, CACHE_BYTES)
+    return cached / host.cache_bandwidth + (nbytes - cached) / host.bandwidth
+
+
+def row_bytes(table: Value) -> int:
+    return math.prod(table.shape[1:]) * table.dtype.itemsize
+
+
+def applying(ids: float, tables: Sequence[Value], host: Host, shards: int = 1) -> float:
+    """An update rule on the rows that `ids` touch, in one of `shards` shares of a table and its slots."""
+    rows, each = tables[0].shape[0] / shards, math.prod(tables[0].shape[1:]) * host.math_seconds
+    for table in tables:
+        far = rows * row_bytes(table) > CACHE_BYTES
+        each += (host.miss_seconds if far else host.row_seconds) + 2 * row_bytes(table) / host.cache_bandwidth
+    return host.op_seconds + distinct(ids, rows) * each

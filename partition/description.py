@@ -19,7 +19,7 @@ _LARGEST_FILE = 4 << 20
 _LINKS = ("within_host", "between_hosts")
 _DEVICE_KEYS = ("name", "devices", "memory", "threads")
 _COUNTS = ("cores", "devices", "threads")
-_MAY_BE_ZERO = ("latency", "overhead", "driver_seconds", "runtime_bytes")
+_MAY_BE_ZERO = ("latency", "overhead", "driver_seconds")
 
 
 def read_description(path: str | os.PathLike[str]) -> Hardware:
@@ -29,10 +29,10 @@ def read_description(path: str | os.PathLike[str]) -> Hardware:
             data = file.read(_LARGEST_FILE + 1)
         if len(data) > _LARGEST_FILE:
             raise ValueError(f"it is longer than {_LARGEST_FILE} bytes")
-        return _hardware(tomllib.loads(data.decode()))
+        return parse_description(data.decode())
     except OSError as error:
         raise FormatError(f"{name} cannot be read: {error.strerror}") from error
-    except (ValueError, PlacementError, RecursionError) as error:
+    except ValueError as error:
         raise FormatError(f"{name} is not a valid cluster description: {error}") from error
 
 
@@ -65,6 +65,14 @@ def _table(heading: str | None, entries: Mapping[str, Any]) -> str:
 
     lines = [f"{key} = {text(value)}" for key, value in entries.items() if value is not None]
     return "".join(f"{line}\n" for line in (heading, *lines) if line)
+
+
+def parse_description(text: str) -> Hardware:
+    """Raises ValueError with the cause."""
+    try:
+        return _hardware(tomllib.loads(text))
+    except (PlacementError, RecursionError) as error:
+        raise ValueError(error) from error
 
 
 def _hardware(document: Mapping[str, Any]) -> Hardware:

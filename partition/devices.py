@@ -32,11 +32,12 @@ class Host:
 
     cores: int | None = None
     flops: float = 7e10  # in a float32 matrix product
-    bandwidth: float = 2.5e10  # bytes read or written a second, in arrays too large for the cache
-    cache_bandwidth: float = 5e10  # and in those that fit
-    row_seconds: float = 1e-8  # to find one row by its id
+    bandwidth: float = 1e10  # bytes read or written a second, in arrays too large for the cache
+    cache_bandwidth: float = 2.2e10  # and in those that fit
+    row_seconds: float = 1.2e-8  # to find one row by its id
+    miss_seconds: float = 4e-8  # to reach one row of a table too large for the cache
     math_seconds: float = 1e-9  # for one element of a function such as exp
-    op_seconds: float = 1.5e-6  # to start any op
+    op_seconds: float = 2e-6  # to start any op
 
 
 @dataclass(frozen=True)

@@ -1,120 +1,148 @@
-"""A device for every node: first what is allowed (pins, lanes, homes, colocation), then what is cheapest."""
+"""A device for each group that the constraints leave open: beside its neighbours, or where a search puts it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from sparcel.graph.errors import PlacementError, at
-from sparcel.graph.ir import Node, Value
-from sparcel.partition import costs
+from sparcel.graph.errors import PlacementError
+from sparcel.graph.ir import Graph, Node, Value
+from sparcel.partition.constraints import Constraints
+from sparcel.partition.costs import Costs
 from sparcel.partition.devices import Hardware
 from sparcel.partition.duplicate import FREE
-from sparcel.partition.emitter import Duplicated, device_number
+from sparcel.partition.footprint import live_at_peak
 from sparcel.partition.problem import Problem, solve
-from sparcel.partition.strategy import Home
+
+_FULL = 0.9  # the share of each device's memory that the search is first given
+_CLOSE = 0.9  # devices that hold this share of the nearest one's data count as just as near
 
 
 @dataclass(frozen=True)
-class Group:
-    """Nodes that share a device, which is one of `allowed`."""
-
-    nodes: list[Node]
-    allowed: frozenset[int]
+class Placement:
+    devices: Mapping[str, int]
+    reasons: Mapping[str, str]
 
 
-class UnionFind:
-    def __init__(self) -> None:
-        self._parent: dict[object, object] = {}
+@dataclass(frozen=True)
+class Placer:
+    graph: Graph
+    constraints: Constraints
+    hardware: Hardware
 
-    def find(self, item: object) -> object:
-        while (parent := self._parent.get(item, item)) != item:
-            self._parent[item] = self._parent.get(parent, parent)
-            item = parent
-        return item
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs([self.graph])
 
-    def union(self, first: object, second: object) -> None:
-        self._parent[self.find(first)] = self.find(second)
+    @cached_property
+    def open_seconds(self) -> float:
+        """The work whose place is still to be chosen."""
+        host = self.hardware.host(0)
+        return sum(self.costs.seconds(node, host) for group in self.constraints.open for node in group.nodes)
 
-
-def place(
-    duplicated: Duplicated, types: costs.Sizes, hardware: Hardware, homes: Mapping[str, Home], objective: str
-) -> dict[str, int]:
-    """Sources that are free to have anywhere are left out; `cut` puts one wherever they are read."""
-    groups = colocation_groups(duplicated, hardware, homes)
-    if all(len(group.allowed) == 1 for group in groups):
-        return {node.name: device for group in groups for device in group.allowed for node in group.nodes}
-    nodes = [node for node in duplicated.graph.nodes if node.op not in FREE]
-    solution = solve(_problem(duplicated, nodes, groups, types, hardware), objective)
-    return {node.name: int(device) for node, device in zip(nodes, solution.device, strict=True)}
-
-
-def colocation_groups(duplicated: Duplicated, hardware: Hardware, homes: Mapping[str, Home]) -> list[Group]:
-    nodes, sets = [node for node in duplicated.graph.nodes if node.op not in FREE], UnionFind()
-    for first, second in duplicated.ties:
-        sets.union(first, second)
-    for node in nodes:
-        lane = duplicated.lanes.get(node.name)
-        if node.op == "Variable":  # slots stay with their variable
-            sets.union(node.name, ("state", node.attrs.get("follows", node.attrs["variable"]), lane))
-        elif lane and len(lane.devices) > 1 and not node.device:  # micro-batches take the same way through a replica
-            sets.union(node.name, ("stage", node.name.partition("/")[2], lane.replica))
-    members: dict[object, list[Node]] = {}
-    for node in nodes:
-        members.setdefault(sets.find(node.name), []).append(node)
-    everywhere = frozenset(range(len(hardware.devices)))
-    return [Group(group, _allowed(group, duplicated, everywhere, homes)) for group in members.values()]
-
-
-def _allowed(
-    group: list[Node], duplicated: Duplicated, everywhere: frozenset[int], homes: Mapping[str, Home]
-) -> frozenset[int]:
-    """Pins and the places of variables bind. A lane binds only where nothing else does."""
-    allowed, reason = everywhere, ""
-    for node in group:
-        lane = duplicated.lanes.get(node.name)
-        if node.device:
-            mine, why = [device_number(node.device)], f"{node.name!r} is pinned to {node.device}{at(node.source)}"
-        elif node.op == "Variable" and (home := homes.get(node.attrs["variable"])):
-            piece = 0 if lane is None else lane.devices[0] if home.layout == "rows" else lane.replica
-            mine, why = [home.devices[piece]], f"{node.name!r} already lives on cpu:{home.devices[piece]}"
-        elif node.op == "Variable" and lane:
-            mine, why = list(lane.devices), f"its layout puts {node.name!r} on cpu:{lane.devices[0]}"
-        else:
-            continue
-        if allowed.isdisjoint(mine):
-            raise PlacementError(
-                f"{reason}, and {why}, but they must share a device, as a table does with its lookups, its update "
-                "and its slots; drop a pin, or choose another layout"
+    def beside_neighbours(self) -> Placement:
+        """Each group goes where most of its data already is; among such devices, to the one given least so far."""
+        devices, reasons = dict(self.constraints.bound), dict(self.constraints.reasons)
+        if not self.constraints.open:
+            return Placement(devices, reasons)
+        nodes = {node for group in self.constraints.open for node in group.nodes}
+        edges: dict[Node, list[tuple[str, Value]]] = defaultdict(list)
+        for node in self.graph.nodes:
+            for value in node.inputs:
+                if node in nodes:
+                    edges[node].append((value.node.name, value))
+                if value.node in nodes:
+                    edges[value.node].append((node.name, value))
+        loads = [0.0] * len(self.hardware.devices)
+        for group in self.constraints.open:
+            near = defaultdict[int, float](float)
+            for name, value in (edge for node in group.nodes for edge in edges[node]):
+                if devices.get(name, -1) in group.allowed:
+                    near[devices[name]] += 1 + math.prod(n or 1 for n in value.shape)
+            most = max(near.values(), default=0)
+            choices = sorted(device for device in near if near[device] >= _CLOSE * most) or [group.allowed[0]]
+            device = min(choices, key=loads.__getitem__)
+            loads[device] += len(group.nodes)
+            why = (
+                "its data comes evenly from several devices, of which that one had been given least"
+                if len(choices) > 1
+                else "most of the data that it exchanges is there"
+                if near
+                else "nothing draws it to another device"
             )
-        allowed, reason = allowed.intersection(mine), why if len(mine) < len(allowed) else reason
-    for node in group:
-        if (lane := duplicated.lanes.get(node.name)) and len(allowed) > 1:
-            allowed = allowed.intersection(lane.devices) or allowed
-    return allowed
+            for node in group.nodes:
+                devices[node.name], reasons[node.name] = device, why
+        return Placement(devices, reasons)
 
+    def searched(self, objective: str) -> Iterator[Placement]:
+        """Placements that leave more and more room on each device, or that overflow as little as can be.
 
-def _problem(
-    duplicated: Duplicated, nodes: list[Node], groups: list[Group], types: costs.Sizes, hardware: Hardware
-) -> Problem:
-    count, task = len(hardware.devices), {node: k for k, node in enumerate(nodes)}
-    times = np.full((len(nodes), count), np.inf)
-    for group in groups:
-        allowed = list(group.allowed)
-        for node in group.nodes:
-            times[task[node], allowed] = costs.seconds(node, types, hardware)
-    readers: dict[Value, list[int]] = {}
-    for node in nodes:
-        for value in node.inputs:
-            if value.node in task:
-                readers.setdefault(value, []).append(task[node])
-    links = [[hardware.link(source, target) for target in range(count)] for source in range(count)]
-    return Problem(
-        times,
-        [(task[value.node], consumers, costs.nbytes(types[value])) for value, consumers in readers.items()],
-        latency=[[link.latency for link in row] for row in links],
-        bandwidth=[[link.bandwidth for link in row] for row in links],
-        memory=[costs.nbytes(types[node.outputs[0]]) if node.op == "Variable" else 0 for node in nodes],
-        capacity=[np.inf if device.memory is None else device.memory for device in hardware.devices],
-        groups=[[task[node] for node in group.nodes] for group in groups if len(group.nodes) > 1],
-    )
+        The search knows only the variables and the values that are alive at one moment, so its answer may not fit.
+        """
+        memory = np.array([device.memory or np.inf for device in self.hardware.devices])
+        goal = "shortest step" if objective == "latency" else "most even load"
+        why = f"a search for the {goal}{' that fits in memory' if memory.min() < np.inf else ''} put it there"
+        for share in self._shares(memory):
+            try:
+                solution = solve(replace(self._problem, capacity=share * memory), objective, effort=0)
+            except PlacementError:
+                continue
+            devices = dict(zip((node.name for node in self._tasks), solution.device.tolist(), strict=True))
+            yield Placement(devices, dict.fromkeys(devices, why) | self.constraints.reasons)
+            if share > 1:
+                return
+
+    def _shares(self, memory: np.ndarray) -> list[float]:
+        if memory.min() == np.inf:
+            return [1]
+        bound, needs = self.constraints.bound, self._memory
+        loads = np.bincount(list(bound.values()), [needs[self._tasks[self.graph[n]]] for n in bound], len(memory))
+        groups = [sum(needs[self._tasks[node]] for node in group.nodes) for group in self.constraints.open]
+        least = max(needs.sum() / memory.sum(), *(loads / memory), max(groups, default=0) / memory.max())
+        shares = {_FULL, (_FULL + least) / 2, *(least * factor for factor in (1.001, 1.1, 1.3, 2))}
+        return sorted((s for s in shares if s > least), key=lambda share: share if share > 1 else -share)
+
+    @cached_property
+    def _tasks(self) -> dict[Node, int]:
+        return {node: k for k, node in enumerate(node for node in self.graph.nodes if node.op not in FREE)}
+
+    @cached_property
+    def _memory(self) -> np.ndarray:
+        memory = np.array([self.costs.sizes.nbytes(n.outputs[0]) if n.op == "Variable" else 0.0 for n in self._tasks])
+        if any(device.memory is not None for device in self.hardware.devices):
+            for value, nbytes in live_at_peak(self.graph, self.costs).items():
+                if value.node in self._tasks:
+                    memory[self._tasks[value.node]] += nbytes
+        return memory
+
+    def _times(self) -> np.ndarray:
+        hardware, tasks, bound = self.hardware, self._tasks, self.constraints.bound
+        kinds = [(hardware.host(k), device.threads) for k, device in enumerate(hardware.devices)]
+        columns = {kind: [self.costs.seconds(node, *kind) for node in tasks] for kind in dict.fromkeys(kinds)}
+        allowed = np.zeros((len(tasks), len(kinds)), bool)
+        allowed[[tasks[self.graph[name]] for name in bound], list(bound.values())] = True
+        for group in self.constraints.open:
+            allowed[np.ix_([tasks[node] for node in group.nodes], group.allowed)] = True
+        return np.where(allowed, np.stack([columns[kind] for kind in kinds], 1), np.inf)
+
+    @cached_property
+    def _problem(self) -> Problem:
+        tasks, hardware, devices = self._tasks, self.hardware, range(len(self.hardware.devices))
+        readers: dict[Value, list[int]] = {}
+        for node, task in tasks.items():
+            for value in node.inputs:
+                if value.node in tasks:
+                    readers.setdefault(value, []).append(task)
+        links = [[hardware.link(source, target) for target in devices] for source in devices]
+        return Problem(
+            self._times(),
+            [(tasks[value.node], consumers, self.costs.sizes.nbytes(value)) for value, consumers in readers.items()],
+            latency=[[link.latency + 2 * link.overhead for link in row] for row in links],
+            bandwidth=[[link.bandwidth for link in row] for row in links],
+            overhead=0.5 / hardware.within_host.bandwidth,
+            memory=self._memory,
+            groups=[[tasks[node] for node in group.nodes] for group in self.constraints.open if len(group.nodes) > 1],
+        )

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
-from sparcel.graph.errors import printable
 from sparcel.graph.ir import Graph
-from sparcel.partition.devices import format_bytes
-from sparcel.partition.estimate import Estimate
+from sparcel.partition.devices import Hardware
+from sparcel.partition.estimate import Estimate, Forecast, SavedForecast
+from sparcel.partition.rationale import Rationale
+from sparcel.partition.simulator import Span
 from sparcel.partition.strategy import Candidate, Home
-
-_SHOWN = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,35 +24,63 @@ class Plan:
     placement: Mapping[str, str]
     subgraphs: Mapping[str, Graph]
     layouts: Mapping[str, str]
-    estimate: Estimate
     _candidate: Candidate
+    _hardware: Hardware
+    _forecast: Forecast | SavedForecast
     _notes: tuple[str, ...]
+    _rationale: Rationale
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """A step's seconds, each device's peak memory, and the bytes that the devices send each other."""
+        simulation, footprints = self._forecast.simulation, self._forecast.footprints
+        memory = {name: footprint.total for name, footprint in zip(self.subgraphs, footprints, strict=True)}
+        return Estimate(simulation.seconds, memory, sum(size for _, _, size in simulation.messages.values()))
+
+    def explain(self, name: str) -> str:
+        """Why a node or a variable is where it is, and what the alternatives would cost."""
+        from sparcel.partition.explanation import explain
+
+        return explain(self, name)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan to a file that `sparcel.load` reads. It holds no variable's value."""
+        from sparcel.partition.plan_file import write_plan
+
+        write_plan(self, path)
+
+    def to_html(self, path: str | os.PathLike[str], timeline: Mapping[str, Sequence[Span]] | None = None) -> None:
+        """Write a page that shows the plan, with a measured `timeline` beside the estimated one if it is given."""
+        from sparcel.partition.report import page
+
+        Path(path).write_text(page(self, timeline), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        from sparcel.partition.report import fragment
+
+        return fragment(self)
 
     def __repr__(self) -> str:
-        candidate, cost = self._candidate, self.estimate
-        lines = [
-            f"Plan for {candidate.devices} device(s): {candidate.replicas} replica(s), "
-            f"{candidate.pieces} piece(s) of the batch",
-            f"  about {cost.step_seconds * 1e3:.2f} ms a step, {format_bytes(cost.bytes_sent)} sent",
-        ]
-        counts = Counter(self.placement.values())
-        lines += _some([f"  {name}: {counts[name]} nodes, {format_bytes(size)}" for name, size in cost.memory.items()])
-        lines += _some([f"  {path}: {layout}" for path, layout in self.layouts.items()])
-        return printable("\n".join(lines + _some([f"  note: {note}" for note in self._notes])))
+        from sparcel.partition.explanation import overview
 
-
-def _some(lines: list[str]) -> list[str]:
-    return lines if len(lines) <= _SHOWN else [*lines[: _SHOWN - 1], f"  ... and {len(lines) - _SHOWN + 1} more"]
+        return overview(self)
 
 
 def homes_in(plan: Plan) -> dict[str, Home]:
-    """Where the plan keeps each variable that it uses. A piece that it never reads goes to its lane's first device."""
-    candidate, devices = plan._candidate, dict[str, list[int]]()
+    """Where the plan keeps each variable that it uses."""
+    return find_homes(plan._candidate, plan.subgraphs.values())
+
+
+def find_homes(candidate: Candidate, subgraphs: Iterable[Graph]) -> dict[str, Home]:
+    """A piece that no subgraph reads goes to its lane's first device."""
+    devices: dict[str, list[int]] = {}
     pieces = {"single": 1, "mirrored": candidate.replicas, "rows": candidate.devices}
-    for device, graph in enumerate(plan.subgraphs.values()):
+    for device, graph in enumerate(subgraphs):
         for node in graph.nodes:
             if node.op == "Variable":
                 name = node.attrs["variable"]
                 piece = node.attrs["shard"][0] if "shard" in node.attrs else node.attrs["copy"]
-                devices.setdefault(name, list(range(pieces[candidate.layouts[name]])))[piece] = device
+                if name not in devices:
+                    devices[name] = list(range(pieces[candidate.layouts[name]]))
+                devices[name][piece] = device
     return {name: Home(candidate.layouts[name], tuple(found)) for name, found in devices.items()}

@@ -1,25 +1,41 @@
-"""The planner: build each candidate, and keep the cheapest that fits. A plan depends on its arguments alone."""
+"""The planner: rank the candidates roughly, build the best few, and keep the fastest that fits.
 
-from collections.abc import Mapping, Sequence
+A plan depends on its arguments alone: on no clock, and on no hash order.
+"""
+
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 
 from sparcel.graph.errors import PlacementError, at
-from sparcel.graph.ir import Graph, Value
+from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.simplify import simplify
-from sparcel.partition import costs
 from sparcel.partition.aggregate import aggregate
 from sparcel.partition.candidates import candidates
+from sparcel.partition.constraints import Conflict, constraints
 from sparcel.partition.cut import cut, settle_sources
-from sparcel.partition.devices import Hardware, format_bytes
+from sparcel.partition.devices import Hardware
 from sparcel.partition.duplicate import duplicate
-from sparcel.partition.estimate import estimate
+from sparcel.partition.emitter import Duplicated
+from sparcel.partition.estimate import Forecast
+from sparcel.partition.families import families
+from sparcel.partition.footprint import residents
 from sparcel.partition.notes import notes
-from sparcel.partition.place import place
-from sparcel.partition.plan import Plan
+from sparcel.partition.overflow import does_not_fit, overflow
+from sparcel.partition.place import Placement, Placer
+from sparcel.partition.plan import Plan, find_homes
+from sparcel.partition.rationale import Option, Rationale, summary, variable_choices
 from sparcel.partition.regions import close_regions, closed_placement, open_regions
+from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import Candidate, Home, Strategy
 
-# A later candidate has to win by this much, so that noise in the costs does not overturn the usual plan.
-_MARGIN, _MARGIN_SECONDS = 0.9, 2e-4
+_MARGIN = 1.05  # by which another candidate must beat plain data parallelism
+_DOUBT = 1.3  # how far a rough cost may be from a simulated one
+_MOST_BUILT, _NODE_BUDGET = 4, 6000  # once either is passed, the best so far stands
+_TINY_SECONDS, _TINY_NODES = 1.5e-4, 2000  # so little work is a trial run, and is laid out as a real one would be
+_WORTH_SEARCHING = 1e-3  # seconds of work that is free to move
 
 
 def make_plan(
@@ -30,53 +46,184 @@ def make_plan(
     outputs: Sequence[Value] | None = None,
 ) -> Plan:
     """`homes` says where variables already live; `outputs` stands in for the graph's own."""
-    graph, homes = simplify(open_regions(graph, outputs)), homes or {}
-    _check_pins(graph, hardware)
-    best, refusals = None, []
-    for candidate in candidates(graph, len(hardware.devices), strategy, homes):
-        try:
-            plan = _build(graph, candidate, hardware, strategy, homes)
-        except PlacementError as refusal:
-            refusals.append(refusal)
-            continue
-        if best is None or plan.estimate.step_seconds < _MARGIN * best.estimate.step_seconds - _MARGIN_SECONDS:
-            best = plan
-    if best is None:
-        raise refusals[0]
-    return best
+    with _no_collection():
+        variables = {node.name: node for node in graph.nodes if node.op == "Variable"}
+        flat = simplify(open_regions(graph, outputs))
+        _check_pins(flat, hardware)
+        return _Planner(flat, variables, hardware, strategy, homes or {}).plan()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Passes make many objects and free few, so the collector would only scan them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _check_pins(graph: Graph, hardware: Hardware) -> None:
-    names = [device.name for device in hardware.devices]
+    names = dict.fromkeys(device.name for device in hardware.devices)
     for node in graph.nodes:
         if node.device and node.device not in names:
             raise PlacementError(
                 f"node {node.name!r} is pinned to {node.device!r}, "
-                f"but the devices are {names[0]} to {names[-1]}{at(node.source)}"
+                f"but the devices are cpu:0 to {hardware.devices[-1].name}{at(node.source)}"
             )
 
 
-def _build(
-    graph: Graph, candidate: Candidate, hardware: Hardware, strategy: Strategy, homes: Mapping[str, Home]
-) -> Plan:
-    duplicated = aggregate(duplicate(graph, candidate))
-    chosen = place(duplicated, costs.expected_types(duplicated.graph), hardware, homes, strategy.objective)
-    placed, placement = settle_sources(duplicated.graph, chosen)
-    subgraphs = cut(placed, placement, {name: lane.wave for name, lane in duplicated.lanes.items()}, candidate.devices)
-    types = costs.expected_types(placed)
-    cost = estimate(subgraphs, {node.name: [types[value] for value in node.outputs] for node in placed.nodes}, hardware)
-    for device in hardware.devices:
-        if device.memory is not None and cost.memory[device.name] > device.memory:
-            needed, available = format_bytes(cost.memory[device.name]), format_bytes(device.memory)
-            raise PlacementError(f"{device.name} needs {needed} and has {available}; add devices or memory")
-    names = [device.name for device in hardware.devices]
-    shown = [node.name for node in graph.nodes if node.op == "Variable" and "follows" not in node.attrs]
-    return Plan(
-        graph=close_regions(placed),
-        placement={name: names[device] for name, device in closed_placement(placed, placement).items()},
-        subgraphs=dict(zip(names, map(close_regions, subgraphs), strict=True)),
-        layouts={name: candidate.layouts[name] for name in shown},
-        estimate=cost,
-        _candidate=candidate,
-        _notes=notes(graph, duplicated.fallbacks),
-    )
+@dataclass(frozen=True, eq=False)
+class _Draft:
+    """A candidate, placed and cut, with its control flow still open."""
+
+    candidate: Candidate
+    fallbacks: Sequence[Node]
+    placed: Graph
+    placement: Placement
+    forecast: Forecast
+    overflow: float  # the fullest device's need, as a share of its memory
+
+    @property
+    def fits(self) -> bool:
+        return self.overflow <= 1
+
+
+@dataclass(frozen=True)
+class _Planner:
+    graph: Graph
+    variables: Mapping[str, Node]  # those that the step does not read take memory too
+    hardware: Hardware
+    strategy: Strategy
+    homes: Mapping[str, Home]
+
+    @cached_property
+    def sketch(self) -> Sketch:
+        return Sketch(self.graph, families(self.graph, self.strategy, self.homes), self.hardware)
+
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        return candidates(self.sketch, self.strategy, self.homes)
+
+    def plan(self) -> Plan:
+        drafts: list[_Draft] = []
+        conflicts: list[Conflict] = []
+        for candidate in self._ranked(drafts):
+            try:
+                drafts += self._drafts(candidate)
+            except Conflict as conflict:
+                conflicts.append(conflict)
+        if not drafts:
+            raise PlacementError(*max(conflicts, key=lambda conflict: conflict.pins).args)
+        if fitting := [draft for draft in drafts if draft.fits]:
+            return self._finished(fitting[0] if len(fitting) == 1 else min(fitting, key=self._score), drafts)
+        closest = min(drafts, key=lambda draft: draft.overflow)
+        raise PlacementError(does_not_fit(closest.forecast, self.strategy, notes(self.graph, closest.fallbacks)))
+
+    def _score(self, draft: _Draft) -> float:
+        return draft.forecast.simulation.seconds * (1 if draft.candidate is self.candidates[0] else _MARGIN)
+
+    @cached_property
+    def _is_tiny(self) -> bool:
+        return len(self.graph.nodes) < _TINY_NODES and self.sketch.data_seconds() < _TINY_SECONDS
+
+    def _ranked(self, drafts: Sequence[_Draft]) -> Iterator[Candidate]:
+        """The candidates to build, given the `drafts` that the caller adds as it goes."""
+        sketch, plain = self.sketch, self.candidates[0]
+        if len(self.candidates) == 1:
+            yield plain
+            return
+        room = max(device.memory or float("inf") for device in self.hardware.devices)
+        scores = [sketch.seconds(c) * (not self._is_tiny if c is plain else _MARGIN) for c in self.candidates]
+        needs = [max(room, sketch.least_bytes(candidate)) for candidate in self.candidates]
+        best = None
+        for need, score, candidate in sorted(zip(needs, scores, self.candidates, strict=True), key=lambda x: x[:2]):
+            if best is not None:
+                built = sum(len(graph.nodes) for draft in drafts for graph in draft.forecast.subgraphs)
+                if self.homes or score > _DOUBT * best or len(drafts) >= _MOST_BUILT or built > _NODE_BUDGET:
+                    return
+            if need > room and drafts:  # one that cannot fit is built only to say by how much
+                return
+            yield candidate
+            if best is None and any(draft.fits for draft in drafts):
+                best = score
+
+    def _drafts(self, candidate: Candidate) -> list[_Draft]:
+        duplicated = aggregate(duplicate(self.graph, candidate))
+        placer = Placer(duplicated.graph, constraints(duplicated, candidate.devices, self.homes), self.hardware)
+        drafts = [self._draft(candidate, duplicated, placer.beside_neighbours())]
+        for objective in self._searches(candidate, placer, drafts[0].fits):
+            for placement in placer.searched(objective):
+                if all(placement.devices.items() - draft.placement.devices.items() for draft in drafts):
+                    drafts.append(self._draft(candidate, duplicated, placement))
+                if drafts[-1].fits:
+                    break
+        return drafts
+
+    def _searches(self, candidate: Candidate, placer: Placer, fits: bool) -> list[str]:
+        """The objectives to search by. Even loads are also what lets micro-batches overlap."""
+        if not placer.constraints.open:
+            return []
+        spare = candidate.replicas < candidate.devices
+        if spare and self._overlapped:
+            return ["throughput"]
+        if fits and (self.homes or not spare or placer.open_seconds < _WORTH_SEARCHING):
+            return []
+        return ["latency", "throughput"] if candidate.pieces > candidate.replicas or not fits else ["latency"]
+
+    @property
+    def _overlapped(self) -> bool:
+        return self.strategy.objective == "throughput" and not self.graph.updates
+
+    def _draft(self, candidate: Candidate, duplicated: Duplicated, chosen: Placement) -> _Draft:
+        placed, devices = settle_sources(duplicated.graph, chosen.devices)
+        waves = {name: lane.wave for name, lane in duplicated.lanes.items() if lane.wave}
+        subgraphs = cut(placed, devices, waves, candidate.devices)
+        homes = {**find_homes(candidate, subgraphs), **self.homes}
+        held = residents(self.variables, homes, candidate.devices)
+        forecast = Forecast(subgraphs, held, self.hardware, self._overlapped)
+        placement = Placement(devices, chosen.reasons)
+        return _Draft(candidate, duplicated.fallbacks, placed, placement, forecast, overflow(forecast))
+
+    def _finished(self, draft: _Draft, drafts: Sequence[_Draft]) -> Plan:
+        names, candidate = [device.name for device in self.hardware.devices], draft.candidate
+        shown = [node.name for node in self.graph.nodes if node.op == "Variable" and "follows" not in node.attrs]
+        placement = closed_placement(draft.placed, draft.placement.devices)
+        return Plan(
+            graph=close_regions(draft.placed),
+            placement={name: names[device] for name, device in placement.items()},
+            subgraphs=dict(zip(names, map(close_regions, draft.forecast.subgraphs), strict=True)),
+            layouts={name: candidate.layouts[name] for name in shown},
+            _candidate=candidate,
+            _hardware=self.hardware,
+            _forecast=draft.forecast,
+            _notes=notes(self.graph, draft.fallbacks),
+            _rationale=Rationale(
+                self._why(draft),
+                draft.placement.reasons,
+                variable_choices(self.sketch, candidate, self.homes),
+                self._options(draft, drafts),
+            ),
+        )
+
+    def _why(self, draft: _Draft) -> str:
+        if len(self.candidates) == 1:
+            return "the strategy, the devices and where the variables live leave no choice"
+        if draft.candidate is not self.candidates[0]:
+            return "it has the shortest estimated step of the candidates that fit and meet the pins"
+        if self._is_tiny:
+            return "the step is too small for the choice to matter, so it is plain data parallelism"
+        return "it is plain data parallelism, and no other candidate is clearly faster"
+
+    def _options(self, chosen: _Draft, drafts: Sequence[_Draft]) -> list[Option]:
+        """The other candidates: simulated where that decided, and rough otherwise."""
+        options = []
+        for candidate in (other for other in self.candidates if other is not chosen.candidate):
+            mine = [draft for draft in drafts if draft.candidate is candidate]
+            simulated = [draft.forecast.simulation.seconds for draft in mine if draft.fits]
+            seconds = min(simulated, default=None) or self.sketch.seconds(candidate)
+            status = "simulated" if simulated else "does not fit" if mine else "rough"
+            options.append(Option(summary(candidate, self.sketch), seconds, status))
+        return sorted(options, key=lambda option: option.seconds)

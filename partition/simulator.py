@@ -1,0 +1,181 @@
+"""One step in the steady state, simulated: every device's program, and the driver's.
+
+    driver   send commits | take the next batch, feed it |  ...  | take the reports
+    device        | write the last step's updates | compute, send, receive | report
+
+A step that updates nothing starts with its feed instead. A task takes the first core of its host that is free,
+and a message between hosts passes through the network card of each.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sparcel.graph.ir import Graph, Value
+from sparcel.partition.costs import Costs
+from sparcel.partition.devices import Hardware
+
+
+class Span(NamedTuple):
+    """When a node runs, in seconds from the start of the step. The ops Feed, Commit and Report are no nodes."""
+
+    name: str
+    op: str
+    start: float
+    stop: float
+
+
+class Message(NamedTuple):
+    key: Hashable
+    target: int
+    nbytes: int
+    rounds: float = 1
+
+
+class _Task(NamedTuple):
+    name: str
+    op: str
+    seconds: float
+    awaits: Hashable = None
+    sends: Message | None = None
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`messages` holds the source, target and bytes a step of each Send, by its key."""
+
+    seconds: float
+    spans: Sequence[Sequence[Span]]
+    messages: dict[int, tuple[int, int, int]]
+
+
+def simulate(subgraphs: Sequence[Graph], costs: Costs, hardware: Hardware, overlapped: bool = False) -> Simulation:
+    """With `overlapped`, many steps are in flight, and so a step takes as long as the busiest resource does."""
+    programs = _Programs(subgraphs, costs, hardware).all()
+    run = _Run(programs, hardware)
+    messages = {
+        task.sends.key: (device, task.sends.target, round(task.sends.nbytes * task.sends.rounds))
+        for device, program in enumerate(programs)
+        for task in program
+        if task.sends and isinstance(task.sends.key, int)
+    }
+    return Simulation(run.busiest() if overlapped else run.end, run.spans[:-1], messages)
+
+
+def message_seconds(arrays: float, nbytes: float, hardware: Hardware, source: int, target: int) -> tuple[float, float]:
+    """For how long a message keeps its sender busy, and its receiver. The sender copies it once."""
+    overhead = hardware.link(source, target).overhead + arrays * hardware.host(source).op_seconds
+    return overhead + nbytes / hardware.within_host.bandwidth, overhead
+
+
+class _Programs:
+    """The driver's program is the last."""
+
+    def __init__(self, subgraphs: Sequence[Graph], costs: Costs, hardware: Hardware) -> None:
+        self.subgraphs, self.costs, self.hardware = subgraphs, costs, hardware
+        self.driver, self.updates = len(subgraphs), any(graph.updates for graph in subgraphs)
+
+    def all(self) -> list[list[_Task]]:
+        programs: list[list[_Task]] = [[] for _ in self.subgraphs]
+        commits, feeds, reports = [], [], []
+        for device, graph in enumerate(self.subgraphs):
+            if not graph.nodes:
+                continue
+            feed, fed = self._message("Feed", graph.inputs, self.driver, device)
+            report, reported = self._message("Report", graph.outputs, device, self.driver)
+            first = [fed]
+            if self.updates:  # the batch came during the last step
+                commit, told = self._message("Commit", (), self.driver, device)
+                writing = self.costs.commit_seconds(graph, self.hardware.host(device))
+                first = [told._replace(seconds=told.seconds + writing), fed._replace(awaits=None)]
+                commits.append(commit)
+            programs[device] = [*first, *self._nodes(device), report]
+            feeds.append(feed)
+            reports.append(reported)
+        return [*programs, [*commits, _Task("batch", "Batch", self.hardware.driver_seconds), *feeds, *reports]]
+
+    def _message(self, op: str, values: Sequence[Value], source: int, target: int) -> tuple[_Task, _Task]:
+        key, nbytes = (op, source, target), sum(map(self.costs.sizes.nbytes, values))
+        there, back = message_seconds(len(values), nbytes, self.hardware, source % self.driver, target % self.driver)
+        return _Task(op.lower(), op, there, None, Message(key, target, nbytes)), _Task(op.lower(), op, back, key)
+
+    def _nodes(self, device: int) -> list[_Task]:
+        costs, host, threads = self.costs, self.hardware.host(device), self.hardware.devices[device].threads
+        tasks = []
+        for node in self.subgraphs[device].nodes:
+            if node.op not in ("Send", "Recv"):
+                tasks.append(_Task(node.name, node.op, costs.seconds(node, host, threads)))
+                continue
+            peer, key, values = node.attrs["peer"], node.attrs["key"], node.inputs or node.outputs
+            nbytes, rounds = sum(map(costs.sizes.nbytes, node.inputs)), costs.rounds.get(node.region, 1)
+            there, back = message_seconds(len(values), nbytes, self.hardware, device, peer)
+            if node.op == "Send":
+                tasks.append(_Task(node.name, "Send", there * rounds, None, Message(key, peer, nbytes, rounds)))
+            else:
+                tasks.append(_Task(node.name, "Recv", back * rounds, key))
+        return tasks
+
+
+class _Run:
+    def __init__(self, programs: Sequence[Sequence[_Task]], hardware: Hardware) -> None:
+        self.programs, self.hardware = programs, hardware
+        self.spans: list[list[Span]] = [[] for _ in programs]
+        self._hosts = [device.host for device in (*hardware.devices, hardware.devices[0])]
+        self._cores: dict[str, list[float]] = {}  # when each is next free, on hosts that have too few
+        self._cards: dict[tuple[str, str], float] = {}  # likewise, for each direction
+        self._card_loads = defaultdict[tuple[str, str], float](float)
+        sharing = Counter(host for host, program in zip(self._hosts, programs, strict=True) if program)
+        for k, device in enumerate(hardware.devices):
+            cores = hardware.host(k).cores
+            if cores and (slots := max(1, cores // device.threads)) < sharing[device.host]:
+                self._cores[device.host] = [0.0] * slots
+        self._play()
+        self.end = max(spans[-1].stop for spans in self.spans if spans)
+
+    def busiest(self) -> float:
+        loads = [sum(task.seconds for task in program) for program in self.programs]
+        shared = defaultdict[str, float](float)
+        for host, load in zip(self._hosts, loads, strict=True):
+            shared[host] += load / len(self._cores[host]) if host in self._cores else 0
+        return max(*loads, *shared.values(), *self._card_loads.values())
+
+    def _play(self) -> None:
+        arrivals: dict[Hashable, float] = {}
+        waiting: dict[Hashable, tuple[float, int]] = {}
+        ready = [(0.0, process) for process in range(len(self.programs))]
+        while ready:
+            time, process = heapq.heappop(ready)
+            program, spans, cores = self.programs[process], self.spans[process], self._cores.get(self._hosts[process])
+            while len(spans) < len(program):
+                name, op, seconds, awaits, message = program[len(spans)]
+                if awaits is not None:
+                    if awaits not in arrivals:
+                        waiting[awaits] = (time, process)
+                        break
+                    time = max(time, arrivals[awaits])
+                if (cores or message) and ready and ready[0][0] < time:  # what is shared is taken in order of time
+                    heapq.heappush(ready, (time, process))
+                    break
+                if cores and seconds:
+                    time = max(time, cores[0])
+                    heapq.heapreplace(cores, time + seconds)
+                spans.append(Span(name, op, time, time := time + seconds))
+                if message:
+                    arrivals[message.key] = arrival = self._arrival(process, message, time)
+                    if message.key in waiting:
+                        since, reader = waiting.pop(message.key)
+                        heapq.heappush(ready, (max(since, arrival), reader))
+
+    def _arrival(self, source: int, message: Message, time: float) -> float:
+        here, there = self._hosts[source], self._hosts[message.target]
+        if here == there:
+            return time + self.hardware.within_host.latency * message.rounds
+        link = self.hardware.between_hosts
+        seconds = message.nbytes * message.rounds / link.bandwidth
+        for card in ((here, "out"), (there, "in")):
+            time = max(time, self._cards.get(card, 0.0))
+            self._cards[card] = time + seconds
+            self._card_loads[card] += seconds
+        return time + seconds + link.latency * message.rounds

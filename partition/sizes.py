@@ -1,0 +1,120 @@
+"""Likely values for what depends on data: sizes, and the rounds of loops. Ids are taken to be spread evenly."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from sparcel.graph.ir import Graph, Node, Value
+from sparcel.graph.types import INDEX, Shape, Type
+from sparcel.partition.regions import MARKS, Construct, Region, predicates
+
+_MERGING = ("Route", "Deal", "MergeRows")
+
+
+def distinct(ids: float, rows: float) -> int:
+    """How many rows that many ids touch."""
+    return math.ceil(min(ids, rows * -math.expm1(-ids / rows)) if 0 < rows < math.inf else ids)
+
+
+class Sizes:
+    """For one graph, or for the subgraphs that were cut from one."""
+
+    def __init__(self, graphs: Sequence[Graph]) -> None:
+        self._shapes: dict[Value, Shape] = {}
+        self._ranges: dict[Value, float] = {}  # for ids, the number of rows that they point into
+        sent: dict[int, Node] = {}
+        for node in _senders_first(graphs):
+            if node.op == "Send":
+                sent[node.attrs["key"]] = node
+            elif node.op == "Recv":
+                self._pass_on(sent[node.attrs["key"]].inputs, node.outputs)
+            else:
+                for value in node.outputs:
+                    if value.dtype == INDEX or None in value.shape:
+                        self._guess(node)
+                        break
+
+    def shape(self, value: Value) -> Shape:
+        return self._shapes.get(value, value.shape)
+
+    def type_of(self, value: Value) -> Type:
+        return Type(self.shape(value), value.dtype)
+
+    def count(self, value: Value) -> int:
+        return math.prod(self._shapes.get(value, value.shape))
+
+    def nbytes(self, value: Value) -> int:
+        return math.prod(self._shapes.get(value, value.shape)) * value.dtype.itemsize
+
+    def _pass_on(self, given: Iterable[Value], taken: Iterable[Value]) -> None:
+        for old, new in zip(given, taken, strict=False):
+            self._shapes[new] = self.shape(old)
+            if old in self._ranges:
+                self._ranges[new] = self._ranges[old]
+
+    def _guess(self, node: Node) -> None:
+        rows = max((self._ranges[value] for value in node.inputs if value in self._ranges), default=math.inf)
+        if node.op == "CheckIds" and node.inputs[1].node.op == "Const":
+            rows = node.inputs[1].node.attrs["value"].item()
+        size, share = self._dynamic_size(node, rows), rows / node.attrs.get("shards", 1)
+        for port, value in enumerate(node.outputs):
+            if None in value.shape:
+                mine = size
+                if node.op == "Serve" or (node.op == "Route" and not port):  # as many as were asked for
+                    mine = self._inherited([node.inputs[port + (node.op == "Serve")]])
+                self._shapes[value] = tuple([mine if n is None else n for n in value.shape])
+            if value.dtype == INDEX and rows < math.inf:
+                self._ranges[value] = share
+
+    def _dynamic_size(self, node: Node, rows: float) -> int:
+        if node.op == "Input":
+            examples = max(1, node.attrs.get("examples", 1))
+            start, stop = node.attrs.get("rows", (0, examples))
+            return node.attrs.get("expected", 1) * (stop - start) // examples
+        if node.op in _MERGING:
+            return math.ceil(distinct(sum(map(self.count, node.inputs[0::2])), rows) / node.attrs.get("shards", 1))
+        if node.op == "Concat" and node.outputs[0].shape[node.attrs["axis"]] is None:
+            return sum(self.shape(value)[node.attrs["axis"]] for value in node.inputs)
+        return self._inherited(node.inputs[:1] if node.op == "Stitch" else node.inputs)
+
+    def _inherited(self, inputs: Sequence[Value]) -> int:
+        sizes = [n for v in inputs for n, given in zip(self.shape(v), v.shape, strict=False) if given is None]
+        return max(sizes or [math.prod(self.shape(value)[:1]) for value in inputs], default=1)
+
+
+def rounds(graphs: Sequence[Graph]) -> dict[Region, float]:
+    """How often each region is expected to run: a branch half the time, and a loop as `_loop_rounds` says."""
+    marks = [node for graph in graphs for node in graph.nodes if node.op in MARKS]
+    counts: dict[Construct, float] = {mark.attrs["construct"]: 0.0 for mark in marks}
+    for mark in marks:  # only the device that decides a predicate shows how it does
+        construct = mark.attrs["construct"]
+        counts[construct] = max(counts[construct], _loop_rounds(predicates(mark)[-1]) if construct.is_loop else 0.5)
+    found: dict[Region, float] = {}
+    for construct, count in counts.items():
+        region = construct.region
+        while region:
+            count, region = count * counts[region[0]], region[0].region
+        found[construct, 0] = found[construct, 1] = count
+    return found
+
+
+def _loop_rounds(predicate: Value) -> int:
+    """A loop that runs while a counter is below a constant is taken to count from 0 in ones. Others run once."""
+    test = predicate.node
+    if test.op != "Less" or test.inputs[1].node.op != "Const" or test.inputs[1].dtype.kind not in "iu":
+        return 1
+    return max(1, int(test.inputs[1].node.attrs["value"].max()))
+
+
+def _senders_first(graphs: Sequence[Graph]) -> Iterator[Node]:
+    """Every node, in an order in which each Send comes before its Recv."""
+    positions, runnable, sent = [0] * len(graphs), list(range(len(graphs))), set()
+    while runnable:
+        device = runnable.pop()
+        nodes, position = graphs[device].nodes, positions[device]
+        while position < len(nodes) and (nodes[position].op != "Recv" or nodes[position].attrs["key"] in sent):
+            yield (node := nodes[position])
+            if node.op == "Send":
+                sent.add(node.attrs["key"])
+                runnable.append(node.attrs["peer"])
+            position += 1
+        positions[device] = position

@@ -1,0 +1,160 @@
+"""Rough costs of a candidate, from the one-device graph alone. They decide which few are worth building."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from sparcel.graph.ir import Graph, Value
+from sparcel.graph.ops.update import operands
+from sparcel.partition.costs import CACHE_BYTES, Costs, applying, moving, row_bytes
+from sparcel.partition.devices import Hardware
+from sparcel.partition.distribution import Distribution, Partial
+from sparcel.partition.families import Family
+from sparcel.partition.propagation import grid_for, propagate
+from sparcel.partition.sizes import distinct
+from sparcel.partition.strategy import Candidate
+
+
+@dataclass
+class _Totals:
+    """The seconds of all that is not a table's lookup or update, and what the duplicates exchange."""
+
+    whole: float = 0
+    per_piece: float = 0  # what each piece of the batch pays, however small
+    by_batch: float = 0
+    by_rows: float = 0
+    arrays: float = 0
+    reduced: float = 0  # bytes
+    joined: float = 0
+
+
+class Sketch:
+    def __init__(self, graph: Graph, families: Sequence[Family], hardware: Hardware) -> None:
+        self.graph, self.families, self.hardware = graph, families, hardware
+        self.devices, self.host = len(hardware.devices), hardware.host(0)
+        self.tables = [family for family in families if family.lookups]
+        self._totals: dict[frozenset[str], _Totals] = {}
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs([self.graph])
+
+    @cached_property
+    def _seconds(self) -> list[float]:
+        return [self.costs.seconds(node, self.host, self.hardware.devices[0].threads) for node in self.graph.nodes]
+
+    def data_seconds(self) -> float:
+        """The part of a step on one device that grows with the data."""
+        return sum(max(0, seconds - 4 * self.host.op_seconds) for seconds in self._seconds)
+
+    def seconds(self, candidate: Candidate) -> float:
+        replicas, totals = candidate.replicas, self._totals_for(candidate.layouts)
+        waves, layouts = candidate.pieces / replicas, [candidate.layouts[f.nodes[0].name] for f in self.tables]
+        active = self.devices if "rows" in layouts else replicas
+        dense = totals.whole + totals.per_piece * waves + totals.by_batch / replicas
+        if replicas > 1:
+            passes = min(2, replicas - 1) * (1 if "mirrored" in candidate.layouts.values() else 1.5)
+            dense += totals.arrays * (replicas - 1) * 3 * self.host.op_seconds + moving(3 * totals.reduced, self.host)
+            dense += self._wire(totals.reduced * passes + totals.joined, replicas)
+        sparse = totals.by_rows / self.devices + sum(
+            self.table_seconds(family, layout, replicas, waves)
+            for family, layout in zip(self.tables, layouts, strict=True)
+        )
+        link, stages = self.hardware.link(0, active - 1), 1 + 2 * bool({"rows", "single"} & {*layouts})
+        messages = stages * waves * (link.latency + (active - 1) * 2 * link.overhead) * (active > 1)
+        driver = self.hardware.driver_seconds + 3 * active * link.overhead
+        return dense * self._crowding(replicas) + (sparse + messages) * self._crowding(active) + driver
+
+    def table_seconds(self, family: Family, layout: str, replicas: int, waves: float = 1) -> float:
+        """What a table's lookups and updates add to each device's step."""
+        host, sizes, table = self.host, self.costs.sizes, family.lookups[0].inputs[0]
+        op, row, size, pieces = host.op_seconds, host.row_seconds, row_bytes(table), replicas * waves
+        shards = self.devices if layout == "rows" else 1
+        reach = 0.6 * row + host.miss_seconds / 2 * (family.rows * size / shards > CACHE_BYTES)
+        owners = min(replicas, len(self.tables))  # tables that are whole take turns
+        seconds = 0.0
+        for lookup in family.lookups:
+            ids = sizes.count(lookup.inputs[1])
+            if layout == "rows":
+                served = distinct(ids / pieces, family.rows) * pieces / shards
+                mine = waves * (4 + 2 * shards + 3 * replicas) * op + ids / replicas * 1.5 * row
+                mine += served * (reach - 0.4 * row) + self._wire(served * size, shards)
+            elif layout == "single" and replicas > 1:
+                mine = 2 * waves * op + (5 * pieces * op + ids * reach + self._wire(ids * size, replicas)) / owners
+            else:
+                mine = 3 * waves * op + ids / replicas * reach
+            seconds += mine * self.costs.rounds.get(lookup.region, 1)
+        for apply in family.applies:
+            tables, _, pairs = operands(apply.inputs, apply.attrs["rule"])
+            ids = sum(map(sizes.count, pairs[0::2]))
+            dealt = distinct(ids / pieces, family.rows) * waves if pieces * shards > 1 else ids
+            arriving, targets = dealt * replicas / shards, {"rows": shards, "mirrored": replicas}.get(layout, 1)
+            merging = (10 + 3 * pieces) * op + arriving * row + applying(arriving, tables, host, shards)
+            seconds += merging / (owners if layout == "single" else 1)
+            if pieces * shards > 1:
+                seconds += waves * (6 + 3 * targets) * op + ids / replicas * 1.2 * row
+                seconds += self._wire(dealt * size * max(1, targets - 1 if shards == 1 else 1), max(shards, replicas))
+        return seconds
+
+    def family_bytes(self, family: Family, layout: str) -> float:
+        """On a device that holds some of it. A dense update's result stays beside the old value until the commit."""
+        updated = not family.applies and any(node.name in self.graph.updates for node in family.nodes)
+        return family.nbytes * (1 + updated) / (self.devices if layout == "rows" else 1)
+
+    def least_bytes(self, candidate: Candidate) -> float:
+        """What the fullest device holds at least."""
+        sizes: dict[str, list[float]] = {"single": [0], "mirrored": [], "rows": []}
+        for family in self.families:
+            layout = candidate.layouts[family.nodes[0].name]
+            sizes[layout].append(self.family_bytes(family, layout))
+        single, mirrored = sizes["single"], sizes["mirrored"]
+        spread = (sum(single) + sum(mirrored) * candidate.replicas) / self.devices
+        return sum(sizes["rows"]) + max(spread, *single, *mirrored)
+
+    def _wire(self, nbytes: float, devices: int) -> float:
+        """Sending that many bytes, while the others among the first `devices` do too."""
+        hardware = self.hardware
+        seconds = nbytes / hardware.within_host.bandwidth
+        neighbours = min(devices, self._on_first_host)
+        return seconds + nbytes * neighbours * (1 - neighbours / devices) / hardware.between_hosts.bandwidth
+
+    @cached_property
+    def _on_first_host(self) -> int:
+        return sum(device.host == self.hardware.devices[0].host for device in self.hardware.devices)
+
+    def _crowding(self, active: int) -> float:
+        threads = min(active, self._on_first_host) * self.hardware.devices[0].threads
+        return max(1, threads / (self.host.cores or threads))
+
+    def _totals_for(self, layouts: Mapping[str, str]) -> _Totals:
+        """A layout changes how other nodes run only where they read the whole variable."""
+        whole = (node.name for family in self.families if family.read_whole for node in family.nodes)
+        by_rows = frozenset(name for name in whole if layouts[name] == "rows")
+        if by_rows not in self._totals:
+            simple = {name: "rows" if name in by_rows else "single" for name in layouts}
+            self._totals[by_rows] = self._add_up(Candidate(2, 2, 2, simple))
+        return self._totals[by_rows]
+
+    def _add_up(self, candidate: Candidate) -> _Totals:
+        grid, totals = grid_for(self.graph, candidate), _Totals()
+        signatures, lying = propagate(self.graph, grid), dict[Value, Distribution]()
+        counted = {node for family in self.tables for node in (*family.lookups, *family.applies)}
+        for node, seconds in zip(self.graph.nodes, self._seconds, strict=True):
+            signature, rounds = signatures[node], self.costs.rounds.get(node.region, 1)
+            lying.update(zip(node.outputs, signature.outputs, strict=True))
+            if node in counted:
+                continue
+            if signature.lanes is grid.pieces:
+                fixed = min(seconds, 2 * self.host.op_seconds * rounds)
+                totals.per_piece, totals.by_batch = totals.per_piece + fixed, totals.by_batch + seconds - fixed
+            elif signature.lanes:
+                totals.by_rows += seconds
+            else:
+                totals.whole += seconds
+            for value, wanted in zip(node.inputs, signature.inputs, strict=False):
+                if (lies := lying[value]) and not wanted:
+                    nbytes, lying[value] = self.costs.sizes.nbytes(value) * rounds, None
+                    totals.arrays += rounds
+                    totals.reduced += nbytes * isinstance(lies, Partial)
+                    totals.joined += nbytes * (not isinstance(lies, Partial))
+        return totals
