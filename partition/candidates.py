@@ -1,6 +1,7 @@
 """The few ways of distributing a graph that are worth comparing."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from sparcel.graph.feeds import batch_size
 from sparcel.partition.families import Family
@@ -8,24 +9,33 @@ from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import LAYOUTS, Candidate, Home, Strategy
 
 LARGEST_MIRRORED = 64 << 20  # a larger table is copied only if the strategy asks for that
+_MANY = 8
 
 
 def candidates(sketch: Sketch, strategy: Strategy, homes: Mapping[str, Home]) -> list[Candidate]:
     """The first is plain data parallelism: a replica on each device, large tables by rows and the rest mirrored."""
     found: list[Candidate] = []
-    for count in _replica_counts(sketch, strategy, homes):
-        replicas = min(count, sketch.devices)
-        for for_tables, dense in _policies(sketch, replicas, count * strategy.microbatches / replicas):
+    for grid in _grids(sketch, strategy, homes):
+        for for_tables, dense in _policies(sketch, grid):
             layouts = {}
             for family in sketch.families:
                 layout = family.fixed or (for_tables(family) if family.lookups and sketch.devices > 1 else dense)
-                if layout == "mirrored" and replicas == 1 and not family.fixed:
-                    layout = "single"
+                if not family.fixed and (layout == "mirrored" or not any(value.shape for value in family.values)):
+                    layout = "mirrored" if grid.replicas > 1 else "single"
                 for node in family.nodes:
                     layouts[node.name] = "single" if layout == "rows" and not node.outputs[0].shape else layout
-            if (candidate := Candidate(sketch.devices, replicas, count * strategy.microbatches, layouts)) not in found:
+            if (candidate := replace(grid, layouts=layouts)) not in found:
                 found.append(candidate)
     return found
+
+
+def _grids(sketch: Sketch, strategy: Strategy, homes: Mapping[str, Home]) -> Iterator[Candidate]:
+    """Candidates with no layouts yet. Among very many devices, tables may do better on only some."""
+    shards = next((len(home.devices) for home in homes.values() if home.layout == "rows"), None)
+    for count in _replica_counts(sketch, strategy, homes):
+        fewer = [count] * (_MANY <= count < sketch.devices and not homes and not strategy.layouts)
+        for devices in [shards] if shards else [sketch.devices, *fewer]:
+            yield Candidate(devices, min(count, devices), count * strategy.microbatches, {})
 
 
 def _replica_counts(sketch: Sketch, strategy: Strategy, homes: Mapping[str, Home]) -> list[int]:
@@ -37,16 +47,17 @@ def _replica_counts(sketch: Sketch, strategy: Strategy, homes: Mapping[str, Home
         return [next(copies, sketch.devices)]
     if not batch_size(sketch.graph):
         return [1]
-    return [sketch.devices >> halvings for halvings in range(sketch.devices.bit_length())]
+    most = min((len(home.devices) for home in homes.values() if home.layout == "rows"), default=sketch.devices)
+    return [most >> halvings for halvings in range(most.bit_length())]
 
 
-def _policies(sketch: Sketch, replicas: int, waves: float) -> Iterator[tuple[Callable[[Family], str], str]]:
+def _policies(sketch: Sketch, grid: Candidate) -> Iterator[tuple[Callable[[Family], str], str]]:
     """A layout for each table, and one for all other variables."""
     batch = batch_size(sketch.graph) or 0
 
     def cheapest(family: Family) -> str:
         allowed = [name for name in LAYOUTS if name != "mirrored" or family.nbytes <= LARGEST_MIRRORED]
-        return min(allowed, key=lambda layout: sketch.table_seconds(family, layout, replicas, waves))
+        return min(allowed, key=lambda layout: sketch.table_seconds(family, layout, grid))
 
     def plain(family: Family) -> str:
         return "rows" if family.rows > batch or family.nbytes > LARGEST_MIRRORED else "mirrored"

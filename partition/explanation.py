@@ -24,7 +24,7 @@ def overview(plan: Plan) -> str:
     candidate, cost, counts = plan._candidate, plan.estimate, Counter(plan.placement.values())
     pieces = f", {counted(candidate.pieces, 'piece')} of the batch" * (candidate.pieces > candidate.replicas)
     lines = [
-        f"Plan for {counted(candidate.devices, 'device')}: {counted(candidate.replicas, 'replica')}{pieces}",
+        f"Plan for {counted(len(plan.subgraphs), 'device')}: {counted(candidate.replicas, 'replica')}{pieces}",
         f"  about {format_seconds(cost.step_seconds)} a step, {format_bytes(cost.bytes_sent)} sent",
     ]
     devices = []

@@ -95,10 +95,7 @@ def live_at_peak(graph: Graph, costs: Costs) -> dict[Value, int]:
 def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value, Sequence[Value]]]:
     """Each value's own bytes, and for one that points into others, all the values that it keeps alive."""
     as_arrays = {
-        value
-        for node in graph.nodes
-        if node.op not in _TAKES_ROWS and node not in costs.loops
-        for value in node.inputs
+        value for node in graph.nodes if node.op not in _TAKES_ROWS and node not in costs.loops for value in node.inputs
     }
     own: dict[Value, int] = {}
     borrowed: dict[Value, Sequence[Value]] = {}

@@ -67,4 +67,5 @@ def _advice(plan: Plan) -> Iterator[str]:
             yield f"most of the step is messages{sent} and waiting; a larger batch gives each step more to compute"
     elif len(used) > 1 and sum(computing) / len(used) < (1 - _MUCH) * max(computing):
         busiest = [name for name, spans in timeline(plan).items() if spans][computing.index(max(computing))]
-        yield f"{busiest} computes {max(computing) / sum(computing):.0%} of the step; look for pins, and at the notes"
+        excess = max(computing) * len(used) / sum(computing)
+        yield f"{busiest} computes {excess:.1f} times as long as the average device; look at pins and layouts"

@@ -44,7 +44,7 @@ class Placer:
         return sum(self.costs.seconds(node, host) for group in self.constraints.open for node in group.nodes)
 
     def beside_neighbours(self) -> Placement:
-        """Each group goes where most of its data already is; among such devices, to the one given least so far."""
+        """Each group goes where most of its data already is; a variable that several read, to the one with fewest."""
         devices, reasons = dict(self.constraints.bound), dict(self.constraints.reasons)
         if not self.constraints.open:
             return Placement(devices, reasons)
@@ -57,17 +57,19 @@ class Placer:
                 if value.node in nodes:
                     edges[value.node].append((node.name, value))
         loads = [0.0] * len(self.hardware.devices)
-        for group in self.constraints.open:
+        for group in sorted(self.constraints.open, key=lambda group: len(group.allowed)):
             near = defaultdict[int, float](float)
             for name, value in (edge for node in group.nodes for edge in edges[node]):
                 if devices.get(name, -1) in group.allowed:
                     near[devices[name]] += 1 + math.prod(n or 1 for n in value.shape)
             most = max(near.values(), default=0)
             choices = sorted(device for device in near if near[device] >= _CLOSE * most) or [group.allowed[0]]
+            if len(group.allowed) < len(loads) or all(node.op != "Variable" for node in group.nodes):
+                del choices[1:]  # only variables are worth dealing out
             device = min(choices, key=loads.__getitem__)
-            loads[device] += len(group.nodes)
+            loads[device] += sum(node.op == "Variable" for node in group.nodes)
             why = (
-                "its data comes evenly from several devices, of which that one had been given least"
+                "several devices read it alike, and that one had the fewest variables"
                 if len(choices) > 1
                 else "most of the data that it exchanges is there"
                 if near

@@ -2,7 +2,6 @@
 
 import math
 import os
-import tomllib
 from typing import Any
 
 from sparcel.graph.codec import encode_graph, verified_graph, write_document
@@ -23,6 +22,7 @@ def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
         "graph": encode_graph(plan.graph),
         "subgraphs": [encode_graph(graph) for graph in plan.subgraphs.values()],
         "placement": plan.placement,
+        "shards": candidate.devices,
         "replicas": int(candidate.replicas),
         "pieces": int(candidate.pieces),
         "layouts": candidate.layouts,
@@ -43,12 +43,13 @@ def decode_plan(body: dict[str, Any]) -> Plan:
     names = [device.name for device in hardware.devices]
     layouts = {_text(name): LAYOUTS[LAYOUTS.index(layout)] for name, layout in body["layouts"].items()}
     numbers = range(len(names))
+    shards, replicas = (numbers.index(body[key] - 1) + 1 for key in ("shards", "replicas"))
     plan = Plan(
         graph=verified_graph(body["graph"]),
         placement={_text(node): _text(device) for node, device in body["placement"].items()},
         subgraphs=dict(zip(names, map(verified_graph, body["subgraphs"]), strict=True)),
         layouts={path: layouts[path] for path in body["paths"]},
-        _candidate=Candidate(len(names), numbers[body["replicas"] - 1] + 1, int(_number(body["pieces"])), layouts),
+        _candidate=Candidate(shards, replicas, int(_number(body["pieces"])), layouts),
         _hardware=hardware,
         _forecast=SavedForecast(
             Simulation(
@@ -77,7 +78,9 @@ def _footprint(parts: dict[str, Any], largest: Any) -> Footprint:
 
 
 def _choice(why: Any, costs: dict[str, Any]) -> Choice:
-    return Choice(_text(why), {name: (_number(costs[name][0]), costs[name][1] and _number(costs[name][1])) for name in LAYOUTS})
+    return Choice(
+        _text(why), {name: (_number(costs[name][0]), costs[name][1] and _number(costs[name][1])) for name in LAYOUTS}
+    )
 
 
 def _text(value: Any) -> str:

@@ -31,9 +31,9 @@ from sparcel.partition.regions import close_regions, closed_placement, open_regi
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import Candidate, Home, Strategy
 
-_MARGIN = 1.05  # by which another candidate must beat plain data parallelism
+_MARGIN = 1.08  # by which another candidate must beat plain data parallelism
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
-_MOST_BUILT, _NODE_BUDGET = 4, 6000  # once either is passed, the best so far stands
+_MOST_BUILT, _NODE_BUDGET = 4, 20_000  # once either is passed, the best so far stands
 _TINY_SECONDS, _TINY_NODES = 1.5e-4, 2000  # so little work is a trial run, and is laid out as a real one would be
 _WORTH_SEARCHING = 1e-3  # seconds of work that is free to move
 
@@ -152,7 +152,7 @@ class _Planner:
 
     def _drafts(self, candidate: Candidate) -> list[_Draft]:
         duplicated = aggregate(duplicate(self.graph, candidate))
-        placer = Placer(duplicated.graph, constraints(duplicated, candidate.devices, self.homes), self.hardware)
+        placer = Placer(duplicated.graph, constraints(duplicated, self.sketch.devices, self.homes), self.hardware)
         drafts = [self._draft(candidate, duplicated, placer.beside_neighbours())]
         for objective in self._searches(candidate, placer, drafts[0].fits):
             for placement in placer.searched(objective):
@@ -180,9 +180,9 @@ class _Planner:
     def _draft(self, candidate: Candidate, duplicated: Duplicated, chosen: Placement) -> _Draft:
         placed, devices = settle_sources(duplicated.graph, chosen.devices)
         waves = {name: lane.wave for name, lane in duplicated.lanes.items() if lane.wave}
-        subgraphs = cut(placed, devices, waves, candidate.devices)
+        subgraphs = cut(placed, devices, waves, self.sketch.devices)
         homes = {**find_homes(candidate, subgraphs), **self.homes}
-        held = residents(self.variables, homes, candidate.devices)
+        held = residents(self.variables, homes, self.sketch.devices)
         forecast = Forecast(subgraphs, held, self.hardware, self._overlapped)
         placement = Placement(devices, chosen.reasons)
         return _Draft(candidate, duplicated.fallbacks, placed, placement, forecast, overflow(forecast))

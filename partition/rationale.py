@@ -8,7 +8,7 @@ from sparcel.partition.candidates import LARGEST_MIRRORED
 from sparcel.partition.devices import format_bytes
 from sparcel.partition.families import Family
 from sparcel.partition.sketch import Sketch
-from sparcel.partition.strategy import LAYOUTS, Candidate, Home, Strategy
+from sparcel.partition.strategy import LAYOUTS, Candidate, Home
 
 
 class Option(NamedTuple):
@@ -43,20 +43,16 @@ def summary(candidate: Candidate, sketch: Sketch) -> str:
         mine = (family for family in sketch.families if bool(family.lookups) == is_table)
         layouts = Counter(candidate.layouts[family.nodes[0].name] for family in mine)
         parts += [f"{counted(count, noun)} {layout.replace('rows', 'by rows')}" for layout, count in layouts.items()]
-    return ", ".join(parts)
+    return ", ".join(parts) + f", on {candidate.devices} devices" * (candidate.devices < sketch.devices)
 
 
-def variable_choices(
-    sketch: Sketch, candidate: Candidate, homes: Mapping[str, Home]
-) -> dict[str, Choice]:
-    choices = {}
+def variable_choices(sketch: Sketch, candidate: Candidate, homes: Mapping[str, Home]) -> dict[str, Choice]:
+    choices: dict[str, Choice] = {}
     for family in sketch.families:
         costs = {
             layout: (
-                sketch.family_bytes(family, layout),
-                sketch.table_seconds(family, layout, candidate.replicas, candidate.pieces / candidate.replicas)
-                if family.lookups
-                else None,
+                sketch.family_bytes(family, layout, candidate),
+                sketch.table_seconds(family, layout, candidate) if family.lookups else None,
             )
             for layout in LAYOUTS
         }

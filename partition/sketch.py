@@ -50,14 +50,14 @@ class Sketch:
     def seconds(self, candidate: Candidate) -> float:
         replicas, totals = candidate.replicas, self._totals_for(candidate.layouts)
         waves, layouts = candidate.pieces / replicas, [candidate.layouts[f.nodes[0].name] for f in self.tables]
-        active = self.devices if "rows" in layouts else replicas
+        active = candidate.devices if "rows" in layouts else replicas
         dense = totals.whole + totals.per_piece * waves + totals.by_batch / replicas
         if replicas > 1:
             passes = min(2, replicas - 1) * (1 if "mirrored" in candidate.layouts.values() else 1.5)
             dense += totals.arrays * (replicas - 1) * 3 * self.host.op_seconds + moving(3 * totals.reduced, self.host)
             dense += self._wire(totals.reduced * passes + totals.joined, replicas)
-        sparse = totals.by_rows / self.devices + sum(
-            self.table_seconds(family, layout, replicas, waves)
+        sparse = totals.by_rows / candidate.devices + sum(
+            self.table_seconds(family, layout, candidate)
             for family, layout in zip(self.tables, layouts, strict=True)
         )
         link, stages = self.hardware.link(0, active - 1), 1 + 2 * bool({"rows", "single"} & {*layouts})
@@ -65,11 +65,12 @@ class Sketch:
         driver = self.hardware.driver_seconds + 3 * active * link.overhead
         return dense * self._crowding(replicas) + (sparse + messages) * self._crowding(active) + driver
 
-    def table_seconds(self, family: Family, layout: str, replicas: int, waves: float = 1) -> float:
+    def table_seconds(self, family: Family, layout: str, candidate: Candidate) -> float:
         """What a table's lookups and updates add to each device's step."""
         host, sizes, table = self.host, self.costs.sizes, family.lookups[0].inputs[0]
-        op, row, size, pieces = host.op_seconds, host.row_seconds, row_bytes(table), replicas * waves
-        shards = self.devices if layout == "rows" else 1
+        op, row, size = host.op_seconds, host.row_seconds, row_bytes(table)
+        replicas, pieces, waves = candidate.replicas, candidate.pieces, candidate.pieces / candidate.replicas
+        shards = candidate.devices if layout == "rows" else 1
         reach = 0.6 * row + host.miss_seconds / 2 * (family.rows * size / shards > CACHE_BYTES)
         owners = min(replicas, len(self.tables))  # tables that are whole take turns
         seconds = 0.0
@@ -96,17 +97,17 @@ class Sketch:
                 seconds += self._wire(dealt * size * max(1, targets - 1 if shards == 1 else 1), max(shards, replicas))
         return seconds
 
-    def family_bytes(self, family: Family, layout: str) -> float:
+    def family_bytes(self, family: Family, layout: str, candidate: Candidate) -> float:
         """On a device that holds some of it. A dense update's result stays beside the old value until the commit."""
         updated = not family.applies and any(node.name in self.graph.updates for node in family.nodes)
-        return family.nbytes * (1 + updated) / (self.devices if layout == "rows" else 1)
+        return family.nbytes * (1 + updated) / (candidate.devices if layout == "rows" else 1)
 
     def least_bytes(self, candidate: Candidate) -> float:
         """What the fullest device holds at least."""
         sizes: dict[str, list[float]] = {"single": [0], "mirrored": [], "rows": []}
         for family in self.families:
             layout = candidate.layouts[family.nodes[0].name]
-            sizes[layout].append(self.family_bytes(family, layout))
+            sizes[layout].append(self.family_bytes(family, layout, candidate))
         single, mirrored = sizes["single"], sizes["mirrored"]
         spread = (sum(single) + sum(mirrored) * candidate.replicas) / self.devices
         return sum(sizes["rows"]) + max(spread, *single, *mirrored)

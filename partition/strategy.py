@@ -61,7 +61,7 @@ class Home:
 class Candidate:
     """One way to distribute a graph. The batch is cut into `pieces`; piece `p` goes to replica `p % replicas`."""
 
-    devices: int
+    devices: int  # replicas and shards are dealt to the first so many
     replicas: int
     pieces: int
     layouts: Mapping[str, str]  # for every variable
