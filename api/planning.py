@@ -1,15 +1,20 @@
 """Planning without running."""
 
-from sparcel.cluster.cluster import Cluster, as_cluster
+from sparcel.cluster.cluster import Cluster
+from sparcel.graph.errors import GraphError
 from sparcel.graph.ir import Graph
 from sparcel.graph.specialize import as_declared
+from sparcel.partition.devices import uniform
 from sparcel.partition.plan import Plan
 from sparcel.partition.planner import make_plan
 from sparcel.partition.strategy import Strategy, check_patterns
 
 
 def plan(graph: Graph, devices: int | Cluster, strategy: Strategy | None = None) -> Plan:
-    """How `graph` would run on `devices`. Nothing is started."""
+    """How `graph` would run on `devices`. Nothing is started. A count means devices that each have their own core."""
+    if not isinstance(graph, Graph):
+        raise GraphError(f"sp.plan takes a graph from sp.trace or sp.load, not a {type(graph).__name__}")
     strategy = strategy or Strategy()
     check_patterns(strategy, [node.name for node in graph.nodes if node.op == "Variable"])
-    return make_plan(as_declared(graph), as_cluster(devices)._hardware, strategy)
+    hardware = devices._hardware if isinstance(devices, Cluster) else uniform(devices)
+    return make_plan(as_declared(graph), hardware, strategy)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,6 @@ from sparcel.graph.ir import Graph
 from sparcel.partition.devices import Hardware
 from sparcel.partition.estimate import Estimate, Forecast, SavedForecast
 from sparcel.partition.rationale import Rationale
-from sparcel.partition.simulator import Span
 from sparcel.partition.strategy import Candidate, Home
 
 
@@ -49,8 +48,8 @@ class Plan:
 
         write_plan(self, path)
 
-    def to_html(self, path: str | os.PathLike[str], timeline: Mapping[str, Sequence[Span]] | None = None) -> None:
-        """Write a page that shows the plan, with a measured `timeline` beside the estimated one if it is given."""
+    def to_html(self, path: str | os.PathLike[str], timeline: str | os.PathLike[str] | None = None) -> None:
+        """Write a page that shows the plan, and a measured step too if `timeline` is a file from `Trainer.timeline`."""
         from sparcel.partition.report import page
 
         Path(path).write_text(page(self, timeline), encoding="utf-8")

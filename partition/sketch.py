@@ -57,8 +57,7 @@ class Sketch:
             dense += totals.arrays * (replicas - 1) * 3 * self.host.op_seconds + moving(3 * totals.reduced, self.host)
             dense += self._wire(totals.reduced * passes + totals.joined, replicas)
         sparse = totals.by_rows / candidate.devices + sum(
-            self.table_seconds(family, layout, candidate)
-            for family, layout in zip(self.tables, layouts, strict=True)
+            self.table_seconds(family, layout, candidate) for family, layout in zip(self.tables, layouts, strict=True)
         )
         link, stages = self.hardware.link(0, active - 1), 1 + 2 * bool({"rows", "single"} & {*layouts})
         messages = stages * waves * (link.latency + (active - 1) * 2 * link.overhead) * (active > 1)
