@@ -4,7 +4,7 @@ PACKAGES := $(shell find api cluster graph partition runtime -type f -not -path 
 # The development install is a tree of links, so it is made again whenever the list of files changes.
 INSTALLED := .venv/installed-$(firstword $(shell echo $(sort $(PACKAGES)) | cksum))
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint bench
 
 setup: $(INSTALLED) .venv/dev
 
@@ -19,6 +19,16 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The variables select a slower BLAS kernel where they are set, for Sparcel but not for its peers.
+bench: $(INSTALLED) .venv-peers/installed
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/overheads.py
+
+.venv-peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Sparcel needs Python 3.11 or later")'

@@ -21,7 +21,8 @@ from sparcel.graph.types import Shape, Type, Typed, fits, type_of, with_size
 
 
 def _argument_type(*, index: int, shape: Shape, dtype: Any) -> Type:
-    return Type(shape, dtype) if dtype is None else declared(shape=shape, dtype=dtype)
+    known = declared(shape=shape, dtype=np.dtype(dtype))
+    return known._replace(dtype=dtype)  # which is None, if an imported graph does not say
 
 
 define("_Arg", _argument_type, None)

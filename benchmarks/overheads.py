@@ -1,0 +1,72 @@
+"""Sparcel against itself: more actors, larger tables, a trivial model, `fit`, and the first step."""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+
+import numpy as np
+import workloads
+from speed import race, ratio
+
+import sparcel as sp
+
+ROUNDS = 9
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def actors():
+    for workload in ("ratings", "clicks"):
+        print(f"{workload}, one thread for each actor")
+        entries = {f"{n} actor(s)": (sys.executable, "contender", workload, "{}", n) for n in (1, 2, 4)}
+        if workload == "ratings":
+            larger = "{'users': 10_000_000, 'items': 2_000_000}"
+            entries["2, tables 10 times larger"] = (sys.executable, "contender", workload, larger, 2)
+        one, two, four, *large = race(entries, ROUNDS).values()
+        print(f"  2 actors are {ratio(one, two):.2f} times as fast as 1; 4 have {ratio(two, four):.0%} of the speed of 2")
+        for contender in large:
+            print(f"  with the larger tables a step takes {ratio(contender, two):.2f} times as long")
+
+
+def trivial(cluster):
+    batches, weights = [np.ones((8, 4), np.float32)] * 1000, np.ones(4, np.float32)
+    with sp.Trainer(lambda w, x: np.mean((x @ w) ** 2), weights, sp.optim.SGD(0.01), devices=cluster) as trainer:
+        ways = {"run": lambda: list(trainer.run(batches)), "step": lambda: list(map(trainer.step, batches))}
+        for name, way in ways.items():
+            print(f"a trivial model, with {name}: {statistics.median(seconds(way) for _ in range(ROUNDS)):.3f} ms a step")
+
+
+def fit(cluster):
+    for name in ("ratings", "clicks"):
+        loss, params, batches = getattr(workloads, name)()
+        batches *= 4
+        data, size = {key: np.concatenate([b[key] for b in batches]) for key in batches[0]}, len(next(iter(batches[0].values())))
+        with sp.Trainer(loss, params, sp.optim.Adagrad(0.05), devices=cluster) as trainer:
+            ways = (lambda t=trainer, d=data, n=size: t.fit(d, batch_size=n), lambda t=trainer, b=batches: list(t.run(b)))
+            ratios = [seconds(ways[0]) / seconds(ways[1]) for _ in range(ROUNDS)]
+        print(f"{name}: fit with shuffling takes {statistics.median(ratios):.2f} times as long as run")
+
+
+def first_step():
+    loss, params, batches = workloads.clicks()
+    with tempfile.TemporaryDirectory() as os.environ["SPARCEL_CACHE"], sp.Cluster.local(2) as cluster:
+        for cache in ("cold", "warm"):
+            start = time.perf_counter()
+            with sp.Trainer(loss, params, sp.optim.Adagrad(0.05), devices=cluster) as trainer:
+                started = time.perf_counter() - start
+                step = seconds(lambda trainer=trainer: trainer.step(batches[0]))
+            print(f"clicks, {cache} kernel cache: {started:.1f} s to start the devices, {step:.1f} s for the first step")
+
+
+if __name__ == "__main__":
+    actors()
+    with sp.Cluster.local(2) as two:
+        trivial(two)
+        fit(two)
+    first_step()

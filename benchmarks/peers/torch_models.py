@@ -1,0 +1,78 @@
+"""The workloads in PyTorch, with sparse gradients, around any way of looking rows up."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+def tables_of(params):
+    return params.get("tables", [params.get("user"), params.get("item")])
+
+
+def as_tensors(batch, part=slice(None)):
+    """For each table its `(ids, offsets or None)`, and the other leaves, for some of the examples."""
+    plain = {name: torch.from_numpy(leaf[part].copy()) for name, leaf in batch.items() if name != "bags"}
+    if "bags" in batch:
+        cut = [(ids, offsets[part.start : part.stop and part.stop + 1]) for ids, offsets in batch["bags"]]
+        return [(torch.from_numpy(ids[o[0] : o[-1]]), torch.from_numpy(o - o[0])) for ids, o in cut], plain
+    columns = plain["ids"].T if "ids" in plain else [plain[name] for name in ("user", "item") if name in plain]
+    return [(column.contiguous(), None) for column in columns], plain
+
+
+class Tables(nn.Module):
+    def __init__(self, tables):
+        super().__init__()
+        self.weights = nn.ParameterList(map(torch.from_numpy, tables))
+
+    def forward(self, features):
+        return [
+            functional.embedding(ids, table, sparse=True)
+            if offsets is None
+            else functional.embedding_bag(ids, table, offsets, mode="mean", sparse=True, include_last_offset=True)
+            for table, (ids, offsets) in zip(self.weights, features, strict=True)
+        ]
+
+
+class Model(nn.Module):
+    """`tables(features)` gives a list of arrays, which joined hold each example's rows."""
+
+    def __init__(self, params, tables):
+        super().__init__()
+        self.tables = tables
+        self.w, self.b = (nn.ParameterList(map(torch.from_numpy, params.get(name, ()))) for name in "wb")
+
+    def forward(self, features, batch):
+        rows = self.tables(features)
+        if "rating" in batch:
+            user, item = rows if len(rows) == 2 else rows[0].chunk(2, 1)
+            return functional.mse_loss((user * item).sum(-1), batch["rating"])
+        rows = [*rows, batch["numbers"]] if "numbers" in batch else rows
+        h = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
+        for w, bias in zip(list(self.w)[:-1], list(self.b)[:-1], strict=True):
+            h = torch.addmm(bias, h, w).relu_()
+        return functional.binary_cross_entropy_with_logits(torch.addmm(self.b[-1], h, self.w[-1])[:, 0], batch["clicked"])
+
+
+def optimizers(name, model):
+    sparse, dense = list(getattr(model.tables, "weights", [])), [*model.w, *model.b]
+    if name == "bags":
+        made = [sparse and torch.optim.SparseAdam(sparse, 0.01), torch.optim.Adam(dense, 0.01, fused=True)]
+    else:
+        settings = {"lr": 0.05, "initial_accumulator_value": 0.1}
+        made = [sparse and torch.optim.Adagrad(sparse, **settings), dense and torch.optim.Adagrad(dense, fused=True, **settings)]
+    return [optimizer for optimizer in made if optimizer]
+
+
+def trainer(model, optimizers):
+    torch.sparse.check_sparse_tensor_invariants.disable()
+
+    def run(batches):
+        for batch in batches:
+            loss = model(*batch)
+            loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return loss.item()
+
+    return run
