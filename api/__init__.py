@@ -1,7 +1,7 @@
 """Sparcel: write a training step for one device in NumPy, and run it on many."""
 
 from sparcel import data, init, nn, optim, random
-from sparcel.cluster import Cluster, Session
+from sparcel.cluster import Checkpoints, Cluster, Session, read_checkpoint
 from sparcel.files import load
 from sparcel.graph import Graph
 from sparcel.graph.control import cond, scan, while_loop
@@ -27,6 +27,7 @@ from sparcel.planning import plan
 from sparcel.trainer import History, Trainer
 
 __all__ = [
+    "Checkpoints",
     "Cluster",
     "DeviceLostError",
     "FormatError",
@@ -57,6 +58,7 @@ __all__ = [
     "optim",
     "plan",
     "random",
+    "read_checkpoint",
     "scan",
     "stop_gradient",
     "trace",

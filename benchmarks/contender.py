@@ -39,7 +39,10 @@ def main():
 
     name, loss, params, batches = chosen_workload()
     optimizer, batches = for_sparcel(name, batches)
-    with sp.Cluster.local(int(sys.argv[3]), threads=1) as cluster, sp.Trainer(loss, params, optimizer, devices=cluster) as trainer:
+    with (
+        sp.Cluster.local(int(sys.argv[3]), threads=1) as cluster,
+        sp.Trainer(loss, params, optimizer, devices=cluster) as trainer,
+    ):
         serve(lambda batches: list(trainer.run(batches))[-1], batches)
 
 

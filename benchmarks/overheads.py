@@ -29,7 +29,9 @@ def actors():
             larger = "{'users': 10_000_000, 'items': 2_000_000}"
             entries["2, tables 10 times larger"] = (sys.executable, "contender", workload, larger, 2)
         one, two, four, *large = race(entries, ROUNDS).values()
-        print(f"  2 actors are {ratio(one, two):.2f} times as fast as 1; 4 have {ratio(two, four):.0%} of the speed of 2")
+        print(
+            f"  2 actors are {ratio(one, two):.2f} times as fast as 1; 4 have {ratio(two, four):.0%} of the speed of 2"
+        )
         for contender in large:
             print(f"  with the larger tables a step takes {ratio(contender, two):.2f} times as long")
 
@@ -39,16 +41,24 @@ def trivial(cluster):
     with sp.Trainer(lambda w, x: np.mean((x @ w) ** 2), weights, sp.optim.SGD(0.01), devices=cluster) as trainer:
         ways = {"run": lambda: list(trainer.run(batches)), "step": lambda: list(map(trainer.step, batches))}
         for name, way in ways.items():
-            print(f"a trivial model, with {name}: {statistics.median(seconds(way) for _ in range(ROUNDS)):.3f} ms a step")
+            print(
+                f"a trivial model, with {name}: {statistics.median(seconds(way) for _ in range(ROUNDS)):.3f} ms a step"
+            )
 
 
 def fit(cluster):
     for name in ("ratings", "clicks"):
         loss, params, batches = getattr(workloads, name)()
         batches *= 4
-        data, size = {key: np.concatenate([b[key] for b in batches]) for key in batches[0]}, len(next(iter(batches[0].values())))
+        data, size = (
+            {key: np.concatenate([b[key] for b in batches]) for key in batches[0]},
+            len(next(iter(batches[0].values()))),
+        )
         with sp.Trainer(loss, params, sp.optim.Adagrad(0.05), devices=cluster) as trainer:
-            ways = (lambda t=trainer, d=data, n=size: t.fit(d, batch_size=n), lambda t=trainer, b=batches: list(t.run(b)))
+            ways = (
+                lambda t=trainer, d=data, n=size: t.fit(d, batch_size=n),
+                lambda t=trainer, b=batches: list(t.run(b)),
+            )
             ratios = [seconds(ways[0]) / seconds(ways[1]) for _ in range(ROUNDS)]
         print(f"{name}: fit with shuffling takes {statistics.median(ratios):.2f} times as long as run")
 
@@ -61,7 +71,9 @@ def first_step():
             with sp.Trainer(loss, params, sp.optim.Adagrad(0.05), devices=cluster) as trainer:
                 started = time.perf_counter() - start
                 step = seconds(lambda trainer=trainer: trainer.step(batches[0]))
-            print(f"clicks, {cache} kernel cache: {started:.1f} s to start the devices, {step:.1f} s for the first step")
+            print(
+                f"clicks, {cache} kernel cache: {started:.1f} s to start the devices, {step:.1f} s for the first step"
+            )
 
 
 if __name__ == "__main__":

@@ -26,7 +26,9 @@ class Contender:
         path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
         command = [python, str(HERE / f"{script}.py"), workload, arguments, str(count)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self.process = stack.enter_context(subprocess.Popen(command, text=True, env=os.environ | {"PYTHONPATH": path}, **pipes))
+        self.process = stack.enter_context(
+            subprocess.Popen(command, text=True, env=os.environ | {"PYTHONPATH": path}, **pipes)
+        )
         self.times, self.said = [], ""
         self.loss = self.figure()
 

@@ -44,6 +44,7 @@ class Recorder:
     draws: int = 0
     iteration: Value | None = None  # in a loop, the number of rounds before this one
     refusal: TraceError | None = None  # kept, because NumPy replaces errors raised during its conversions
+    caller: FrameType | None = field(default_factory=lambda: _user_frame())  # its line is no part of the model
     _constants: dict[int, tuple[Any, Value]] = field(default_factory=dict)
 
     @property
@@ -52,7 +53,7 @@ class Recorder:
 
     def add(self, op: str, inputs: Sequence[Value] = (), name: str | None = None, /, **attrs: Any) -> Node:
         scope = _scope.get()
-        source = scope.source or user_line()
+        source = scope.source or user_line(unless=self.root.caller)
         name = name or f"{scope.prefix}{op}_{len(self.graph.nodes)}"
         device = scope.device if inputs else None  # a source is wherever it is needed
         try:
@@ -117,11 +118,16 @@ def is_users(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
-def user_line() -> str | None:
+def _user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_users(frame):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+    return frame
+
+
+def user_line(unless: FrameType | None = None) -> str | None:
+    frame = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame and frame is not unless else None
 
 
 def refuse(message: str) -> TraceError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
-from programs import EDGE, check, draw_plan, draw_program, draw_step
+from programs import EDGE, assert_close, assert_gradient, draw_plan, draw_program, draw_step, on_devices
 
 import sparcel as sp
 
@@ -67,11 +67,26 @@ def draw_control_program(seed):
 
 
 def check_control(seed):
-    """Pins may conflict with each other or with a layout. Then the refusal must name one, and the graph be right."""
+    """False if pins conflict with each other or with a layout, which the refusal must then say.
+
+    Training is compared with one device, and not with Python: there, a parameter that only the other branch
+    reads has no gradient at all, and so no weight decay.
+    """
     program, devices, strategy = draw_control_program(seed)
+    gradient, batch = sp.value_and_grad(program.loss, has_aux=True), program.batches[0]
+
+    def step(state, batch):
+        return state, gradient(state["params"], batch)
+
     try:
-        check(program, (devices, strategy))
+        with sp.Job(step, {"params": program.params}, devices=sp.Cluster.inline(devices), strategy=strategy) as job:
+            values, grads = job.step(batch)
+        trained = on_devices(program, devices, strategy)
     except sp.PlacementError as error:
         assert "pinned" in str(error)
         return False
+    assert_close(trained, on_devices(program, 1))
+    if not program.noisy:
+        assert_close(values, program.loss(program.params, batch))
+        assert_gradient(lambda params: program.loss(params, batch)[0], program.params, grads, seed)
     return True

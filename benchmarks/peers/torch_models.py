@@ -50,7 +50,9 @@ class Model(nn.Module):
         h = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
         for w, bias in zip(list(self.w)[:-1], list(self.b)[:-1], strict=True):
             h = torch.addmm(bias, h, w).relu_()
-        return functional.binary_cross_entropy_with_logits(torch.addmm(self.b[-1], h, self.w[-1])[:, 0], batch["clicked"])
+        return functional.binary_cross_entropy_with_logits(
+            torch.addmm(self.b[-1], h, self.w[-1])[:, 0], batch["clicked"]
+        )
 
 
 def optimizers(name, model):
@@ -59,7 +61,10 @@ def optimizers(name, model):
         made = [sparse and torch.optim.SparseAdam(sparse, 0.01), torch.optim.Adam(dense, 0.01, fused=True)]
     else:
         settings = {"lr": 0.05, "initial_accumulator_value": 0.1}
-        made = [sparse and torch.optim.Adagrad(sparse, **settings), dense and torch.optim.Adagrad(dense, fused=True, **settings)]
+        made = [
+            sparse and torch.optim.Adagrad(sparse, **settings),
+            dense and torch.optim.Adagrad(dense, fused=True, **settings),
+        ]
     return [optimizer for optimizer in made if optimizer]
 
 

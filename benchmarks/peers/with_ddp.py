@@ -17,7 +17,10 @@ def work(rank, count, store, requests, **options):
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=count)
     name, _, params, batches = chosen_workload()
     model = Model(params, Tables(tables_of(params)))
-    train = trainer(torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), optimizers(name, model))
+    train = trainer(
+        torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=name == "dense"),
+        optimizers(name, model),
+    )
     size = len(batches[0].get("rating", batches[0].get("clicked"))) // count
 
     def run(batches):

@@ -26,7 +26,11 @@ def model(p, b):
         rows = []
         for k, table in enumerate(p["tables"]):
             distinct, places = tf.unique(b["ids", k])
-            rows.append(tf.sparse.segment_mean(tf.gather(table, distinct), places, b["examples", k], num_segments=tf.size(b["clicked"])))
+            rows.append(
+                tf.sparse.segment_mean(
+                    tf.gather(table, distinct), places, b["examples", k], num_segments=tf.size(b["clicked"])
+                )
+            )
     h = tf.concat(rows, 1)
     for w, bias in zip(p["w"][:-1], p["b"][:-1], strict=True):
         h = tf.nn.relu(tf.nn.bias_add(h @ w, bias))
@@ -40,7 +44,9 @@ class LazyAdam(tf.train.AdamOptimizer):
         ids, g, m, v = grad.indices, grad.values, self.get_slot(table, "m"), self.get_slot(table, "v")
         mean, squares = 0.9 * tf.gather(m, ids) + 0.1 * g, 0.999 * tf.gather(v, ids) + 0.001 * g * g
         change = self._lr / (1 - first) * mean / (tf.sqrt(squares / (1 - second)) + 1e-8)
-        return tf.group(tf.scatter_update(m, ids, mean), tf.scatter_update(v, ids, squares), tf.scatter_sub(table, ids, change))
+        return tf.group(
+            tf.scatter_update(m, ids, mean), tf.scatter_update(v, ids, squares), tf.scatter_sub(table, ids, change)
+        )
 
 
 name, _, params, batches = chosen_workload()
@@ -58,7 +64,9 @@ inputs = {key: tf.placeholder(leaf.dtype, (None, *leaf.shape[1:])) for key, leaf
 loss = model(tf.nest.map_structure(variable, params), inputs)
 train = (LazyAdam(0.01) if name == "bags" else tf.train.AdagradOptimizer(0.05, 0.1)).minimize(loss)
 threads = int(sys.argv[3])
-with tf.Session(config=tf.ConfigProto(intra_op_parallelism_threads=threads, inter_op_parallelism_threads=threads)) as session:
+with tf.Session(
+    config=tf.ConfigProto(intra_op_parallelism_threads=threads, inter_op_parallelism_threads=threads)
+) as session:
     session.run(tf.global_variables_initializer(), firsts)
     step = session.make_callable([loss, train], list(inputs.values()))
     serve(lambda batches: [step(*batch.values()) for batch in batches][-1][0], batches)

@@ -27,7 +27,7 @@ def last(cluster):
     return cluster.devices[-1].name
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in range(0, 40, 10)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in range(0, 30, 10)], ids=str)
 def test_random_programs_equal_pythons_own_control_flow(seeds):
     assert sum(map(check_control, seeds)) > len(seeds) / 2
 

@@ -1,0 +1,67 @@
+"""The compiled program at sizes where its own kernels and fused loops run, against plain NumPy."""
+
+import numpy as np
+import pytest
+
+import sparcel as sp
+from sparcel.graph.simplify import simplify
+from sparcel.runtime.fusion import Chain, fuse
+
+RNG = np.random.default_rng(0)
+X, ROW, COLUMN = (RNG.normal(size=shape).astype(np.float32) for shape in ((40, 30, 17), (17,), (40, 1, 1)))
+X[0, 0, 0] = np.nan
+
+CHAINS = {
+    "a bias and an activation": lambda x, row, column: np.maximum(x + row, 0),
+    "a boolean result": lambda x, row, column: (x * column > row, np.where(x < 0, x, column)),
+    "a sum along the row": lambda x, row, column: (x * x[::-1]).sum(-1),
+    "strided operands": lambda x, row, column: x[:, ::-1, ::-1] / (abs(x.swapaxes(0, 1).reshape(x.shape)) + 1),
+    "a sum used again": lambda x, row, column: x - (x * row).sum(-1, keepdims=True) * 2,
+    "a cast": lambda x, row, column: np.sqrt(abs(x)).astype(np.float64) - column,
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_fused_chain_equals_numpy(name):
+    graph = sp.trace(CHAINS[name], X, ROW, COLUMN)
+    assert any(isinstance(item, Chain) for item in fuse(simplify(graph).nodes))
+    with sp.Session(graph) as session:
+        found = session.run({"x": X, "row": ROW, "column": COLUMN})
+    wanted = CHAINS[name](X, ROW, COLUMN)
+    for ours, numpys in zip(found, wanted if isinstance(wanted, tuple) else [wanted], strict=True):
+        assert ours.dtype == numpys.dtype
+        np.testing.assert_allclose(ours, numpys, rtol=1e-5, atol=1e-5)
+
+
+def test_a_hot_ids_sum_does_not_drift():
+    weights = np.full(1_000_000, 0.1, np.float32)
+    with sp.Trainer(lambda t, b: t[b[0]] @ b[1], np.zeros(3, np.float32), sp.optim.SGD(1)) as trainer:
+        trainer.step((np.ones(len(weights), int), weights))
+        assert trainer.params[1] == pytest.approx(-weights.sum(dtype=np.float64), rel=2e-6)
+
+
+def test_updates_read_the_state_as_it_was_before_the_step():
+    optimizer = sp.optim.SGD(1)
+
+    def step(s, ids):
+        def moved(table, rows):  # the gradient's rows lie in a table that the same step writes
+            return optimizer.update(table, sp.SparseRows(ids, rows, table.shape), optimizer.init(table))[0]
+
+        return {"a": moved(s["a"], s["b"][ids]), "b": moved(s["b"], s["a"][ids]), "c": s["d"].T, "d": s["c"][::-1]}, s[
+            "c"
+        ]
+
+    old, ids = {name: RNG.normal(size=(3, 3)) for name in "abcd"}, np.array([2, 0, 1])
+    with sp.Job(step, old) as job:
+        np.testing.assert_array_equal(job.step(ids), old["c"])
+        wanted = {"a": old["a"] - old["b"], "b": old["b"] - old["a"], "c": old["d"].T, "d": old["c"][::-1]}
+        for name, value in wanted.items():
+            np.testing.assert_array_equal(job.state[name], value)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int8, np.bool_])
+def test_any_dtype_can_be_looked_up(dtype):
+    table, ids = (RNG.random((9, 2, 3)) * 2).astype(dtype), np.array([[8, 0], [3, 3], [-1, 4]])
+    strategy = sp.Strategy(2, layouts={"*": "rows"})
+    with sp.Job(lambda t, ids: (t, t[ids]), table, devices=sp.Cluster.inline(2), strategy=strategy) as job:
+        np.testing.assert_array_equal(job.step(ids), table[ids])
