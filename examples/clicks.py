@@ -55,15 +55,14 @@ def workload(batch_size=4096):
     return *model(dense=4, bags=3), made_up(batch_size)
 
 
-def read(path, label="label|click|clicked", dense=()):
+def read(path, label=None, dense=()):
     table = read_table(path)
-    ((name, labels),) = read_table(path, {label: float}).items()
-    if set(labels) != {0, 1}:
-        raise sp.FormatError(f"the column {name!r} must hold 0s and 1s; choose another with --label")
+    label = label or next((name for name in table if name.lower() in ("label", "click", "clicked")), next(iter(table)))
+    if not {label, *dense} <= set(table) or set(table[label]) != {0, 1}:
+        raise sp.FormatError(f"the label, {label!r}, must hold 0s and 1s, and every column named be in {list(table)}")
+    labels = table.pop(label)
     numbers, bags = [np.zeros((len(labels), 0))], []
     for name, column in table.items():
-        if np.array_equal(column, labels):
-            continue
         if column.dtype.kind in "if" and (name in dense or (np.nan_to_num(column) % 1).any()):
             numbers.append(np.arcsinh(np.nan_to_num(column)))  # tames long tails, as a logarithm would
         else:
@@ -92,7 +91,7 @@ def train(data, devices, epochs=2):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clicks_file", nargs="?")
-    parser.add_argument("--label", default="label|click|clicked", help="with no header, it is the first column")
+    parser.add_argument("--label", metavar="COLUMN", help="by default `label`, `click` or the first column")
     parser.add_argument("--dense", nargs="*", default=(), metavar="COLUMN")
     parser.add_argument("--devices", type=int, default=2)
     args = parser.parse_args()
@@ -100,4 +99,4 @@ if __name__ == "__main__":
         data = read(args.clicks_file, args.label, args.dense) if args.clicks_file else made_up()
         print(f"held-out AUC: {train(data, args.devices):.3f}")
     except sp.SparcelError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"{parser.format_usage()}error: {error}")

@@ -84,4 +84,4 @@ if __name__ == "__main__":
         data = read(args.triples_file, args.columns) if args.triples_file else made_up()
         print(f"held-out hits at {K}: {train(data, args.devices):.3f}")
     except sp.SparcelError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"{parser.format_usage()}error: {error}")

@@ -12,7 +12,7 @@ import sparcel as sp
 from sparcel.data import Vocabulary, read_table
 
 WIDTH = 16
-COLUMNS = "user|customer|reviewer|member", "item|movie|film|product|book|isbn|asin", "rating|score|stars|overall"
+COLUMNS = "user|uid|customer|reviewer", "item|iid|movie|film|product|book|isbn|asin", "rating|score|stars|overall"
 
 
 def predict(p, batch):
@@ -30,8 +30,8 @@ def model(users, items):
     return loss, params, sp.optim.Adagrad(0.2, initial=10)
 
 
-def read(path, columns=COLUMNS):
-    users, items, ratings = read_table(path, dict(zip(columns, (str, str, float), strict=True))).values()
+def read(path, columns=COLUMNS, **options):
+    users, items, ratings = read_table(path, dict(zip(columns, (str, str, float), strict=True)), **options).values()
     whole = (users != "") & (items != "") & np.isfinite(ratings)
     if not whole.all():
         print(f"left out {np.sum(~whole)} row(s) with a missing value", file=sys.stderr)
@@ -61,9 +61,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings_file")
     parser.add_argument("--columns", nargs=3, default=COLUMNS, metavar=("USER", "ITEM", "RATING"))
+    parser.add_argument("--header", action=argparse.BooleanOptionalAction, help="if the file leaves it in doubt")
+    parser.add_argument("--decimal", choices=".,", help="likewise")
     parser.add_argument("--devices", type=int, default=2)
     args = parser.parse_args()
     try:
-        print(f"held-out RMSE: {train(read(args.ratings_file, args.columns), args.devices):.3f}")
+        ratings = read(args.ratings_file, args.columns, header=args.header, decimal=args.decimal)
+        print(f"held-out RMSE: {train(ratings, args.devices):.3f}")
     except sp.SparcelError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"{parser.format_usage()}error: {error}")

@@ -89,4 +89,4 @@ if __name__ == "__main__":
         data = read(args.pairs_file, args.columns) if args.pairs_file else made_up()
         print(f"held-out recall at {K}: {train(data, args.devices):.3f}")
     except sp.SparcelError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"{parser.format_usage()}error: {error}")

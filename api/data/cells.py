@@ -91,6 +91,8 @@ class Column:
     def text(self) -> np.ndarray:
         if not self.kind and self._matching("(?i)^(true|false)$").all():
             return self._matching("(?i)^true$")[self._codes]
+        if (rounded := self._matching(r"^[1-9][.,][0-9]+E\+[0-9]+$")).any():
+            _log.warning("%s", self.fault(rounded, "may be an id that a spreadsheet has rounded"))
         # macOS stores an accent as a character of its own, which would make another id.
         return np.array([unicodedata.normalize("NFC", cell) for cell in self._cells.to_pylist()], object)[self._codes]
 

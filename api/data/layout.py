@@ -3,9 +3,9 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from statistics import median_low
 
 from sparcel.data import names
@@ -14,11 +14,12 @@ from sparcel.data.rows import Row, Table, split
 from sparcel.graph.errors import FormatError
 
 SEPARATORS = ("::", "\t", ";", ",", "|")  # a tie goes to the one that is rarer in text
-_SAMPLE_ROWS = 200
+_COMMENTS = ("#", "%")
+_SAMPLE_ROWS, _TITLE_ROWS = 200, 30
 _log = logging.getLogger("sparcel")
 
 
-def find(text: bytes, separator: str | None, header: bool | None, wanted: Iterable[str]) -> Table:
+def find(text: bytes, separator: str | None, header: bool | None, wanted: Collection[str]) -> Table:
     if re.match(rb'\s*(\[\s*)?(\{\s*"|<[?!a-zA-Z][^,;\t\n]*>\s*[<\n])', text):
         raise FormatError("it holds JSON or markup; save it as CSV or Parquet")
     separator = separator or _separator(text)
@@ -31,13 +32,7 @@ def find(text: bytes, separator: str | None, header: bool | None, wanted: Iterab
     least = max(k + 1 for row in usual for k, cell in enumerate(row.cells) if cell)
     fitting = [row for row in rows if len(row.cells) >= least and not any(row.cells[width:])]
 
-    # A header is as full as the data, but for the name of an index. Titles, notes and group names are less so.
-    full = median_low([_filled(row) for row in usual])
-    first = next((row for row in fitting if _filled(row) + (not row.cells[0]) >= full), usual[0])
-    if first is not rows[0] and not _has_header(first, fitting, header, wanted, quiet=True):
-        first = next(
-            row for row, after in zip(rows, [*rows[1:], None], strict=True) if not _is_title(row, after, first)
-        )
+    first = _first_row(rows, fitting, median_low([_filled(row) for row in usual]), header, wanted)
     if first is not rows[0] and width == 2 and separator == "," and all(row.cells[-1].isdigit() for row in rows[1:]):
         raise FormatError(f"line {first.line} may be two cells, or one with a decimal comma; give separator=")
 
@@ -48,6 +43,30 @@ def find(text: bytes, separator: str | None, header: bool | None, wanted: Iterab
     if below is None:
         raise FormatError(f"it has a header, at line {first.line}, and no rows")
     return Table(text, separator, below.line, labels, least)
+
+
+def _first_row(
+    rows: Sequence[Row], fitting: Sequence[Row], full: int, header: bool | None, wanted: Collection[str]
+) -> Row:
+    """The header, or with none, the first row of data. Such a row usually has `full` cells filled."""
+    for row in takewhile(lambda row: not is_number(row.cells[0]), fitting[:_TITLE_ROWS] if header is not False else ()):
+        if wanted and all(names.matches(name, row.cells) for name in wanted) and not any(map(is_number, row.cells)):
+            return row
+    # A header is as full as the data, but for the name of an index. Titles, notes and group names are less so.
+    first = next(row for row in fitting if _filled(row) + (not row.cells[0]) >= full)
+    if _has_header(first, fitting, header, wanted, quiet=True):
+        return first
+    for row, after in pairwise(rows):  # with no header to go by, a row in doubt is kept, to fit or be refused
+        is_comment = row.cells[0].startswith(_COMMENTS)
+        if (
+            row is first
+            or is_number(row.cells[0])
+            or not (is_comment or _filled(row) == 1 or after.line > row.line + 1)
+        ):
+            return row
+        if not is_comment:
+            _log.warning("line %d, %r, was taken for a title", row.line, row.cells[0][:80])
+    return first
 
 
 def _sample(text: bytes, separator: str) -> list[Row]:
@@ -78,21 +97,26 @@ def _separator(text: bytes) -> str:
             if 2 * len(even) >= sum(row.line >= even[0].line for row in rows) and (len(even) > 1 or len(rows) < 4):
                 numbers = sum(is_number(cell) for row in even for cell in row.cells) / (len(even) * width)
                 scores[separator] = len(even), numbers
-    if scores:
-        most = max(count for count, _ in scores.values())
-        return max((each for each in scores if scores[each][0] >= 0.6 * most), key=lambda each: scores[each][1])
-    rows = [row for row in _sample(text, " ") if not row.cells[0].startswith(("#", "%"))]
-    return " " if rows and len(rows[0].cells) == _usual_width(rows) > 1 else "\t"  # else there is one column
+    most = max((count for count, _ in scores.values()), default=0)
+    best = max((each for each in scores if scores[each][0] >= 0.6 * most), key=lambda each: scores[each][1], default="")
+    if best in ("", ",") and (spaced := _spaced(text)):
+        only_numbers = all(is_number(cell) and cell[-1] != "," for row in spaced[1:] for cell in row.cells)
+        if not best or (only_numbers and len(spaced) > 1):  # its commas are decimal ones
+            return " "
+    return best or "\t"  # with none, there is one column
 
 
-def _is_title(row: Row, after: Row | None, first: Row) -> bool:
-    """Whether a row above a table with no header can be dropped. In doubt it is kept, to fit or be refused."""
-    if row.line >= first.line or after is None or is_number(row.cells[0]):
-        return False
-    return _filled(row) == 1 or row.cells[0].startswith(("#", "%")) or after.line > row.line + 1
+def _spaced(text: bytes) -> Sequence[Row]:
+    """The rows of a table that is separated by spaces, if it is one. Any words have spaces, so the first must fit."""
+    rows = [row for row in _sample(text, " ") if not row.cells[0].startswith(_COMMENTS)]
+    gaps = [k + 1 for k, (row, after) in enumerate(pairwise(rows[:_TITLE_ROWS])) if after.line > row.line + 1]
+    starts = (start for start in (0, *gaps[:1]) if rows and len(rows[start].cells) == _usual_width(rows[start:]) > 1)
+    return rows[next(starts, len(rows)) :]
 
 
-def _has_header(row: Row, rows: Sequence[Row], given: bool | None, wanted: Iterable[str], quiet: bool = False) -> bool:
+def _has_header(
+    row: Row, rows: Sequence[Row], given: bool | None, wanted: Collection[str], quiet: bool = False
+) -> bool:
     """Whether `row` differs from those below it as names do."""
     if given is not None:
         return given
@@ -103,7 +127,9 @@ def _has_header(row: Row, rows: Sequence[Row], given: bool | None, wanted: Itera
     columns = [(cell, values) for cell, values in columns if cell.lower() not in MISSING]
     numbers = [cell for cell, _ in columns if is_number(cell)]
     over_numbers = any(not is_number(cell) and _mostly(map(is_number, values)) for cell, values in columns)
-    if numbers and (over_numbers or _counts_up(numbers)) and not quiet:
+    # A word over nothing but numbers, beside a number. A header would have named one of those wanted.
+    mixed = not wanted and any(v and not _has_digit(cell) and all(map(is_number, v)) for cell, v in columns)
+    if numbers and (mixed or _counts_up(numbers)) and not quiet:
         raise FormatError(
             f"line {row.line} may be a header or a row: {row.cells[:10]}. Mend it, or give header=True or header=False"
         )

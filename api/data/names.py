@@ -31,8 +31,8 @@ def select(labels: Sequence[str], wanted: Mapping[str, Any] | None) -> dict[str,
         raise FormatError(f"it has {len(labels)} column(s) and no header, but {len(wanted)} are needed: {[*wanted]}")
     chosen: dict[str, tuple[int, Any]] = {}
     for k, (name, kind) in enumerate(wanted.items()):
-        found = matches(name, labels) if any(labels) else [k]
+        found = matches(name, labels) if any(labels) else matches(name, [*map(str, range(len(labels)))]) or [k]
         if len(found) != 1:
-            raise FormatError(f"{len(found) or 'no'} columns match {name!r}; the columns are {list(labels[:100])}")
+            raise FormatError(f"{len(found) or 'no'} columns match {name!r}; choose among {list(labels[:100])}")
         chosen[name if name in labels else name.partition("|")[0]] = found[0], kind
     return chosen

@@ -25,7 +25,7 @@ def read_table(
 
     `columns` names the columns to read, and may map each name to `str`, `int` or `float`. Letter case, punctuation
     and a final "id" need not match, and "item|movie" reads either as "item". In a file with no header, these are
-    the names of the first columns; without them, the columns are "0", "1", and so on.
+    the names of the first columns, which also go by "0", "1", and so on.
 
     `header`, `separator`, `decimal` ("." or ",") and `encoding` are found from the file unless given. Where the
     file is ambiguous or damaged, a FormatError names the line and the way out.

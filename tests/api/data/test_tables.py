@@ -91,6 +91,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, form):
 def test_with_no_header_columns_are_numbered_or_named_by_the_caller(read, mark, title):
     text = title + BODY.replace(",", mark)
     assert read(text) == dict(zip("0123", TABLE.values(), strict=True))
+    assert read(text, ["2"]) == {"2": TABLE["price"]}
     assert read(text, {"u": str, "i": int}) == {"u": ["1", "22", "3"], "i": [104257, 1853728, 1]}
 
 
@@ -103,6 +104,9 @@ def test_with_no_header_columns_are_numbered_or_named_by_the_caller(read, mark, 
         ('1::"Al" Live\n2::12" Mix\n', {"0": [1, 2], "1": ['"Al" Live', '12" Mix']}),
         ('a,b\r\n1,"x,\r\n""y"""\r\n2,z\r\n', {"a": [1, 2], "b": ['x,\n"y"', "z"]}),
         ("name\nAnn Lee\nBob Ray\n", {"name": ["Ann Lee", "Bob Ray"]}),
+        ("Sales\n\na b\n1 2,5\n3 4\n", {"a": [1, 3], "b": [2.5, 4]}),
+        ("1 2,5\n3 4,5\n", {"0": [1, 3], "1": [2.5, 4.5]}),
+        ("1,04X\n2,015\n3,044\n", {"0": [1, 2, 3], "1": ["04X", "015", "044"]}),
         ("5\n6\n", {"0": [5, 6]}),
         ("0 1\n0 2\n", {"0": [0, 0], "1": [1, 2]}),
         (",a\n0,5\n1,6\n", {"0": [0, 1], "a": [5, 6]}),
@@ -173,6 +177,11 @@ def test_options_settle_what_is_ambiguous(read):
         read(FORMS["cp1252"], encoding="utf-8")
 
 
+def test_the_wanted_names_find_the_header_or_show_that_there_is_none(read):
+    assert read("Made by,Ann\n\nuser,item\n1,2\n", ["item", "user"]) == {"item": [2], "user": [1]}
+    assert read("guest,5\n12,6\n13,7\n", {"user": str}) == {"user": ["guest", "12", "13"]}
+
+
 def test_a_guess_is_logged(read, caplog):
     read(CLEAN)
     assert not caplog.text
@@ -180,6 +189,8 @@ def test_a_guess_is_logged(read, caplog):
     assert "encoding=" in caplog.text
     assert read("name,city\nAnn,Oslo\nBob,Rome\n") == {"name": ["Ann", "Bob"], "city": ["Oslo", "Rome"]}
     assert "header=" in caplog.text
+    assert read("u1,\nu2,1.2E+11\nu3,5\n", {"a": str, "b": str})["a"] == ["u2", "u3"]
+    assert "'u1', was taken for a title" in caplog.text and "a spreadsheet has rounded" in caplog.text
     assert read("n,price,size\n" + "1,$2.50,38\n2,$3,40\n3,$4,M\n" * 3)["price"][0] == "$2.50"
     assert "line 2: '$2.50' in the column 'price'" in caplog.text and "line 4: 'M'" in caplog.text
 
