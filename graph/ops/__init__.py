@@ -3,6 +3,7 @@
 from sparcel.graph.ops import (  # noqa: F401
     contraction,
     control,
+    dataflow,
     elementwise,
     exchange,
     imported,

@@ -1,0 +1,20 @@
+"""TensorFlow's ops, written in NumPy. Importing a module here adds its rules."""
+
+from sparcel.graph.tensorflow.rules import (  # noqa: F401
+    arithmetic,
+    control,
+    convolution,
+    images,
+    indexing,
+    lists,
+    matrices,
+    networks,
+    random,
+    reductions,
+    segments,
+    shapes,
+    updates,
+)
+from sparcel.graph.tensorflow.rules.table import RULES
+
+__all__ = ["RULES"]

@@ -1,0 +1,136 @@
+"""Products, diagonals and linear algebra."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.tensorflow.rules.table import Opaque, ints, known, one, rule, rules
+from sparcel.graph.types import Array
+
+
+def _turned(x: Array, turn: bool = True) -> Array:
+    return np.swapaxes(x, -1, -2) if turn else x
+
+
+@rule("MatMul")
+def _product(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
+    return _turned(a, transpose_a) @ _turned(b, transpose_b)
+
+
+@rule("BatchMatMul BatchMatMulV2 BatchMatMulV3")
+def _products(a: Array, b: Array, *, adj_x: bool = False, adj_y: bool = False, Tout: Any = None) -> Array:
+    a, b = (a, b) if Tout is None else (a.astype(Tout), b.astype(Tout))
+    return _turned(a, adj_x) @ _turned(b, adj_y)
+
+
+def _band(k: Array) -> tuple[int, int]:
+    low, high = ints(k)[0], ints(k)[-1]
+    if low > high:
+        raise ValueError(f"there are no diagonals from {low} up to {high}")
+    return low, high
+
+
+def _packing(rows: int, columns: int, k: Array, align: str) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
+    """Which entries of a matrix lie in a band, where each stands among the packed diagonals, and their shape."""
+    (low, high), (i, j) = _band(k), np.indices((rows, columns))
+    longest, d = min(rows + min(high, 0), columns - max(low, 0)), j - i
+    above, below = (side == "RIGHT" for side in align.split("_"))
+    spare = longest - np.minimum(rows + np.minimum(d, 0), columns - np.maximum(d, 0))
+    place = (high - d) * longest + np.minimum(i, j) + spare * ((d >= 0) & above | (d <= 0) & below)
+    inside = (low <= d) & (d <= high)
+    return inside, np.where(inside, place, 0), (longest,) if low == high else (high - low + 1, longest)
+
+
+def _set_diagonals(x: Array, diagonals: Array, k: Array = np.array(0), *, align: str = "LEFT_LEFT") -> Array:  # noqa: B008
+    inside, place, packed = _packing(x.shape[-2], x.shape[-1], k, align)
+    if diagonals.shape[-len(packed) :] != packed:
+        raise ValueError(f"diagonals of shape {diagonals.shape} do not fit matrices of shape {x.shape}")
+    lined_up = diagonals.reshape(*diagonals.shape[: -len(packed)], int(np.prod(packed)))
+    return np.where(inside, lined_up[..., place], x)
+
+
+def _from_diagonals(
+    diagonals: Array, k: Array, rows: Array, columns: Array, fill: Array, *, align: str = "LEFT_LEFT"
+) -> Array:
+    (low, high), height, width = _band(k), one(rows), one(columns)
+    least = diagonals.shape[-1] - min(high, 0), diagonals.shape[-1] + max(low, 0)
+    shape = (max(least),) * 2 if height == width == -1 else (max(height, least[0]), max(width, least[1]))
+    return _set_diagonals(np.broadcast_to(fill, shape), diagonals, k, align=align)
+
+
+def _diagonals(x: Array, k: Array = np.array(0), fill: Array = None, *, align: str = "LEFT_LEFT") -> Array:  # noqa: B008
+    inside, place, packed = _packing(x.shape[-2], x.shape[-1], k, align)
+    source = np.full(packed, -1)
+    source.reshape(-1)[place[inside]] = np.flatnonzero(inside)
+    found = x.reshape(*x.shape[:-2], inside.size)[..., source]
+    return found if fill is None else np.where(source >= 0, found, fill)
+
+
+@rule("MatrixBandPart")
+def _band_part(x: Array, below: Array, above: Array) -> Array:
+    d = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    return np.where(((below < 0) | (-d <= below)) & ((above < 0) | (d <= above)), x, np.zeros((), x.dtype))
+
+
+@rule("MatrixDiag")
+def _diagonal_matrix(x: Array) -> Array:
+    return np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], np.zeros((), x.dtype))
+
+
+@rule("DiagPart")
+def _diagonal_part(x: Array) -> Array:
+    half = x.shape[: x.ndim // 2]
+    return _diagonals(x.reshape((int(np.prod(half)),) * 2)).reshape(half)
+
+
+rules(
+    {
+        "Einsum": lambda *xs, equation: np.einsum(equation, *xs),
+        "Cross": lambda a, b: np.cross(a, b),
+        "Diag": lambda x: _diagonal_matrix(x.reshape(-1)).reshape(x.shape * 2),
+        "MatrixDiagV2": _from_diagonals,
+        "MatrixDiagV3": lambda *xs, align="RIGHT_LEFT": _from_diagonals(*xs, align=align),
+        "MatrixSetDiag MatrixSetDiagV2": _set_diagonals,
+        "MatrixSetDiagV3": lambda *xs, align="RIGHT_LEFT": _set_diagonals(*xs, align=align),
+        "MatrixDiagPart MatrixDiagPartV2": _diagonals,
+        "MatrixDiagPartV3": lambda *xs, align="RIGHT_LEFT": _diagonals(*xs, align=align),
+    }
+)
+
+
+def _least_squares(a: Array, b: Array, l2: Array, *, fast: bool = True) -> Array:
+    a, b, ridge = known(a), known(b), one(l2)
+    if not fast:
+        return np.linalg.pinv(a) @ b
+    wide, (rows, columns) = a.astype(np.float64), a.shape[-2:]
+    if rows >= columns:
+        return np.linalg.solve(wide.mT @ wide + ridge * np.eye(columns), wide.mT @ b).astype(a.dtype)
+    return (wide.mT @ np.linalg.solve(wide @ wide.mT + ridge * np.eye(rows), b)).astype(a.dtype)
+
+
+def _triangular_solve(a: Array, b: Array, *, lower: bool = True, adjoint: bool = False) -> Array:
+    triangle: Callable[[Array], Array] = np.tril if lower else np.triu
+    return np.linalg.solve(_turned(triangle(known(a)), adjoint), known(b))
+
+
+def _values_only(values: Array, vectors: bool, count: int) -> list[Array]:
+    if vectors:
+        raise ValueError("its vectors are not supported, because their signs would differ from TensorFlow's")
+    return [values, *[Opaque("a vector that was not computed")] * count]
+
+
+# No primitive computes these, so they are computed while lowering.
+rule("LogMatrixDeterminant", "sign log_abs_determinant")(lambda x: list(np.linalg.slogdet(known(x))))
+rule("Svd", "s u v")(lambda x, *, compute_uv=True: _values_only(np.linalg.svdvals(known(x)), compute_uv, 2))
+rule("SelfAdjointEigV2", "e v")(lambda x, *, compute_v=True: _values_only(np.linalg.eigvalsh(known(x)), compute_v, 1))
+rules(
+    {
+        "MatrixDeterminant": lambda x: np.linalg.det(known(x)),
+        "MatrixInverse": lambda x, *, adjoint=False: np.linalg.inv(_turned(known(x), adjoint)),
+        "MatrixSolve": lambda a, b, *, adjoint=False: np.linalg.solve(_turned(known(a), adjoint), known(b)),
+        "MatrixTriangularSolve": _triangular_solve,
+        "MatrixSolveLs": _least_squares,
+        "Cholesky": lambda x: np.linalg.cholesky(known(x)),
+    }
+)

@@ -1,0 +1,93 @@
+"""Reductions, running sums and orderings."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from sparcel.graph.tensorflow.rules.arithmetic import divide
+from sparcel.graph.tensorflow.rules.table import INT32, ints, one, positions, rule, rules
+from sparcel.graph.tracer import bind
+from sparcel.graph.types import INDEX, Array
+
+
+def _axes(x: Array, given: Array) -> tuple[int, ...]:
+    return tuple(sorted(set(normalize_axis_tuple(ints(given), x.ndim, allow_duplicate=True)))) if x.ndim else ()
+
+
+def _reduce(op: str, x: Array, axes: Array, *, keep_dims: bool = False) -> Array:
+    found = _axes(x, axes)
+    result = bind(op, x, axes=found) if found else x
+    return np.expand_dims(result, found) if keep_dims else result
+
+
+rules({kinds: partial(_reduce, kinds.split()[0]) for kinds in ("Sum", "Prod", "Max Any", "Min All")})
+
+
+@rule("Mean")
+def _mean(x: Array, axes: Array, *, keep_dims: bool = False) -> Array:
+    found = _axes(x, axes)
+    if x.dtype.kind == "f":
+        count: Any = np.prod([1, *(size for size in (x.shape[k] for k in found) if isinstance(size, int))])
+        return np.mean(x, found, keepdims=keep_dims) if count else np.sum(x, found, keepdims=keep_dims) * np.nan
+    totals, counts = (np.sum(y, found, INDEX, keepdims=keep_dims) for y in (x, np.ones_like(x)))
+    return divide(totals, counts).astype(x.dtype)
+
+
+def _running(
+    accumulate: Callable[..., Array],
+    start: float,
+    x: Array,
+    axis: Array,
+    *,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Array:
+    order = slice(None, None, -1 if reverse else 1)
+    x = np.moveaxis(x, one(axis), 0)[order]
+    if exclusive:
+        x = np.concatenate([np.full_like(x[:1], start), x[:-1]])
+    return np.moveaxis(accumulate(x, axis=0)[order], 0, one(axis)).astype(x.dtype)
+
+
+def _largest(x: Array, k: int) -> tuple[Array, Array]:
+    ids = bind("TopK", x, k=k)
+    return np.take_along_axis(x, ids, -1), ids
+
+
+@rule("TopKV2 TopK", "values indices")
+def _top_k(x: Array, count: Array = None, *, k: int = 0, index_type: np.dtype = INT32) -> list[Array]:
+    values, ids = _largest(x, k if count is None else one(count))
+    return [values, ids.astype(index_type)]
+
+
+@rule("InTopKV2 InTopK")
+def _in_top_k(scores: Array, targets: Array, count: Array = None, *, k: int = 0) -> Array:
+    valid = (targets >= 0) & (targets < scores.shape[1])
+    own = bind("Gather", scores, positions(np.where(valid, targets, 0), scores.shape[1]), batch=1)
+    return valid & np.isfinite(scores).all(1) & ((scores > own[:, None]).sum(1) < (k if count is None else count))
+
+
+def _bound(below: np.ufunc, rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Array:
+    return below(rows[:, None], values[..., None]).sum(-1).astype(out_type)
+
+
+rules(
+    {
+        "ArgMax": lambda x, axis, *, output_type=INDEX: np.argmax(x, one(axis)).astype(output_type),
+        "ArgMin": lambda x, axis, *, output_type=INDEX: np.argmin(x, one(axis)).astype(output_type),
+        "EuclideanNorm": lambda x, axes, *, keep_dims=False: np.sqrt(
+            _reduce("Sum", x * x, axes, keep_dims=keep_dims)
+        ).astype(x.dtype),
+        "L2Loss": lambda x: np.sum(x * x) / 2,
+        "Cumsum": partial(_running, np.cumsum, 0),
+        "Cumprod": partial(_running, np.cumprod, 1),
+        "CumulativeLogsumexp": partial(_running, np.logaddexp.accumulate, -np.inf),
+        "NthElement": lambda x, n, *, reverse=False: np.sort(x, -1)[..., -1 - one(n) if reverse else one(n)],
+        "InvertPermutation": lambda x: np.argsort(x).astype(x.dtype),
+        "LowerBound": partial(_bound, np.less),
+        "UpperBound": partial(_bound, np.less_equal),
+    }
+)

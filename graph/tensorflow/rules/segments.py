@@ -1,0 +1,152 @@
+"""Ops on rows that share an id: segments, counts and distinct values."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.ops.lookup import NO_ROW
+from sparcel.graph.tensorflow.rules.arithmetic import divide
+from sparcel.graph.tensorflow.rules.table import (
+    INT32,
+    filled,
+    flat,
+    known,
+    one,
+    positions,
+    rule,
+    sizing,
+    take,
+    widened,
+)
+from sparcel.graph.tracer import Tracer, bind, dims
+from sparcel.graph.types import INDEX, Array
+
+_MERGES = {"Max": np.maximum, "Min": np.minimum, "Prod": np.multiply}
+
+
+def _at(x: Array, ids: Array) -> Array:
+    return bind("Gather", x, ids)
+
+
+def _runs(ids: Array) -> tuple[Array, Array, Array]:
+    """A stable order by id, and in that order whether each entry is the first, and the last, of its id."""
+    order = np.argsort(ids, kind="stable")
+    ids = _at(ids, order)
+    differs, edge = ids[1:] != ids[:-1], np.ones_like(ids[:1], bool)
+    return order, np.concatenate([edge, differs]), np.concatenate([differs, edge])
+
+
+def last_written(ids: Array) -> Array:
+    """`ids` with NO_ROW wherever the same id comes again."""
+    order, _, last = _runs(ids)
+    return np.where(_at(last, np.argsort(order)), ids, NO_ROW)
+
+
+def combined(merge: np.ufunc, rows: Array, ids: Array, size: Any) -> tuple[Array, Array]:
+    """The rows of each id merged, by doubling along their runs; and which of the `size` ids have any."""
+    order, _, last = _runs(ids)
+    rows, ids, reach = _at(rows, order), _at(ids, order), 1
+    while reach < len(ids):
+        same = widened(ids[reach:] == ids[:-reach], rows)
+        rows = np.concatenate([rows[:reach], np.where(same, merge(rows[reach:], rows[:-reach]), rows[reach:])])
+        reach *= 2
+    ends = bind("Scatter", filled([size], 0, INDEX), np.where(last, ids, NO_ROW), np.arange(1, len(ids) + 1)) - 1
+    return _at(rows, ends), widened(ends >= 0, rows)
+
+
+def _size(count: Array) -> Any:
+    count = sizing(count.reshape(()))
+    return count if isinstance(count, Tracer) else int(count)
+
+
+def _segments(how: str, x: Array, ids: Array, count: Array, empty: Any = None) -> Array:
+    """Rows with a negative id are left out."""
+    size = _size(count)
+    ids, rows = np.where(ids < 0, NO_ROW, bind("CheckIds", np.maximum(ids, 0), size)).reshape(-1), flat(x, ids.ndim)
+    if how in _MERGES:
+        limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
+        start = {"Max": limits.min, "Min": limits.max, "Prod": 1}[how] if empty is None or how == "Prod" else empty
+        merged, touched = combined(_MERGES[how], rows, ids, size)
+        return np.where(touched, merged, np.asarray(start, x.dtype))
+    sums = bind("Scatter", filled([size, *rows.shape[1:]], 0, x.dtype), ids, rows)
+    if how == "Sum":
+        return sums
+    counts = np.maximum(bind("Scatter", filled([size], 0, INDEX), ids, np.ones_like(ids)), 1).astype(x.dtype)
+    return divide(sums, widened(counts if how == "Mean" else np.sqrt(counts), sums))
+
+
+def _sorted_segments(how: str, x: Array, ids: Array, count: Array = None) -> Array:
+    return _segments(how, x, ids, np.max(ids, initial=-1) + 1 if count is None else count, 0)
+
+
+def _sparse_segments(how: str, x: Array, indices: Array, ids: Array, count: Array = None) -> Array:
+    return _sorted_segments(how, take(x, indices), ids, count)
+
+
+def _sparse_segments_gradient(how: str, g: Array, indices: Array, ids: Array, count: Array) -> Array:
+    counts = _segments("Sum", np.ones_like(ids, g.dtype), ids, np.asarray(g.shape[0]))
+    scaled = g if how == "Sum" else g / widened(counts if how == "Mean" else np.sqrt(counts), g)
+    return _segments("Sum", take(scaled, ids), indices, count)
+
+
+for _how in ("Sum", *_MERGES):
+    rule(f"UnsortedSegment{_how}")(partial(_segments, _how))
+for _how in ("Sum", "Mean", *_MERGES):
+    rule(f"Segment{_how}")(partial(_sorted_segments, _how))
+for _how in ("Sum", "Mean", "SqrtN"):
+    rule(f"SparseSegment{_how} SparseSegment{_how}WithNumSegments")(partial(_sparse_segments, _how))
+    rule(f"SparseSegment{_how}Grad")(partial(_sparse_segments_gradient, _how))
+
+
+@rule("UniqueWithCounts", "y idx count")
+def _unique(x: Array, *, out_idx: np.dtype = INT32) -> list[Array]:
+    """In the order of first appearance."""
+    x = sizing(x)
+    order, first, _ = _runs(x)
+    back = np.argsort(order)
+    is_first = _at(first, back).astype(INDEX)
+    numbers = bind("Repeat", _at(np.cumsum(is_first) - 1, order), first.astype(INDEX))  # of each run
+    ids, distinct = _at(_at(numbers, np.cumsum(first) - 1), back), bind("Repeat", x, is_first)
+    return [distinct, ids.astype(out_idx), bind("Scatter", distinct, ids, np.ones_like(ids)).astype(out_idx)]
+
+
+rule("Unique", "y idx")(_unique)
+
+
+@rule("ListDiff", "out idx")
+def _list_difference(x: Array, others: Array, *, out_idx: np.dtype = INT32) -> list[Array]:
+    kept = sizing(~(x[:, None] == others).any(1)).astype(INDEX)
+    return [bind("Repeat", x, kept), bind("Repeat", np.cumsum(np.ones_like(kept)) - 1, kept).astype(out_idx)]
+
+
+@rule("Bincount")
+def _bincount(x: Array, size: Array, weights: Array, *, binary_output: bool = False) -> Array:
+    amounts = np.ones_like(x, weights.dtype) if 0 in dims(weights) else weights
+    counts = _segments("Sum", amounts, np.where(x < size, positions(x, 2**62), NO_ROW), size)
+    return (counts != 0).astype(counts.dtype) if binary_output else counts
+
+
+@rule("DenseBincount")
+def _dense_bincount(x: Array, size: Array, weights: Array, *, binary_output: bool = False) -> Array:
+    if x.ndim < 2:
+        return _bincount(x, size, weights, binary_output=binary_output)
+    count = one(size)
+    ids = np.where(x < count, positions(x, 2**62) + count * np.arange(len(x))[:, None], len(x) * count)
+    return _bincount(ids, np.asarray(len(x) * count), weights, binary_output=binary_output).reshape(len(x), count)
+
+
+@rule("HistogramFixedWidth")
+def _histogram(x: Array, limits: Array, bins: Array, *, dtype: np.dtype = INT32) -> Array:
+    step = (limits[1] - limits[0]).astype(np.float64) / one(bins)
+    ids = np.minimum((np.maximum(x, limits[0]) - limits[0]).astype(np.float64) / step, one(bins) - 1).astype(INDEX)
+    return _segments("Sum", np.ones_like(ids, dtype), ids, known(bins))
+
+
+@rule("SparseTensorDenseMatMul")
+def _sparse_product(
+    indices: Array, values: Array, shape: Array, x: Array, *, adjoint_a: bool = False, adjoint_b: bool = False
+) -> Array:
+    row, column = (1, 0) if adjoint_a else (0, 1)
+    terms = values[:, None] * take(x.T if adjoint_b else x, indices[:, column])
+    return _segments("Sum", terms, indices[:, row], known(shape[row]))

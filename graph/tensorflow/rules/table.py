@@ -1,0 +1,202 @@
+"""Declaring the rule for an op, and what rules share.
+
+A rule takes the node's inputs by position and the attributes that it names by keyword, with TensorFlow's
+defaults. It returns one output or a list. A value is a plain array for as long as it depends on no input.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from sparcel.graph.ir import Graph, Value
+from sparcel.graph.registry import OPS
+from sparcel.graph.simplify import constant
+from sparcel.graph.tracer import Tracer, asarray, bind, dims
+from sparcel.graph.types import INDEX, Array, size_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+INT32, FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
+DONE = np.array(True)  # what fetching an op without outputs gives
+_LARGE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    attrs: tuple[str, ...]
+    outputs: tuple[str, ...] = ()  # their names, where there are several
+    counted_by: str = ""  # the attribute that gives, or lists, a varying number of outputs
+    writes: int = 0  # how many leading inputs are variables that it assigns to
+    passes: bool = False  # it hands inputs on as they are, be they variables or strings
+
+    dtypes: ClassVar = ("T", "dtype", "DstT", "out_type", "output_type", "type")
+
+    def count(self, attrs: Mapping[str, Any]) -> int:
+        given = attrs.get(self.counted_by, len(self.outputs))
+        return len(given) if isinstance(given, tuple) else int(given)
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(kinds: str, outputs: str = "", **traits: Any) -> Callable[[F], F]:
+    """`kinds` and `outputs` list names, with spaces between."""
+
+    def register(function: F) -> F:
+        parameters = () if isinstance(function, np.ufunc) else inspect.signature(function).parameters.values()
+        attrs = tuple(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
+        RULES.update(dict.fromkeys(kinds.split(), Rule(function, attrs, tuple(outputs.split()), **traits)))
+        return function
+
+    return register
+
+
+def rules(functions: Mapping[str, Callable[..., Any]], **traits: Any) -> None:
+    for kinds, function in functions.items():
+        rule(kinds, **traits)(function)
+
+
+class Opaque(str):
+    """Stands for a value that is no array of numbers. It may be handed on, but not computed with."""
+
+
+class Cell:
+    """A variable, as both TensorFlow's references and its resource handles stand for it."""
+
+    def __init__(self, value: Array) -> None:
+        self.first = self.value = value
+
+    @property
+    def written(self) -> bool:
+        return self.value is not self.first
+
+
+def read(x: Any) -> Any:
+    return x.value if isinstance(x, Cell) else x
+
+
+class Walk:
+    """One lowering in progress."""
+
+    def __init__(self, static: Callable[[Array], np.ndarray], fixed_sizes: bool) -> None:
+        self.static, self.fixed_sizes, self.has_dynamic_sizes = static, fixed_sizes, False
+        self.cells: list[Cell] = []
+        self.checks = self.cell(np.array(True))  # every check passes through this, so that none is dropped as unused
+
+    def cell(self, value: Array) -> Cell:
+        self.cells.append(Cell(value))
+        return self.cells[-1]
+
+    def call(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+
+_walk: ContextVar[Walk] = ContextVar("walk")
+walk = _walk.get
+
+
+@contextmanager
+def walking(current: Walk) -> Iterator[None]:
+    token = _walk.set(current)
+    try:
+        yield
+    finally:
+        _walk.reset(token)
+
+
+def as_value(x: Any) -> Any:
+    """A large array is traced, so that the devices compute with it, and a repeated value is never spelled out."""
+    if isinstance(x, (np.ndarray, np.generic)):
+        return asarray(x) if x.size > _LARGE else np.asarray(x)
+    return x
+
+
+def partly_known(x: Array) -> np.ndarray:
+    """A small array as objects, with None for each entry that is known only when the graph runs."""
+
+    def entries(value: Value, depth: int) -> np.ndarray:
+        node = value.node
+        if size_of(value.shape) is None or value.dtype.kind != "i" or np.prod(value.shape) > 64:
+            raise LookupError
+        if node.op == "Const":
+            return np.asarray(constant(value)).astype(object)
+        if depth and node.op in ("Concat", "Slice", "Reshape", "Cast"):
+            try:
+                parts = [entries(given, depth - 1) for given in node.inputs]
+                return parts[0] if node.op == "Cast" else np.asarray(OPS[node.op].kernel(*parts, **node.attrs))  # type: ignore[misc]
+            except LookupError:
+                pass
+        return np.full(value.shape, None)
+
+    try:
+        return entries(x.value, 12) if isinstance(x, Tracer) else x.astype(object)
+    except LookupError:
+        return np.array(None)
+
+
+def known(x: Array) -> np.ndarray:
+    """A value that decides a shape. If it depends on what is fed, the lowered graph is for those feeds only."""
+    if not isinstance(x, Tracer):
+        return np.asarray(x)
+    entries = partly_known(x)
+    return walk().static(x) if None in entries else entries.astype(x.dtype)
+
+
+def ints(x: Array) -> list[int]:
+    return [int(n) for n in known(x).ravel()]
+
+
+def one(x: Array) -> Any:
+    return known(x).item()
+
+
+def sizing(x: Array) -> Array:
+    """A value that decides a dynamic size. Where later ops cannot work with one, it is taken from the feeds."""
+    walk().has_dynamic_sizes |= isinstance(x, Tracer)
+    return known(x) if walk().fixed_sizes else x
+
+
+def required(x: Array, holds: Array, message: str) -> Array:
+    """`x`, in a step that fails unless `holds`, which broadcasts to it."""
+    if not isinstance(holds, Tracer) and np.all(holds):
+        return x
+    return bind("Require", asarray(x), holds, message=message)
+
+
+def check(holds: Array, message: str) -> None:
+    walk().checks.value = required(walk().checks.value, np.all(holds), message)
+
+
+def positions(ids: Array, size: Array) -> Array:
+    """Ids as rows. Unlike NumPy, TensorFlow takes none that is negative."""
+    return bind("CheckIds", required(ids, ids >= 0, "an index is negative"), size)
+
+
+def take(x: Array, ids: Array, axis: int = 0) -> Array:
+    axis %= x.ndim
+    rows = bind("Gather", np.moveaxis(x, axis, 0), positions(ids, x.shape[axis]))
+    return np.moveaxis(rows, range(ids.ndim), range(axis, axis + ids.ndim))
+
+
+def filled(shape: Sequence[Any], value: Any, dtype: Any = None) -> Array:
+    """The leading size may be traced."""
+    value = value if isinstance(value, Tracer) else np.asarray(value, dtype)
+    if len(shape) and isinstance(shape[0], Tracer):
+        return bind("Repeat", np.broadcast_to(value, (1, *shape[1:])), shape[0].astype(INDEX).reshape(1))
+    return np.broadcast_to(value, tuple(shape))
+
+
+def widened(x: Array, like: Array) -> Array:
+    """`x` with axes added at the end, so that it lines up with the leading ones of `like`."""
+    return np.expand_dims(x, tuple(range(x.ndim, like.ndim)))
+
+
+def flat(x: Array, leading: int) -> Array:
+    """`x` with its `leading` axes as one."""
+    size = size_of(dims(x)[:leading])
+    return x.reshape(-1 if size is None else size, *x.shape[leading:])
