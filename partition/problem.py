@@ -1,32 +1,43 @@
-"""Placement as numbers alone, and a first solver for it: list scheduling."""
+"""Placement as numbers alone: tasks, the tensors between them, and devices."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from numbers import Integral, Real
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparcel.graph.errors import PlacementError
+from sparcel.partition.solver import latency, throughput
+from sparcel.partition.solver.checks import checked
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`times[task, device]` is infinite where a task cannot run; a tensor is `(producer, consumers, size)`."""
+    """Tasks to place on devices, which run one task at a time.
 
-    times: Any
+    `times[task, device]` is infinite where a task cannot run. A tensor is `(producer, consumers, size)`,
+    and reaches another device `latency + size / bandwidth` later (scalars, or sender x receiver).
+    `overhead[device] * size` keeps a device busy, once for the sender and once for each device that receives.
+    `memory[task]` adds up to at most `capacity[device]`. The tasks of a group share a device.
+    """
+
+    times: ArrayLike
     tensors: Sequence[tuple[int, Sequence[int], float]]
     _: KW_ONLY
-    bandwidth: Any = math.inf
-    latency: Any = 0
-    overhead: Any = 0
-    memory: Any = None
-    capacity: Any = None
+    bandwidth: ArrayLike = math.inf
+    latency: ArrayLike = 0
+    overhead: ArrayLike = 0
+    memory: ArrayLike | None = None
+    capacity: ArrayLike | None = None
     groups: Sequence[Sequence[int]] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
+    """Where and when each task runs, what that costs, and a cost that no solution can beat."""
+
     device: np.ndarray
     start: np.ndarray
     cost: float
@@ -34,33 +45,19 @@ class Solution:
 
 
 def solve(problem: Problem, objective: str = "latency", seed: int = 0, *, effort: float = 1.0) -> Solution:
-    """Each task in turn, which must be after its producers, goes where it finishes first."""
-    times = np.asarray(problem.times, float)
-    tasks, devices = times.shape
-    latency, bandwidth = (np.broadcast_to(x, (devices, devices)) for x in (problem.latency, problem.bandwidth))
-    memory = np.zeros(tasks) if problem.memory is None else np.asarray(problem.memory, float)
-    room = np.full(devices, np.inf) if problem.capacity is None else np.array(problem.capacity, float)
-    members = {task: list(group) for group in problem.groups for task in group}
-    reads: list[list[tuple[int, float]]] = [[] for _ in range(tasks)]
-    for producer, consumers, size in problem.tensors:
-        for consumer in consumers:
-            reads[consumer].append((producer, size))
-    device, start, finish, free = np.full(tasks, -1), np.zeros(tasks), np.zeros(tasks), np.zeros(devices)
-    for task in range(tasks):
-        ready = free.copy()
-        for producer, size in reads[task]:
-            arrival = finish[producer] + latency[device[producer]] + size / bandwidth[device[producer]]
-            arrival[device[producer]] = finish[producer]
-            np.maximum(ready, arrival, out=ready)
-        if device[task] < 0:
-            group = members.get(task, [task])
-            ends = np.where(room >= memory[group].sum(), ready + times[group].sum(0), np.inf)
-            if ends.min() == np.inf:
-                raise PlacementError(
-                    f"task {task} needs {memory[group].sum():.0f} bytes, and no device it may use has room"
-                )
-            device[group] = ends.argmin()
-            room[device[task]] -= memory[group].sum()
-        start[task] = ready[device[task]]
-        free[device[task]] = finish[task] = start[task] + times[task, device[task]]
-    return Solution(device, start, float(free.max()), float(times.min(1).sum() / devices))
+    """Minimise the time of the last finish (`"latency"`) or the busiest device's load (`"throughput"`).
+
+    The search does a fixed amount of work, proportional to `effort`, so equal arguments give equal results.
+    """
+    searches = {"latency": latency.search, "throughput": throughput.search}
+    if not isinstance(objective, str) or objective not in searches:
+        raise PlacementError(f"objective must be 'latency' or 'throughput', not {objective!r}")
+    if not isinstance(seed, Integral) or seed < 0:
+        raise PlacementError(f"seed must be a whole number, 0 or more, not {seed!r}")
+    if not isinstance(effort, Real) or not 0 <= effort < math.inf:
+        raise PlacementError(f"effort must be a finite number, 0 or more, not {effort!r}")
+    tasks, groups = checked(problem)
+    if not len(tasks.times):
+        return Solution(np.zeros(0, np.int64), np.zeros(0), 0.0, 0.0)
+    device, start, cost, bound = searches[objective](tasks, groups, np.random.default_rng(seed), effort)
+    return Solution(device, start, float(cost), float(min(bound, cost)))  # a tight bound may be rounded past the cost
