@@ -1,8 +1,8 @@
-"""A device for each group that the constraints leave open: beside its neighbours, or where a search puts it."""
+"""A device for each group that the constraints leave open: beside its neighbours, by layers, or where a search puts it."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from sparcel.graph.errors import PlacementError
 from sparcel.graph.ir import Graph, Node, Value
-from sparcel.partition.constraints import Constraints
+from sparcel.partition.constraints import Constraints, Group
 from sparcel.partition.costs import Costs
 from sparcel.partition.devices import Hardware
 from sparcel.partition.duplicate import FREE
@@ -43,23 +43,18 @@ class Placer:
         host = self.hardware.host(0)
         return sum(self.costs.seconds(node, host) for group in self.constraints.open for node in group.nodes)
 
-    def beside_neighbours(self) -> Placement:
+    def beside_neighbours(self, dealt: Mapping[Group, int] | None = None) -> Placement:
         """Each group goes where most of its data already is; a variable that several read, to the one with fewest."""
         devices, reasons = dict(self.constraints.bound), dict(self.constraints.reasons)
-        if not self.constraints.open:
-            return Placement(devices, reasons)
-        nodes = {node for group in self.constraints.open for node in group.nodes}
-        edges: dict[Node, list[tuple[str, Value]]] = defaultdict(list)
-        for node in self.graph.nodes:
-            for value in node.inputs:
-                if node in nodes:
-                    edges[node].append((value.node.name, value))
-                if value.node in nodes:
-                    edges[value.node].append((node.name, value))
+        for group, device in (dealt or {}).items():
+            for node in group.nodes:
+                devices[node.name], reasons[node.name] = device, "the layers are spread over the devices in order"
         loads = [0.0] * len(self.hardware.devices)
         for group in sorted(self.constraints.open, key=lambda group: len(group.allowed)):
+            if group.nodes[0].name in devices:
+                continue
             near = defaultdict[int, float](float)
-            for name, value in (edge for node in group.nodes for edge in edges[node]):
+            for name, value in (edge for node in group.nodes for edge in self._edges[node]):
                 if devices.get(name, -1) in group.allowed:
                     near[devices[name]] += 1 + math.prod(n or 1 for n in value.shape)
             most = max(near.values(), default=0)
@@ -78,6 +73,28 @@ class Placer:
             for node in group.nodes:
                 devices[node.name], reasons[node.name] = device, why
         return Placement(devices, reasons)
+
+    def by_layers(self) -> Iterator[Placement]:
+        """Variables in the order of their first use, cut into a run for each device: even in time, then in bytes."""
+        position = {node: k for k, node in enumerate(self.graph.nodes) if node.inputs}
+        layers: dict[tuple[int, ...], list[Group]] = defaultdict(list)
+        for group in self.constraints.open:
+            if any(node.op == "Variable" for node in group.nodes):
+                layers[tuple(group.allowed)].append(group)
+        for groups in layers.values():
+            groups.sort(key=lambda group: min(position.get(node, math.inf) for node in group.nodes))
+        host, memory = self.hardware.host(0), [device.memory or math.inf for device in self.hardware.devices]
+        speeds = [self.hardware.host(k).flops * device.threads for k, device in enumerate(self.hardware.devices)]
+        measures: list[tuple[Callable[[Node], float], Sequence[float]]] = [
+            (lambda node: self.costs.seconds(node, host), speeds),
+            (self._resident_bytes, memory if max(memory) < math.inf else [1] * len(memory)),
+        ]
+        for weigh, room in measures if layers else ():
+            dealt: dict[Group, int] = {}
+            for allowed, groups in layers.items():
+                runs = _runs([sum(map(weigh, group.nodes)) for group in groups], [room[device] for device in allowed])
+                dealt |= {group: allowed[run] for group, run in zip(groups, runs, strict=True)}
+            yield self.beside_neighbours(dealt)
 
     def searched(self, objective: str) -> Iterator[Placement]:
         """Placements that leave more and more room on each device, or that overflow as little as can be.
@@ -107,13 +124,28 @@ class Placer:
         shares = {_FULL, (_FULL + least) / 2, *(least * factor for factor in (1.001, 1.1, 1.3, 2))}
         return sorted((s for s in shares if s > least), key=lambda share: share if share > 1 else -share)
 
+    def _resident_bytes(self, node: Node) -> float:
+        return self.costs.sizes.nbytes(node.outputs[0]) if node.op == "Variable" else 0.0
+
+    @cached_property
+    def _edges(self) -> dict[Node, list[tuple[str, Value]]]:
+        """For each open node, its neighbours' names, and the value that it shares with each."""
+        edges: dict[Node, list[tuple[str, Value]]] = {n: [] for group in self.constraints.open for n in group.nodes}
+        for node in self.graph.nodes:
+            for value in node.inputs:
+                if node in edges:
+                    edges[node].append((value.node.name, value))
+                if value.node in edges:
+                    edges[value.node].append((node.name, value))
+        return edges
+
     @cached_property
     def _tasks(self) -> dict[Node, int]:
         return {node: k for k, node in enumerate(node for node in self.graph.nodes if node.op not in FREE)}
 
     @cached_property
     def _memory(self) -> np.ndarray:
-        memory = np.array([self.costs.sizes.nbytes(n.outputs[0]) if n.op == "Variable" else 0.0 for n in self._tasks])
+        memory = np.array([self._resident_bytes(node) for node in self._tasks], float)
         if any(device.memory is not None for device in self.hardware.devices):
             for value, nbytes in live_at_peak(self.graph, self.costs).items():
                 if value.node in self._tasks:
@@ -148,3 +180,9 @@ class Placer:
             memory=self._memory,
             groups=[[tasks[node] for node in group.nodes] for group in self.constraints.open if len(group.nodes) > 1],
         )
+
+
+def _runs(weights: Sequence[float], room: Sequence[float]) -> list[int]:
+    """Which run each weight falls in, when they are laid end to end and cut in proportion to `room`."""
+    middles = (np.cumsum(weights) - np.divide(weights, 2)) / (sum(weights) or 1)
+    return np.searchsorted(np.cumsum(room)[:-1] / sum(room), middles).tolist()

@@ -4,7 +4,7 @@ A plan depends on its arguments alone: on no clock, and on no hash order.
 """
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -153,25 +153,28 @@ class _Planner:
     def _drafts(self, candidate: Candidate) -> list[_Draft]:
         duplicated = aggregate(duplicate(self.graph, candidate))
         placer = Placer(duplicated.graph, constraints(duplicated, self.sketch.devices, self.homes), self.hardware)
-        drafts = [self._draft(candidate, duplicated, placer.beside_neighbours())]
-        for objective in self._searches(candidate, placer, drafts[0].fits):
-            for placement in placer.searched(objective):
-                if all(placement.devices.items() - draft.placement.devices.items() for draft in drafts):
-                    drafts.append(self._draft(candidate, duplicated, placement))
-                if drafts[-1].fits:
+        drafts: list[_Draft] = []
+        for placements in self._ways(candidate, placer, drafts):
+            for placement in placements:
+                same = (draft for draft in drafts if placement.devices.items() <= draft.placement.devices.items())
+                if (draft := next(same, None)) is None:
+                    drafts.append(draft := self._draft(candidate, duplicated, placement))
+                if draft.fits:
                     break
         return drafts
 
-    def _searches(self, candidate: Candidate, placer: Placer, fits: bool) -> list[str]:
-        """The objectives to search by. Even loads are also what lets micro-batches overlap."""
+    def _ways(self, candidate: Candidate, placer: Placer, drafts: Sequence[_Draft]) -> Iterator[Iterable[Placement]]:
+        """The ways to place a candidate, given its `drafts` so far. Each is followed until a placement fits."""
+        yield [placer.beside_neighbours()]
         if not placer.constraints.open:
-            return []
+            return
         spare = candidate.replicas < candidate.devices
-        if spare and self._overlapped:
-            return ["throughput"]
-        if fits and (self.homes or not spare or placer.open_seconds < _WORTH_SEARCHING):
-            return []
-        return ["latency", "throughput"] if candidate.pieces > candidate.replicas or not fits else ["latency"]
+        wanted = spare and (self._overlapped or (not self.homes and placer.open_seconds > _WORTH_SEARCHING))
+        pipelined = self._overlapped or candidate.pieces > candidate.replicas
+        if not drafts[0].fits or (wanted and pipelined):
+            yield placer.by_layers()
+        if wanted or not any(draft.fits for draft in drafts):
+            yield placer.searched("throughput" if pipelined else "latency")
 
     @property
     def _overlapped(self) -> bool:

@@ -40,7 +40,7 @@ def counted(count: int, noun: str) -> str:
 def summary(candidate: Candidate, sketch: Sketch) -> str:
     parts = [counted(candidate.replicas, "replica")]
     for noun, is_table in (("table", True), ("other variable", False)):
-        mine = (family for family in sketch.families if bool(family.lookups) == is_table)
+        mine = (f for f in sketch.families if bool(f.lookups) == is_table and any(v.shape for v in f.values))
         layouts = Counter(candidate.layouts[family.nodes[0].name] for family in mine)
         parts += [f"{counted(count, noun)} {layout.replace('rows', 'by rows')}" for layout, count in layouts.items()]
     return ", ".join(parts) + f", on {candidate.devices} devices" * (candidate.devices < sketch.devices)
