@@ -6,39 +6,59 @@ from typing import Any
 import numpy as np
 
 from sparcel import random
+from sparcel.graph.dispatch import reductions
 from sparcel.graph.gradients import stop_gradient
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import refuse
 from sparcel.graph.tracer import bind, dims, operand
 from sparcel.graph.tracing import is_training
-from sparcel.graph.types import Array
+from sparcel.graph.types import Array, fits
 
 __all__ = [
     "bag",
+    "celu",
+    "cosine_distance",
     "cosine_similarity",
+    "dot_product_attention",
     "dropout",
     "elu",
     "gelu",
+    "glu",
+    "hard_sigmoid",
+    "hard_silu",
+    "hard_swish",
+    "hard_tanh",
     "hinge_loss",
     "huber_loss",
+    "kl_divergence",
     "l2_loss",
     "leaky_relu",
+    "log_cosh",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
     "lookup",
+    "mish",
     "one_hot",
     "relu",
+    "relu6",
+    "selu",
     "sigmoid",
     "sigmoid_binary_cross_entropy",
+    "sigmoid_focal_loss",
     "silu",
+    "smooth_labels",
+    "soft_sign",
     "softmax",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
     "softplus",
     "squared_error",
     "standardize",
+    "swish",
+    "tanh",
     "top_k",
+    "triplet_margin_loss",
 ]
 
 
@@ -47,22 +67,32 @@ def lookup(table: Array, ids: Array, padding: int | None = None) -> Array:
     table, ids = operand(table), operand(ids)
     if ids.dtype.kind not in "iu":
         raise refuse(f"ids must be integers, but these are {ids.dtype}")
+    if not table.ndim:
+        raise refuse("a table needs rows, and this is a scalar")
     return bind(
         "Gather", table, bind("CheckIds", ids, table.shape[0], padding=None if padding is None else int(padding))
     )
 
 
 def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged | None = None) -> Array:
-    """The sum or the mean of each example's rows, each times its weight. An empty bag gives 0."""
-    if mode not in ("sum", "mean") or not isinstance(ragged, Ragged):
-        raise refuse(f"bag takes an sp.Ragged and the mode 'sum' or 'mean'; got {type(ragged).__name__} and {mode!r}")
-    rows = lookup(table, ragged.values)
-    within = tuple(range(1, rows.ndim))
+    """The sum, the mean or the maximum of each example's rows, each times its weight. An empty bag gives 0."""
+    if mode not in ("sum", "mean", "max") or not isinstance(ragged, Ragged):
+        given = f"{type(ragged).__name__} and {mode!r}"
+        raise refuse(f"bag takes an sp.Ragged and the mode 'sum', 'mean' or 'max'; got {given}")
+    rows, lengths = lookup(table, ragged.values), ragged.lengths
     if weights is not None:
         weights = operand(weights.values if isinstance(weights, Ragged) else weights)
-        rows = rows * np.expand_dims(weights.astype(rows.dtype), within)
-    sums = bind("SegmentSum", rows, ragged.lengths)
-    return sums if mode == "sum" else sums / np.expand_dims(np.maximum(ragged.lengths, 1).astype(sums.dtype), within)
+        if not fits(dims(weights), dims(ragged.values)):
+            raise refuse(f"a bag needs a weight for each id, and these weights have the shape {dims(weights)}")
+        rows = rows * np.expand_dims(weights.astype(rows.dtype, copy=False), tuple(range(weights.ndim, rows.ndim)))
+    sums = bind("SegmentSum", rows, lengths)
+    if mode == "sum":
+        return sums
+    counts = np.expand_dims(lengths, tuple(range(1, rows.ndim)))
+    if mode == "mean":
+        return sums / np.maximum(counts, 1).astype(sums.dtype)
+    owners = bind("Repeat", np.arange(len(lengths)), lengths)
+    return np.where(counts > 0, bind("ScatterMax", sums, owners, rows), 0)
 
 
 def dropout(x: Array, rate: float) -> Array:
@@ -92,12 +122,24 @@ def relu(x: Array) -> Array:
     return np.where(x <= 0, 0, x)
 
 
+def relu6(x: Array) -> Array:
+    return np.where(x >= 6, 6, relu(x))
+
+
 def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     return np.where(x >= 0, x, negative_slope * x)
 
 
 def elu(x: Array, alpha: float = 1.0) -> Array:
     return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x)))
+
+
+def celu(x: Array, alpha: float = 1.0) -> Array:
+    return alpha * elu(x / alpha)
+
+
+def selu(x: Array) -> Array:
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
 
 
 def sigmoid(x: Array) -> Array:
@@ -116,41 +158,93 @@ def silu(x: Array) -> Array:
     return x * sigmoid(x)
 
 
+def mish(x: Array) -> Array:
+    return x * np.tanh(softplus(x))
+
+
+def soft_sign(x: Array) -> Array:
+    return x / (1 + np.abs(x))
+
+
+def hard_sigmoid(x: Array) -> Array:
+    return relu6(x + 3) / 6
+
+
+def hard_silu(x: Array) -> Array:
+    return x * hard_sigmoid(x)
+
+
+def hard_tanh(x: Array) -> Array:
+    return np.where(x > 1, 1, np.where(x < -1, -1, x))
+
+
+swish, hard_swish, tanh = silu, hard_silu, np.tanh
+
+
+def glu(x: Array, axis: int = -1) -> Array:
+    values, gates = np.split(x, 2, axis)
+    return values * sigmoid(gates)
+
+
 def gelu(x: Array, approximate: bool = True) -> Array:
     if approximate:
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1 + bind("Erf", x / math.sqrt(2)))
 
 
-def _shifted(x: Array, axis: Any, where: Array | None) -> tuple[Array, Array]:
-    x = operand(x) if where is None else np.where(where, x, -np.inf)
+def _masked(x: Array, where: Array | None) -> Array:
+    return operand(x) if where is None else np.where(where, x, -np.inf)
+
+
+def _shifted(x: Array, axis: Any, where: Array | None) -> Array:
+    x = _masked(x, where)
     peak = stop_gradient(np.max(x, axis, keepdims=True))
-    peak = np.where(np.isfinite(peak), peak, 0)
-    return x - peak, peak
+    return x - np.where(np.isfinite(peak), peak, 0)
 
 
 def logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False, where: Array | None = None) -> Array:
-    shifted, peak = _shifted(a, axis, where)
-    result = np.log(np.exp(shifted).sum(axis, keepdims=True)) + peak
-    return result if keepdims else np.squeeze(result, axis)
+    return reductions.logsumexp(_masked(a, where), axis, keepdims=keepdims)
 
 
 def softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
-    weights = np.exp(_shifted(x, axis, where)[0])
+    weights = np.exp(_shifted(x, axis, where))
     total = weights.sum(axis, keepdims=True)
     return weights / (total if where is None else np.where(total == 0, 1, total))
 
 
 def log_softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
-    shifted = _shifted(x, axis, where)[0]
+    shifted = _shifted(x, axis, where)
     total = np.exp(shifted).sum(axis, keepdims=True)
     return shifted - np.log(total if where is None else np.where(total == 0, 1, total))
 
 
-def standardize(x: Array, axis: Any = -1, mean: Array = None, variance: Array = None, epsilon: float = 1e-5) -> Array:
+def dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array = None,
+    mask: Array = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+) -> Array:
+    """On arrays of shape (batch, length, heads, depth). `bias` and `mask` are (batch, heads, queries, keys)."""
+    groups = query.shape[-2] // key.shape[-2]
+    if groups > 1:  # several query heads share each key head
+        key, value = np.repeat(key, groups, -2), np.repeat(value, groups, -2)
+    scores = np.einsum("...qhd,...khd->...hqk", query, key) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        mask = np.tri(*scores.shape[-2:], dtype=np.bool_) & (True if mask is None else mask)
+    return np.einsum("...hqk,...khd->...qhd", softmax(scores if bias is None else scores + bias, where=mask), value)
+
+
+def standardize(
+    x: Array, axis: Any = -1, mean: Array = None, variance: Array = None, epsilon: float = 1e-5, where: Array = None
+) -> Array:
     """Layer normalisation along the last axis, or with `axis=0`, batch normalisation."""
-    mean = np.mean(x, axis, keepdims=True) if mean is None else mean
-    variance = np.mean(np.square(x - mean), axis, keepdims=True) if variance is None else variance
+    counted = True if where is None else where
+    mean = np.mean(x, axis, keepdims=True, where=counted) if mean is None else mean
+    variance = np.mean(np.square(x - mean), axis, keepdims=True, where=counted) if variance is None else variance
     return (x - mean) / np.sqrt(variance + epsilon)
 
 
@@ -167,6 +261,11 @@ def huber_loss(predictions: Array, targets: Array = None, delta: float = 1.0) ->
     return np.where(error <= delta, 0.5 * error**2, delta * (error - 0.5 * delta))
 
 
+def log_cosh(predictions: Array, targets: Array = None) -> Array:
+    error = predictions if targets is None else predictions - targets
+    return np.logaddexp(error, -error) - math.log(2)
+
+
 def hinge_loss(predictor_outputs: Array, targets: Array) -> Array:
     return np.maximum(0, 1 - predictor_outputs * targets)
 
@@ -176,14 +275,51 @@ def cosine_similarity(predictions: Array, targets: Array, *, epsilon: float = 0.
     return (a * b).sum(axis)
 
 
+def cosine_distance(predictions: Array, targets: Array, *, epsilon: float = 0.0, axis: int = -1) -> Array:
+    return 1 - cosine_similarity(predictions, targets, epsilon=epsilon, axis=axis)
+
+
+def triplet_margin_loss(
+    anchors: Array,
+    positives: Array,
+    negatives: Array,
+    axis: int = -1,
+    norm_degree: float = 2,
+    margin: float = 1.0,
+    eps: float = 1e-6,
+) -> Array:
+    near, far = ((np.abs(anchors - x) ** norm_degree).sum(axis) + eps for x in (positives, negatives))
+    return np.maximum(near ** (1 / norm_degree) - far ** (1 / norm_degree) + margin, 0)
+
+
 def sigmoid_binary_cross_entropy(logits: Array, labels: Array) -> Array:
     return softplus(logits) - operand(labels).astype(operand(logits).dtype) * logits
 
 
-def softmax_cross_entropy(logits: Array, labels: Array, axis: int = -1) -> Array:
-    return -(labels * np.where(labels == 0, 0, log_softmax(logits, axis))).sum(axis)
+def sigmoid_focal_loss(logits: Array, labels: Array, alpha: float | None = None, gamma: float = 2.0) -> Array:
+    labels = operand(labels).astype(logits.dtype)
+    missed = labels * sigmoid(-logits) + (1 - labels) * sigmoid(logits)
+    loss = sigmoid_binary_cross_entropy(logits, labels) * missed**gamma
+    return loss if alpha is None else loss * (alpha * labels + (1 - alpha) * (1 - labels))
 
 
-def softmax_cross_entropy_with_integer_labels(logits: Array, labels: Array, axis: int = -1) -> Array:
+def smooth_labels(labels: Array, alpha: float, *, axis: int = -1) -> Array:
+    return (1 - alpha) * labels + alpha / labels.shape[axis]
+
+
+def softmax_cross_entropy(logits: Array, labels: Array, axis: int = -1, where: Array = None) -> Array:
+    logs = log_softmax(logits, axis, where)
+    ignored = (labels == 0) & np.isinf(logs)
+    return -(labels * np.where(ignored if where is None else ignored | ~where, 0, logs)).sum(axis)
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits: Array, labels: Array, axis: int = -1, where: Array = None
+) -> Array:
     chosen = np.take_along_axis(logits, np.expand_dims(labels, axis), axis).squeeze(axis)
-    return logsumexp(logits, axis) - chosen
+    return logsumexp(logits, axis, where=where) - chosen
+
+
+def kl_divergence(log_predictions: Array, targets: Array, axis: int = -1) -> Array:
+    gap = np.log(np.where(targets == 0, 1, targets)) - np.where(targets == 0, 0, log_predictions)
+    return (targets * gap).sum(axis)

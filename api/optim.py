@@ -1,7 +1,9 @@
 """Optimisers. Each is a rule on rows: all of them for a dense gradient, the touched ones for a sparse one."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from sparcel.graph.sparse import SparseRows, dense, stored_values
 from sparcel.graph.sparse_apply import sparse_apply
 from sparcel.graph.tracer import dims, operand
 from sparcel.graph.tracing import per_step
-from sparcel.graph.types import Array
+from sparcel.graph.types import Array, fits
 from sparcel.partition.strategy import matches
 
 __all__ = ["SGD", "Adagrad", "Adam", "ByPath", "Ftrl", "RowwiseAdagrad", "Rule", "clip_by_global_norm"]
@@ -77,7 +79,7 @@ class _RowRule(Optimizer):
             if new.keys() != flat.keys():
                 raise refuse(f"an update rule was given the slots {list(flat)}, and returned {list(new)}")
             made = zip([rows, *(new[path] for path in flat)], old, strict=True)
-            return [operand(after).astype(before.dtype, copy=False) for after, before in made]
+            return [_like(before, operand(after)) for after, before in made]
 
         tables = [param, *flat.values()]
         if isinstance(grad, SparseRows) and self._is_lazy():
@@ -87,10 +89,16 @@ class _RowRule(Optimizer):
         return made[0], tree.unflatten(slots, dict(zip(flat, made[1:], strict=True)))
 
 
-def _rate(lr: Rate, step: Array, like: Array) -> Array:
+def _like(old: Array, new: Array) -> Array:
+    if new.ndim and not fits(dims(new), dims(old)):
+        raise refuse(f"an update rule gave the shape {dims(new)} in place of {dims(old)}".replace("None", "rows"))
+    return new.astype(old.dtype, copy=False) if dims(new) == dims(old) else np.full_like(old, new)
+
+
+def _rate(lr: Rate, step: Array, dtype: Any) -> Array:
     if not callable(lr):
         return float(lr)
-    return per_step(lr).astype(like.dtype) if active() else float(lr(int(step)))
+    return per_step(lr).astype(dtype) if active() else float(lr(int(step)))
 
 
 def _require(condition: bool, message: str) -> None:
@@ -103,8 +111,12 @@ class _WithRate(_RowRule):
     lr: Rate
 
     def __post_init__(self) -> None:
-        valid = callable(self.lr) or (isinstance(self.lr, (int, float, np.number)) and self.lr >= 0)
-        _require(valid, f"lr is a number that is not negative, or a function of the step; got {self.lr!r}")
+        for name, value in ((field.name, getattr(self, field.name)) for field in fields(self)):
+            if name == "lr_power":
+                _require(isinstance(value, Real) and float(value) <= 0, f"lr_power is a number up to 0, not {value!r}")
+            elif name not in ("betas", "lazy") and not (name == "lr" and callable(value)):
+                kinds = "a number that is not negative" + ", or a function of the step" * (name == "lr")
+                _require(isinstance(value, Real) and 0 <= float(value) < math.inf, f"{name} is {kinds}; got {value!r}")
 
 
 @dataclass(frozen=True)
@@ -119,7 +131,7 @@ class SGD(_WithRate):
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
         if self.momentum:
             slots = {"velocity": self.momentum * slots["velocity"] + grad}
-        return rows - _rate(self.lr, step, rows) * slots.get("velocity", grad), slots
+        return rows - _rate(self.lr, step, rows.dtype) * slots.get("velocity", grad), slots
 
 
 @dataclass(frozen=True)
@@ -134,7 +146,7 @@ class Adagrad(_WithRate):
 
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
         squares = slots["squares"] + grad * grad
-        return rows - _rate(self.lr, step, rows) * grad / (np.sqrt(squares) + self.eps), {"squares": squares}
+        return rows - _rate(self.lr, step, rows.dtype) * grad / (np.sqrt(squares) + self.eps), {"squares": squares}
 
 
 @dataclass(frozen=True)
@@ -150,7 +162,7 @@ class RowwiseAdagrad(_WithRate):
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
         row = tuple(range(1, grad.ndim))
         squares = slots["squares"] + np.mean(grad * grad, axis=row)
-        scale = _rate(self.lr, step, rows) / (np.sqrt(squares) + self.eps)
+        scale = _rate(self.lr, step, rows.dtype) / (np.sqrt(squares) + self.eps)
         return rows - np.expand_dims(scale, row) * grad, {"squares": squares}
 
 
@@ -166,7 +178,7 @@ class Adam(_WithRate):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require(
-            len(self.betas) == 2 and all(0 <= b < 1 for b in self.betas),
+            np.shape(self.betas) == (2,) and all(0 <= b < 1 for b in self.betas),
             f"betas are two numbers in [0, 1), not {self.betas}",
         )
 
@@ -177,13 +189,13 @@ class Adam(_WithRate):
         return {"mean": np.zeros_like(param), "squares": np.zeros_like(param)}
 
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
-        (first, second), lr = map(float, self.betas), _rate(self.lr, step, rows)
+        (first, second), lr = map(float, self.betas), _rate(self.lr, step, np.float64)
         mean = first * slots["mean"] + (1 - first) * grad
         squares = second * slots["squares"] + (1 - second) * (grad * grad)
         size = (lr / (1 - first ** (step + 1))).astype(rows.dtype)
         spread = (1 / np.sqrt(1 - second ** (step + 1))).astype(rows.dtype)
         if self.weight_decay:
-            rows = rows * (1 - lr * self.weight_decay)
+            rows = rows * operand(1 - lr * self.weight_decay).astype(rows.dtype)
         return rows - size * mean / (np.sqrt(squares) * spread + self.eps), {"mean": mean, "squares": squares}
 
 
@@ -200,7 +212,7 @@ class Ftrl(_WithRate):
         return {"squares": np.full_like(param, self.initial), "linear": np.zeros_like(param)}
 
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
-        lr, squares = _rate(self.lr, step, rows), slots["squares"] + grad * grad
+        lr, squares = _rate(self.lr, step, rows.dtype), slots["squares"] + grad * grad
         power = squares**-self.lr_power
         linear = slots["linear"] + grad - (power - slots["squares"] ** -self.lr_power) / lr * rows
         rows = np.where(np.abs(linear) > self.l1, (self.l1 * np.sign(linear) - linear) / (power / lr + 2 * self.l2), 0)
@@ -214,19 +226,25 @@ class Rule(_RowRule):
     """
 
     def __init__(self, init: Callable[[Any], Any], update: Callable[[Any, Any, Any, Any], tuple[Any, Any]]) -> None:
+        _require(callable(init) and callable(update), "a Rule takes two functions, init and update")
         self._functions = init, update
 
     def _init(self, param: Array) -> Any:
         return self._functions[0](param)
 
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
-        return self._functions[1](rows, grad, slots, step)
+        result = self._functions[1](rows, grad, slots, step)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise refuse("an update rule must return a pair: the new rows, and the new slots")
+        return result[0], result[1]
 
 
 class ByPath(Optimizer):
     """An optimiser for each `fnmatch` pattern of paths. The first match wins, and `None` freezes."""
 
     def __init__(self, optimizers: Mapping[str, Optimizer | None]) -> None:
+        valid = isinstance(optimizers, Mapping) and all(isinstance(x, Optimizer | None) for x in optimizers.values())
+        _require(valid, f"ByPath takes a dict from patterns to optimisers or None; got {optimizers!r}")
         self._optimizers = dict(optimizers)
 
     def _check(self, paths: list[str]) -> None:
@@ -248,7 +266,8 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> Any:
         "max_norm must be above 0",
     )
     leaves = [leaf if isinstance(leaf, SparseRows) else operand(leaf) for leaf in tree.flatten(grads).values()]
-    squares = [np.square(stored_values(leaf)).sum().astype(np.float64) for leaf in leaves if leaf.dtype.kind == "f"]
-    scale = max_norm / np.maximum(np.sqrt(sum(squares[1:], squares[0]) if squares else 0.0), max_norm)
+    floats = [stored_values(leaf) for leaf in leaves if leaf.dtype.kind == "f"]
+    squares = [np.square(x.astype(np.promote_types(x.dtype, np.float32), copy=False)).sum() for x in floats]
+    scale = 1 / np.maximum(np.sqrt(sum(squares)) / max_norm, 1)
     scaled = (leaf * scale.astype(leaf.dtype) if leaf.dtype.kind == "f" else leaf for leaf in leaves)
     return tree.map_leaves(lambda _: next(scaled), grads)

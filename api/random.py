@@ -7,6 +7,7 @@ import numpy as np
 
 from sparcel.graph.draws import draw
 from sparcel.graph.recorder import refuse
+from sparcel.graph.tracer import Tracer, operand
 from sparcel.graph.types import INDEX, Array
 
 __all__ = ["integers", "normal", "uniform"]
@@ -16,16 +17,26 @@ Shape = int | Sequence[int]
 
 def uniform(shape: Shape = (), *, dtype: Any = np.float32) -> Array:
     """Values in [0, 1)."""
-    return draw(shape, dtype)
+    return draw(shape, _float(dtype))
 
 
 def normal(shape: Shape = (), *, dtype: Any = np.float32) -> Array:
     """Values with mean 0 and standard deviation 1."""
-    return draw(shape, dtype, normal=True)
+    return draw(shape, _float(dtype), normal=True)
 
 
 def integers(low: Any, high: Any, shape: Shape = ()) -> Array:
     """int64 values from `low` up to, but not including, `high`."""
-    if isinstance(high - low, (int, np.integer)) and high <= low:
+    low, high = operand(low), operand(high)
+    if low.dtype.kind not in "iu" or high.dtype.kind not in "iu":
+        raise refuse(f"the bounds of random integers must be integers, and these are {low.dtype} and {high.dtype}")
+    span = high.astype(INDEX) - low.astype(INDEX)
+    if not isinstance(span, Tracer) and (span <= 0).any():
         raise refuse(f"there are no integers from {low} up to {high}")
-    return low + draw(shape, INDEX) % (high - low)
+    return low.astype(INDEX) + draw(shape, INDEX) % span
+
+
+def _float(dtype: Any) -> np.dtype:
+    if np.dtype(dtype).kind != "f":
+        raise refuse(f"this draws floats, not {np.dtype(dtype)}; sp.random.integers draws integers")
+    return np.dtype(dtype)

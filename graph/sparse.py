@@ -86,6 +86,9 @@ class SparseRows(NDArrayOperatorsMixin):
     def __array_function__(self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         return func(*tree.map_leaves(dense, args), **tree.map_leaves(dense, kwargs))
 
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
     def __getitem__(self, key: Any) -> Array:
         return dense(self)[key]
 

@@ -1,18 +1,17 @@
 """Running a row-wise rule, written in NumPy, on the rows of a table that a sparse gradient touches."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from sparcel.graph.errors import TraceError, at
 from sparcel.graph.ir import Graph, Value, ancestors, copy_node
-from sparcel.graph.recorder import Recorder, active, refuse
+from sparcel.graph.recorder import Recorder, active, refuse, scope
 from sparcel.graph.registry import OPS
 from sparcel.graph.sparse import SparseRows, flat_pairs
 from sparcel.graph.tracer import Tracer, bind, current, dims, lift, traced
 from sparcel.graph.tracing import tracing
-from sparcel.graph.types import Array, Shape, fits
+from sparcel.graph.types import Array, type_of
 
 Rule = Callable[[Array, list[Array]], Sequence[Array]]  # (gradient rows, rows of each table) -> their new rows
 
@@ -34,6 +33,30 @@ def sparse_apply(rule: Rule, gradient: SparseRows, tables: Sequence[Array]) -> l
     )
 
 
+def kept_sparse(table: Value, new: Array) -> Array:
+    """A variable's next value, as a SparseApply if it only adds to some rows: `table - lr * grad`, or `np.add.at`.
+
+    A SparseApply has no gradient, so this is for a step that is otherwise complete.
+    """
+    last, size = lift(new), len(current().graph.nodes)
+    terms, pairs, bases = [(last, 1)], [], []
+    for value, sign in terms:
+        node = value.node
+        if type_of(value) != type_of(table) or len(terms) > size:  # more than that, and terms repeat
+            return new
+        if node.op in ("Add", "Sub"):
+            terms += [(node.inputs[0], sign), (node.inputs[1], sign if node.op == "Add" else -sign)]
+        elif node.op == "Scatter" and not node.attrs.get("batch"):
+            pairs.append((traced(node.inputs[1]), traced(node.inputs[2]), sign))
+        else:
+            bases.append((value, sign))
+    if bases != [(table, 1)] or not pairs:
+        return new
+    with scope(device=last.node.device, source=last.node.source):
+        change = SparseRows._of([(ids, rows if sign > 0 else -rows) for ids, rows, sign in pairs], traced(table))
+        return sparse_apply(lambda rows, old: [old[0] + rows], change, [traced(table)])[0]
+
+
 def _trace_rule(rule: Rule, tables: Sequence[Array]) -> tuple[Graph, list[Value]]:
     """The rule's graph, and the values of the trace around it that it takes after the rows."""
 
@@ -43,19 +66,9 @@ def _trace_rule(rule: Rule, tables: Sequence[Array]) -> tuple[Graph, list[Value]
     with tracing(Recorder(parent=current())) as body:
         gradient, old = rows_like(tables[0]), [rows_like(table) for table in tables]
         rows = [*body.graph.inputs]
-        body.graph.outputs = [_as_rows(new, like) for new, like in zip(rule(gradient, old), rows[1:], strict=True)]
+        body.graph.outputs = [*map(lift, rule(gradient, old))]
     _check_row_wise(body.graph)
     return _hoisted(body, rows)
-
-
-def _as_rows(new: Any, like: Value) -> Value:
-    if not fits(dims(new), like.shape) and dims(new) != ():
-        raise refuse(f"an update rule gave shape {_rows(dims(new))} for rows of shape {_rows(like.shape)}")
-    return lift(np.zeros_like(traced(like)) + new if dims(new) != like.shape else new.astype(like.dtype, copy=False))
-
-
-def _rows(shape: Shape) -> str:
-    return str(shape).replace("None", "rows")
 
 
 def _check_row_wise(graph: Graph) -> None:

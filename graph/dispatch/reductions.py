@@ -119,7 +119,7 @@ def logsumexp(a: Array, axis: Any = 0, *, keepdims: bool = False) -> Array:
     peak = np.where(np.isfinite(peak), peak, 0)
     total = np.exp(a - peak).sum(axis, keepdims=True)
     result = np.where(total == 0, -np.inf, np.log(np.where(total == 0, 1, total)) + peak)
-    return result if keepdims else result.squeeze(axes_of(a, axis))
+    return result if keepdims else result.squeeze(axes_of(a, axis))[()]
 
 
 def _truth(op: str, a: Array, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Array:

@@ -30,7 +30,7 @@ def reshape(a: Array, shape: Any, order: str = "C", *, copy: Any = None) -> Arra
         # Beside a dynamic size, -1 stands for what is left of the fixed ones.
         rest, known = math.prod(n for n in sizes if n not in (-1, None)), math.prod(n for n in dims(a) if n is not None)
         sizes[sizes.index(-1)] = None if total is None and None not in sizes else known // max(rest, 1)
-    return view(bind("Reshape", a, shape=tuple(sizes)), a)
+    return view(np.copy(a) if tuple(sizes) == dims(a) else bind("Reshape", a, shape=tuple(sizes)), a)
 
 
 @implements(np.ravel)

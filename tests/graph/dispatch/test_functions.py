@@ -5,6 +5,7 @@ A case is an expression over the arrays in `ARRAYS`. Those that it names are tra
 
 import itertools
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -310,17 +311,16 @@ def test_promotion(name):
 
 
 def test_the_cases_reach_everything_that_is_registered(monkeypatch):
-    unused = set()
-    for table in (FUNCTIONS, UFUNCS, METHODS):
+    unused = {(k, key) for k, table in enumerate((FUNCTIONS, UFUNCS, METHODS)) for key in table}
+    unused -= {(1, name) for name in ("matvec", "vecmat") if not hasattr(np, name)}
+
+    def noting(entry, implementation, /, *args, **kwargs):
+        unused.discard(entry)
+        return implementation(*args, **kwargs)
+
+    for k, table in enumerate((FUNCTIONS, UFUNCS, METHODS)):
         for key, implementation in table.items():
-
-            def noting(*args, _entry=(id(table), key), _implementation=implementation, **kwargs):
-                unused.discard(_entry)
-                return _implementation(*args, **kwargs)
-
-            if table is not UFUNCS or key not in ("matvec", "vecmat") or hasattr(np, key):
-                unused.add((id(table), key))
-            monkeypatch.setitem(table, key, noting)
+            monkeypatch.setitem(table, key, partial(noting, (k, key), implementation))
     sp.trace(lambda given: [compiled(case)[0](given) for case in CASES], ARRAYS)
     assert not unused
 

@@ -1,0 +1,75 @@
+"""State, validation, callbacks, prediction and handles, on each kind of plan."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from plans import every_plan, on
+
+import sparcel as sp
+
+rng = np.random.default_rng(0)
+TABLE = rng.normal(size=(7, 2))
+DATA = {"id": rng.integers(0, 7, 11), "y": rng.normal(size=11)}
+
+
+def score(p, b):
+    return sp.nn.dropout(p["table"][b["id"]], 0.5).sum(1)
+
+
+def loss(p, b):
+    return np.mean((score(p, b) - b["y"]) ** 2)
+
+
+@every_plan
+def test_running_statistics_follow_the_whole_batch_and_serve_outside_training(plan):
+    def normalised(p, state, b):
+        x = p["table"][b["id"]]
+        mean = x.mean(0) if sp.is_training() else state["mean"]
+        return x - mean, {"mean": 0.5 * state["mean"] + 0.5 * mean, "seen": state["seen"] + len(x)}
+
+    def loss(p, state, b):
+        x, state = normalised(p, state, b)
+        return np.mean(x**2), state
+
+    state, rows = {"mean": np.zeros(2), "seen": 0}, TABLE[DATA["id"]]
+    with sp.Trainer(loss, {"table": TABLE}, sp.optim.SGD(0), state=state, **on(plan, "table")) as trainer:
+        history = trainer.fit(DATA, batch_size=8, shuffle=False, validation=DATA)
+        mean = 0.25 * rows[:8].mean(0) + 0.5 * rows[8:].mean(0)
+        assert_allclose(history.loss, [rows[:8].var(0).mean(), rows[8:].var(0).mean()])
+        assert_allclose(history.validation, [np.mean((rows - mean) ** 2)])
+        assert_allclose(trainer.predict(normalised, DATA, batch_size=8)[0], rows - mean)
+        assert_allclose(trainer.state["mean"], mean)
+        assert (int(trainer.state["seen"]), trainer.steps) == (11, 2)
+
+
+@every_plan
+def test_callbacks_see_each_epochs_validation_and_can_stop(plan):
+    wanted = []
+
+    def watch(trainer, history):
+        wanted.append(np.mean((np.asarray(trainer.params["table"])[DATA["id"]].sum(1) - DATA["y"]) ** 2))
+        assert_allclose(history.validation, wanted)
+
+    with sp.Trainer(loss, {"table": TABLE}, sp.optim.SGD(0.1), **on(plan)) as trainer:
+        callbacks = [lambda trainer, history: len(history.validation) == 2, watch]
+        history = trainer.fit(DATA, batch_size=6, epochs=5, validation=DATA, callbacks=callbacks)
+        assert (len(history.loss), len(wanted), trainer.steps) == (4, 2, 4)
+
+
+@every_plan
+def test_rows_written_through_a_handle_reach_every_replica(plan, tmp_path):
+    table = TABLE.copy()
+    with sp.Trainer(loss, {"table": TABLE}, sp.optim.SGD(0), **on(plan)) as trainer:
+        trainer.step(DATA)
+        handle = trainer.params["table"]
+        for target in (handle, table):
+            target[[5, -7]] = [[1, 2], [3, 4]]
+            target[1:3, 0] = 9
+        for key in [3, -1, [6, 0, 6], np.array([[1], [2]]), np.s_[::-2], np.s_[2, 1], table[:, 0] > 0, []]:
+            assert_array_equal(handle[key], table[key], strict=True)
+        assert_allclose(trainer.predict(score, DATA, batch_size=11), table[DATA["id"]].sum(1))
+        handle.save(tmp_path / "table.npy")
+        assert_array_equal(np.load(tmp_path / "table.npy"), table)
+        with pytest.raises(sp.StepError, match="7 is out of range"):
+            handle[[0, 7]] = 0
+        assert_array_equal(handle, table)
