@@ -2,6 +2,7 @@
 
 from sparcel.graph.onnx import (  # noqa: F401 (they fill the table of ops)
     arithmetic,
+    contrib,
     control,
     convolution,
     indexing,
@@ -12,6 +13,7 @@ from sparcel.graph.onnx import (  # noqa: F401 (they fill the table of ops)
     resampling,
     selection,
     shapes,
+    spectra,
 )
 from sparcel.graph.onnx.lowering import lower
 from sparcel.graph.onnx.reader import read

@@ -29,8 +29,8 @@ def _centred(x: Array, zero: Array, axis: int) -> Array:
     return x.astype(np.float64) - (0 if zero is None else _spread(zero, x, axis).astype(np.float64))
 
 
-@op("QuantizeLinear", "com.microsoft.QuantizeLinear")
-def _quantize(
+@op("QuantizeLinear")
+def quantize(
     x: Array,
     scale: Array,
     zero: Array = None,
@@ -47,8 +47,8 @@ def _quantize(
     return _saturated(steps, unsigned if zero is None else _spread(zero, x, axis, block_size))
 
 
-@op("DequantizeLinear", "com.microsoft.DequantizeLinear")
-def _dequantize(
+@op("DequantizeLinear")
+def dequantize(
     x: Array, scale: Array, zero: Array = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Array:
     steps = x.astype(np.float32) - (0 if zero is None else _spread(zero, x, axis, block_size).astype(np.float32))
@@ -57,7 +57,7 @@ def _dequantize(
 
 
 @op("DynamicQuantizeLinear")
-def _dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
+def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     low, high = np.min(x, initial=0), np.max(x, initial=0)
     scale = np.where(high == low, 1, (high - low) / 255)
     zero = _saturated(-low / scale, np.uint8(0))
@@ -65,7 +65,7 @@ def _dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
 
 
 @op("MatMulInteger")
-def _matmul_integer(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Array:
+def matmul_integer(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Array:
     return (_centred(a, a_zero, -2) @ _centred(b, b_zero, -1)).astype(np.int32)
 
 
@@ -73,7 +73,7 @@ def _matmul_integer(a: Array, b: Array, a_zero: Array = None, b_zero: Array = No
 def _qlinear_matmul(
     a: Array, a_scale: Array, a_zero: Array, b: Array, b_scale: Array, b_zero: Array, scale: Array, zero: Array
 ) -> Array:
-    sums = _matmul_integer(a, b, a_zero, b_zero)
+    sums = matmul_integer(a, b, a_zero, b_zero)
     factor = _spread(a_scale, a, -2) * _spread(b_scale, b, -1) / _spread(scale, sums, -2)
     return _saturated(sums * factor, _spread(zero, sums, -2))
 

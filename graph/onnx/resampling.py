@@ -159,3 +159,49 @@ def _grid_sample(
             near = [(np.rint(_reflected(at, low, high)), weight) for at, weight in near]
         taps.append([(np.clip(at, 0, size - 1), weight) for at, weight in near])
     return np.moveaxis(_interpolate(x, taps), -1, 1)
+
+
+@op("RoiAlign")
+@widened
+def _roi_align(
+    x: Array,
+    rois: Array,
+    images: Array,
+    *,
+    coordinate_transformation_mode: str = "",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    opset: int,
+) -> Array:
+    usual = "half_pixel" if opset >= 16 else "output_half_pixel"
+    shift = one_of("mode", coordinate_transformation_mode or usual, {"half_pixel": 0.5, "output_half_pixel": 0})
+    rows = np.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
+    if not len(rois):
+        return np.zeros((0, x.shape[1], output_height, output_width), x.dtype)
+
+    def samples(k: int, bins: int, size: int) -> tuple[list[tuple[Array, Array]], Array]:
+        """Along one axis: (position, weight) pairs of shape (boxes, bins, samples), and each box's sample count."""
+        start, stop = (rois[:, j, None, None] * spatial_scale - shift for j in (k, k + 2))
+        width = (stop - start if shift else np.maximum(stop - start, 1)) / bins
+        count = np.full_like(width, sampling_ratio) if sampling_ratio > 0 else np.ceil(width)
+        steps = np.arange(sampling_ratio if sampling_ratio > 0 else max(static(count).max(), 1), dtype=x.dtype)
+        place = start + (np.arange(bins, dtype=x.dtype)[:, None] + (steps + 0.5) / np.maximum(count, 1)) * width
+        inside, place = (place >= -1) & (place <= size) & (steps < count), np.clip(place, 0, size - 1)
+        near = [np.floor(place), np.floor(place) + 1]
+        return [(np.minimum(at, size - 1).astype(INDEX), _linear(at - place) * inside) for at in near], count
+
+    (ys, high), (xs, wide) = samples(1, output_height, x.shape[2]), samples(0, output_width, x.shape[3])
+    first, terms = bind("CheckIds", images, len(x)).reshape(-1, 1, 1, 1, 1) * x.shape[2], []
+    for (y, y_weight), (z, z_weight) in itertools.product(ys, xs):
+        ids = (first + y[..., None, None]) * x.shape[3] + z[:, None, None]
+        terms.append(take(rows, ids) * (y_weight[..., None, None] * z_weight[:, None, None])[..., None])
+    if one_of("mode", mode, ("avg", "max")) == "avg":
+        return np.moveaxis(reduce(np.add, terms).sum((2, 4)) / np.maximum(high * wide, 1)[..., None], -1, 1)
+    counts = (np.maximum(count, 1)[..., None, None, None] for count in (high, wide))
+    real = reduce(
+        np.logical_and, (along(np.arange(terms[0].shape[k]), k, 6) < n for k, n in zip((2, 4), counts, strict=True))
+    )
+    return np.moveaxis(np.where(real, reduce(np.maximum, terms), -np.inf).max((2, 4)), -1, 1)
