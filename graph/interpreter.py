@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from sparcel.graph.dataflow import is_dataflow, needed, run_dataflow
 from sparcel.graph.errors import GraphError, StepError, at
 from sparcel.graph.feeds import RANDOM_KEY, checked_feed, fed_part, feed_name
-from sparcel.graph.ir import Graph, Node, Value, ancestors, find_value
+from sparcel.graph.ir import Graph, Node, Value, find_value
 from sparcel.graph.registry import OPS
 from sparcel.graph.specialize import dialect_of, specialize
 
@@ -20,12 +22,13 @@ def evaluate(graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value | s
     if dialect_of(graph):
         first = {node.name: node.attrs.get("init") for node in graph.nodes if node.op == "Variable"}
         return evaluate(specialize(graph, feeds, wanted).graph, first | feeds)
-    nodes = ancestors(graph, wanted)
+    nodes = needed(graph, wanted)
     inputs = [node for node in nodes if node.op == "Input"]
     arrays = {**feeds, **{feed_name(node): checked_feed(node, feeds) for node in inputs}}
     known = {node.outputs[0]: fed_part(node, arrays) for node in inputs}
     known |= {node.outputs[0]: _state(node, feeds) for node in nodes if node.op == "Variable"}
-    return [np.array(array) for array in _run(nodes, known, wanted)]
+    run = partial(run_dataflow, run=_run) if is_dataflow(graph) else _run
+    return [np.array(array) for array in run(nodes, known, wanted)]
 
 
 def call(graph: Graph, arguments: Iterable[np.ndarray]) -> list[np.ndarray]:
