@@ -1,0 +1,81 @@
+"""A fit that is interrupted goes on at its next batch."""
+
+import signal
+
+import faults
+import pytest
+from faults import bits, examples, state, trainer
+
+import sparcel as sp
+
+DATA, OPTIONS = examples(27), {"batch_size": 8, "epochs": 3, "validation": examples(8)}
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    with trainer() as job:
+        return job.fit(DATA, **OPTIONS), bits(state(job))
+
+
+def interrupted(job, steps, data=DATA):
+    def act(phase):
+        if phase == "update" and job.steps == steps - 1:
+            signal.raise_signal(signal.SIGINT)
+
+    with faults.on_each_message(act), pytest.raises(KeyboardInterrupt):
+        job.fit(data, **OPTIONS)
+    assert job.steps == steps
+
+
+@pytest.mark.parametrize("steps", [1, 4, 6, 12])
+def test_in_the_same_process(tmp_path, unbroken, steps):
+    with trainer(checkpoints=sp.Checkpoints(tmp_path)) as job:
+        interrupted(job, steps)
+        assert (job.fit(DATA, **OPTIONS), bits(state(job))) == unbroken
+
+
+@pytest.mark.parametrize("steps", [1, 4, 5, 11])
+def test_in_a_new_job(tmp_path, unbroken, steps):
+    with trainer(checkpoints=sp.Checkpoints(tmp_path, every=2)) as job:
+        interrupted(job, steps)
+    for _ in range(2):  # the second time there is nothing left to do
+        with trainer(checkpoints=sp.Checkpoints(tmp_path, every=2)) as job:
+            assert (job.fit(DATA, **OPTIONS), bits(state(job))) == unbroken
+
+
+def test_from_a_function_of_the_epoch(tmp_path):
+    def data(epoch):
+        return (examples(8, 10 * epoch + k) for k in range(3))
+
+    with trainer() as job:
+        expected = job.fit(data, **OPTIONS)
+    with trainer(checkpoints=sp.Checkpoints(tmp_path, every=2)) as job:
+        interrupted(job, 5, data)
+    with trainer(checkpoints=sp.Checkpoints(tmp_path, every=2)) as job:
+        assert job.fit(data, **OPTIONS) == expected
+
+
+def test_more_epochs_go_on_and_new_data_starts_afresh(tmp_path, unbroken):
+    with trainer(checkpoints=sp.Checkpoints(tmp_path)) as job:
+        job.fit(DATA, **(OPTIONS | {"epochs": 1}))
+    with trainer(checkpoints=sp.Checkpoints(tmp_path)) as job:
+        assert job.fit(DATA, **OPTIONS) == unbroken[0]
+    with trainer(checkpoints=sp.Checkpoints(tmp_path)) as job:
+        assert len(job.fit(examples(27, seed=1), **OPTIONS).loss) == 12 and job.steps == 24
+
+
+def test_a_callback_that_stopped_it_is_remembered(tmp_path):
+    for _ in range(2):
+        with trainer(checkpoints=sp.Checkpoints(tmp_path)) as job:
+            job.fit(DATA, **OPTIONS, callbacks=[lambda *_: True])
+            assert job.steps == 4
+
+
+def test_restore_resumes_only_a_fit_that_was_under_way(tmp_path, unbroken):
+    with trainer() as job:
+        job.fit(DATA, **OPTIONS, callbacks=[lambda job, _: job.save(tmp_path / str(job.steps))])
+        job.save(tmp_path / "after")
+        job.restore(tmp_path / "4")
+        assert (job.fit(DATA, **OPTIONS), bits(state(job))) == unbroken
+        job.restore(tmp_path / "after")
+        assert len(job.fit(DATA, **OPTIONS).loss) == 12 and job.steps == 24

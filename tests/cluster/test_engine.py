@@ -1,0 +1,104 @@
+"""What `steps` and the state say after failures and interrupts, and what a long run leaves behind."""
+
+import json
+import signal
+
+import endurance
+import faults
+import numpy as np
+import pytest
+from faults import bits, examples, state, trainer
+
+import sparcel as sp
+
+BATCHES = [examples(8, k) for k in range(10)]
+
+
+def after(batches):
+    with trainer(sp.Cluster.inline(2)) as job:
+        list(job.run(batches))
+        return bits(state(job))
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_failed_batch_is_named_and_the_job_goes_on_without_it(tmp_path, guarded):
+    bad = {**BATCHES[2], "id": np.array([0] * 7 + [faults.ROWS])}
+    with trainer(sp.Cluster.inline(2), checkpoints=sp.Checkpoints(tmp_path) if guarded else None) as job:
+        with pytest.raises(sp.StepError, match=r"on cpu:\d.*not applied, counting from 1: batch 3 and batch 4$"):
+            list(job.run([*BATCHES[:2], bad, *BATCHES[3:]]))
+        assert job.steps == 2
+        if guarded:  # nor is it replayed
+            faults.kill(job, 0)
+        list(job.run(BATCHES[3:]))
+        assert bits(state(job)) == after(BATCHES[:2] + BATCHES[3:])
+
+
+def test_a_break_leaves_the_batch_ahead_unapplied():
+    with trainer(sp.Cluster.inline(2)) as job:
+        for _ in job.run(BATCHES):
+            if job.steps == 3:
+                break
+        assert bits(state(job)) == after(BATCHES[:3]) and job.steps == 3
+
+
+def test_ctrl_c_at_any_message_leaves_steps_truthful(tmp_path):
+    with trainer(sp.Cluster.inline(2)) as job:
+        job.save(tmp_path)
+        expected = [bits(state(job))] + [bits(state(job)) for _ in job.run(BATCHES[:4])]
+        for message in range(1, 30):
+            job.restore(tmp_path)
+            left = [message]
+
+            def act(phase, left=left):
+                left[0] -= 1
+                if not left[0]:
+                    signal.raise_signal(signal.SIGINT)
+
+            with faults.on_each_message(act), pytest.raises(KeyboardInterrupt):
+                list(job.run(BATCHES[:4]))
+            assert bits(state(job)) == expected[job.steps]
+            list(job.run(BATCHES[job.steps : 4]))
+            assert bits(state(job)) == expected[4]
+
+
+def test_memory_and_descriptors_stay_flat(actors):
+    growth = endurance.growth(actors, steps=2000)
+    assert max(memory for memory, _ in growth.values()) < 2 << 20
+    assert [descriptors for _, descriptors in growth.values()] == [0, 0, 0]
+
+
+def test_a_timeline_is_of_one_real_step(tmp_path):
+    with trainer(sp.Cluster.inline(2)) as job:
+        with pytest.raises(FileNotFoundError):
+            job.timeline(BATCHES[0], tmp_path / "absent" / "step.json")
+        job.timeline(BATCHES[0], tmp_path / "step.json")
+        assert bits(state(job)) == after(BATCHES[:1])
+    trace = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
+    rows = {event["args"]["name"]: event["tid"] for event in trace if event["ph"] == "M"}
+    assert list(rows) == ["cpu:0", "cpu:1"]
+    for device, row in rows.items():
+        *nodes, wait, commit = events = [event for event in trace if event["ph"] == "X" and event["tid"] == row]
+        assert (wait["name"], commit["name"]) == ("wait for commit", "commit")
+        assert {"kernel", "send", "wait"} <= {event["cat"] for event in nodes}
+        assert all(event["name"] in job.plan.subgraphs[device] for event in nodes)
+        assert 0 <= events[0]["ts"] < wait["ts"] <= commit["ts"]
+
+
+def test_a_closed_job_or_cluster_says_so():
+    with sp.Cluster.inline(2) as cluster:
+        first, second = trainer(cluster), trainer(cluster)
+        first.close()
+        with pytest.raises(sp.SparcelError, match="job is closed"):
+            first.step(BATCHES[0])
+        second.step(BATCHES[0])
+    for attempt in (lambda: second.step(BATCHES[0]), lambda: trainer(cluster)):
+        with pytest.raises(sp.SparcelError, match="cluster is closed"):
+            attempt()
+
+
+def test_a_session_refuses_a_feed_that_names_no_input():
+    with (
+        sp.Session(sp.trace(lambda x: x + 1, np.ones(2))) as session,
+        pytest.raises(sp.StepError, match=r"'y'.*\['x'\]"),
+    ):
+        session.run({"x": np.ones(2), "y": np.ones(2)})
