@@ -1,0 +1,5 @@
+"""Scaling tests: how a model's step speeds up with more devices."""
+
+from sparcel.scaling.sweep import scale
+
+__all__ = ["scale"]
