@@ -24,6 +24,7 @@ from sparcel.job import Job
 from sparcel.partition import Plan
 from sparcel.partition.strategy import Strategy
 from sparcel.planning import plan
+from sparcel.scaling import scale
 from sparcel.trainer import History, Trainer
 
 __all__ = [
@@ -59,6 +60,7 @@ __all__ = [
     "plan",
     "random",
     "read_checkpoint",
+    "scale",
     "scan",
     "stop_gradient",
     "trace",
