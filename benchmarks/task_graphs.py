@@ -19,7 +19,9 @@ def layered(count, rng):
 
 
 def scattered(count, rng):
-    return [(int(producer), task) for task in range(1, count) for producer in set(rng.integers(0, task, rng.integers(4)))]
+    return [
+        (int(producer), task) for task in range(1, count) for producer in set(rng.integers(0, task, rng.integers(4)))
+    ]
 
 
 def fork_join(count, rng):
@@ -147,7 +149,9 @@ class Reference:
         for task in sorted(self.tasks, key=lambda task: -rank[task]):
             options = []
             for device, time in enumerate(self.times[task]):
-                start = max((finish[p] + self.flight(where[p], device, size) for p, size in self.reads[task]), default=0)
+                start = max(
+                    (finish[p] + self.flight(where[p], device, size) for p, size in self.reads[task]), default=0
+                )
                 for begin, end in busy[device]:
                     if start + time <= begin:
                         break

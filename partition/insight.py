@@ -61,7 +61,12 @@ def _advice(plan: Plan) -> Iterator[str]:
         yield f"{on_first} devices share {counted(cores, 'core')}; more devices than cores add no speed"
     elif used and max(computing) < step / 2:
         sent = f" ({format_bytes(plan.estimate.bytes_sent)} a step)" * bool(plan.estimate.bytes_sent)
-        if plan._candidate.replicas == 1 and plan._candidate.pieces == 1 and len(used) > 1 and sum(computing) > step / 2:
+        if (
+            plan._candidate.replicas == 1
+            and plan._candidate.pieces == 1
+            and len(used) > 1
+            and sum(computing) > step / 2
+        ):
             yield "the devices take turns; Strategy(microbatches=...) lets them overlap"
         else:
             yield f"most of the step is messages{sent} and waiting; a larger batch gives each step more to compute"

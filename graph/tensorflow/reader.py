@@ -174,7 +174,9 @@ class _Reader:
             inputs = [
                 x if x.dtype is None else _imported(graph, "Identity", beside("input"), [x]).outputs[0] for x in inputs
             ]
-            kept: dict[str, Any] = {key: attrs[key] for key in ("frame_name", "is_constant", "back_edge") if key in attrs}
+            kept: dict[str, Any] = {
+                key: attrs[key] for key in ("frame_name", "is_constant", "back_edge") if key in attrs
+            }
             return add_node(graph, node.kind, inputs, kept, name=node.name, **where)
         return _imported(graph, node.kind, node.name, inputs, node.outputs, attrs, **where)
 

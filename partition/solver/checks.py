@@ -19,11 +19,15 @@ LARGEST = 1e100  # so that sums and products of costs stay finite
 def checked(problem: "Problem") -> tuple[Tasks, Groups]:
     times = _array("times", problem.times)
     if times.ndim != 2 or not times.shape[1]:
-        raise PlacementError(f"times must be a table of tasks x devices, with a device or more, not of shape {times.shape}")
+        raise PlacementError(
+            f"times must be a table of tasks x devices, with a device or more, not of shape {times.shape}"
+        )
     count, devices = times.shape
     times = _numbers("times", times, times.shape, infinite=True)
     latency = _numbers("latency", problem.latency, (devices, devices), diagonal=0)
-    bandwidth = _numbers("bandwidth", problem.bandwidth, (devices, devices), 1 / LARGEST, infinite=True, diagonal=np.inf)
+    bandwidth = _numbers(
+        "bandwidth", problem.bandwidth, (devices, devices), 1 / LARGEST, infinite=True, diagonal=np.inf
+    )
     overhead = _numbers("overhead", problem.overhead, (devices,))
     memory = _numbers("memory", 0 if problem.memory is None else problem.memory, (count,))
     capacity = _numbers("capacity", np.inf if problem.capacity is None else problem.capacity, (devices,), infinite=True)
@@ -55,7 +59,12 @@ def _array(name: str, value: Any) -> np.ndarray:
 
 
 def _numbers(
-    name: str, value: Any, shape: tuple[int, ...], least: float = 0, infinite: bool = False, diagonal: float | None = None
+    name: str,
+    value: Any,
+    shape: tuple[int, ...],
+    least: float = 0,
+    infinite: bool = False,
+    diagonal: float | None = None,
 ) -> np.ndarray:
     """A checked copy of `value`, which is a scalar or has the given shape."""
     given = _array(name, value)
@@ -143,7 +152,9 @@ def _walk(first: list[int], producers: list[int], results: Sequence[int]) -> lis
                 if edge[producer] > first[producer]:  # begun and not done, so it is on the path
                     cycle = [producer, *reversed(path[path.index(producer) :])]
                     shown = cycle if len(cycle) <= 10 else [*cycle[:8], "...", producer]
-                    raise PlacementError(f"the tensors form a cycle, so no task of it can start: {' -> '.join(map(str, shown))}")
+                    raise PlacementError(
+                        f"the tensors form a cycle, so no task of it can start: {' -> '.join(map(str, shown))}"
+                    )
                 path.append(producer)
     return order
 

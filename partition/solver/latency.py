@@ -90,7 +90,11 @@ class _Searcher:
             style, shake = Style(paths=1.0, queues=1.0), 0.0
             if done >= 2:
                 noise, shake = self.typical * 10 ** rng.uniform(-2, 0, 2) * (0.3, 3.0)
-                style = style._replace(noise=float(noise)) if rng.random() < 0.7 else Style(max(0.0, rng.uniform(-1, 1)), 0.0, float(noise))
+                style = (
+                    style._replace(noise=float(noise))
+                    if rng.random() < 0.7
+                    else Style(max(0.0, rng.uniform(-1, 1)), 0.0, float(noise))
+                )
             order = prioritised(self.ways[back], guide.finish + shake * rng.random(count), self.steps)
             swept = sweep(self.ways[back], self.groups, order, self.blind, guide, style, rng, self.steps)
             assert swept

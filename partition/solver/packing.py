@@ -35,7 +35,9 @@ def packed(groups: Groups, rng: np.random.Generator) -> np.ndarray:
     for attempt_number in range(1, ATTEMPTS + 1):
         moves = min(attempt_number * len(bulky) ** 3, MOST_MOVES)
         heat = typical * rng.uniform(0.02, 0.5)
-        device[bulky] = annealed(filling, device[bulky], np.zeros_like(groups.capacity), 1.0, heat, moves, rng, 10 * moves)
+        device[bulky] = annealed(
+            filling, device[bulky], np.zeros_like(groups.capacity), 1.0, heat, moves, rng, 10 * moves
+        )
         if groups.room(device).min() >= 0:
             return device
     fullest = groups.room(device).argmin()

@@ -100,7 +100,9 @@ def _propose(tasks: Tasks, memory: np.ndarray, state: _State, task: int, kind: f
         other = state.order[(state.place[task] + int((2 * rng.random() - 1) * span)) % len(state.order)]
         there = state.device[other]
     elif there == here or rng.random() < 0.5:
-        there = choices.items[choices.first[group] + int(rng.random() * (choices.first[group + 1] - choices.first[group]))]
+        there = choices.items[
+            choices.first[group] + int(rng.random() * (choices.first[group + 1] - choices.first[group]))
+        ]
     if there == here:
         return 0
     moved = 0

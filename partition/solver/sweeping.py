@@ -130,7 +130,9 @@ def _sweep(
         free = board.home[group] < 0
 
         least, chosen, chosen_gap = math.inf, -1, 0
-        for k in range(tasks.choices.first[group], tasks.choices.first[group + 1] if free else tasks.choices.first[group] + 1):
+        for k in range(
+            tasks.choices.first[group], tasks.choices.first[group + 1] if free else tasks.choices.first[group] + 1
+        ):
             here = tasks.choices.items[k] if free else board.home[group]
             if free and here != before and groups.memory[group] > max(board.room[here], 0.0):
                 continue

@@ -52,7 +52,9 @@ def flight(tasks: Tasks, sender: int, receiver: int, size: float) -> float:
 
 
 @jitable
-def simulate(tasks: Tasks, order: np.ndarray, device: np.ndarray, clock: Clock, ahead: np.ndarray, limit: float) -> float:
+def simulate(
+    tasks: Tasks, order: np.ndarray, device: np.ndarray, clock: Clock, ahead: np.ndarray, limit: float
+) -> float:
     """The last finish; or infinity, once a start plus `ahead[task, device]` passes `limit`.
 
     When its inputs have arrived, a task's device receives those that are new to it, runs it, and sends its outputs.

@@ -83,7 +83,11 @@ def arithmetic():
     case("bitcasts", lambda x: [tf.bitcast(x, t) for t in (tf.int32, tf.uint8, tf.int64)], f(3, 2))
     case("add_n", lambda a, b: [tf.add_n([a, b, a]), math.accumulate_n([a, b]), tf.identity_n([a, b])], f(3), f(3))
     for dtype in ("float16", "float64", "int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64", "bool"):
-        case(f"const_{dtype}", lambda x: [x, tf.constant(np.ones((), x.dtype.name), shape=[2]), tf.fill([2], x[0])], i(3, 0).astype(dtype))
+        case(
+            f"const_{dtype}",
+            lambda x: [x, tf.constant(np.ones((), x.dtype.name), shape=[2]), tf.fill([2], x[0])],
+            i(3, 0).astype(dtype),
+        )
 
 
 def reductions():
@@ -108,7 +112,11 @@ def shapes():
     x = f(4, 3, 2)
     case("shape", lambda x: [raw.Shape(input=x), raw.Size(input=x), raw.Rank(input=x), raw.ShapeN(input=[x, x[0]])], x)
     case("scalar_shape", lambda x: [raw.Shape(input=x), tf.reshape(x, [1, -1]), tf.squeeze(x[None])], np.float32(2))
-    case("empty", lambda x: [tf.reshape(x, [-1, 4]), tf.concat([x, x], 1), tf.tile(x, [2, 2]), x @ tf.ones([2, 3])], f(0, 2))
+    case(
+        "empty",
+        lambda x: [tf.reshape(x, [-1, 4]), tf.concat([x, x], 1), tf.tile(x, [2, 2]), x @ tf.ones([2, 3])],
+        f(0, 2),
+    )
     each("Reshape", x, i(2, -1), make=with_gradients)
     each("Transpose", x, i(2, 0, 1), make=with_gradients)
     each("Tile", x, i(2, 1, 3), make=with_gradients)
@@ -134,7 +142,12 @@ def shapes():
     with_gradients("concat", lambda a, b: tf.concat([a, b, a], -2), x, f(4, 1, 2))
     with_gradients("stack", lambda a: tf.stack(tf.unstack(a, axis=1), -1), x)
     case("split", lambda x: [tf.split(x, 2), tf.split(x, [1, -1], 1), tf.ensure_shape(x, [4, None, 2])], x)
-    case("grids", lambda a, n: [tf.meshgrid(a, a[1:]), tf.sequence_mask(n), tf.eye(n[0], 3), tf.repeat(a, n)], f(3), i(2, 0, 3))
+    case(
+        "grids",
+        lambda a, n: [tf.meshgrid(a, a[1:]), tf.sequence_mask(n), tf.eye(n[0], 3), tf.repeat(a, n)],
+        f(3),
+        i(2, 0, 3),
+    )
 
 
 def indexing():
@@ -164,7 +177,12 @@ def indexing():
         lookup = lambda a, b, ids, s=strategy: v1.nn.embedding_lookup([a, b], ids, s, max_norm=1.0)  # noqa: E731
         with_gradients(f"lookup_{strategy}", lookup, f(3, 2), f(2, 2), i([4, 0], [3, 3]))
     each("SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd", f(5, 2), i(0, 0, 0, 2, 3))
-    each("UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd", f(5, 2), i(3, 0, -1, 3, 3), np.int32(5))
+    each(
+        "UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd",
+        f(5, 2),
+        i(3, 0, -1, 3, 3),
+        np.int32(5),
+    )
     each("SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN", f(4, 2), i(3, 0, 3), i(0, 0, 2), make=with_gradients)
     each("Bincount", i(1, 1, 4, 0), np.int32(3), f(4))
     each("DenseBincount", i([1, 1, 4], [0, 2, 2]), np.int32(3), f(0))
@@ -176,7 +194,12 @@ def matrices():
     square, wide = f(2, 3, 3) + 3 * np.eye(3, dtype=np.float32), f(2, 3, 4)
     each("MatMul", f(3, 2), f(4, 3), transpose_a=True, transpose_b=True, make=with_gradients)
     each("BatchMatMulV2", wide, f(1, 3, 2), adj_x=True, make=with_gradients)
-    case("einsum", lambda a, b: [tf.einsum("...ij,bik->bkj", a[0], b), tf.tensordot(a, b, [[0, 1], [0, 1]])], wide, square)
+    case(
+        "einsum",
+        lambda a, b: [tf.einsum("...ij,bik->bkj", a[0], b), tf.tensordot(a, b, [[0, 1], [0, 1]])],
+        wide,
+        square,
+    )
     each("Cross", f(2, 3), f(2, 3))
     each("Diag MatrixDiag MatrixDiagPart", f(2, 3))
     each("DiagPart", f(2, 3, 2, 3))
@@ -191,7 +214,11 @@ def matrices():
         case("bands", bands, wide)
     each("MatrixInverse MatrixDeterminant LogMatrixDeterminant", square)
     each("MatrixSolve MatrixTriangularSolve", square, wide, adjoint=True)
-    case("factors", lambda a: [linalg.cholesky(b := a @ linalg.adjoint(a)), linalg.eigvalsh(b), linalg.svd(a, compute_uv=False)], square)
+    case(
+        "factors",
+        lambda a: [linalg.cholesky(b := a @ linalg.adjoint(a)), linalg.eigvalsh(b), linalg.svd(a, compute_uv=False)],
+        square,
+    )
     each("MatrixSolveLs", wide, f(2, 3, 1), np.float64(0.5))
 
 
@@ -204,11 +231,21 @@ def networks():
     each("LRN", f(2, 2, 2, 5), depth_radius=1, bias=2.0, alpha=0.3, beta=0.75)
     for training in (False, True):
         statistics = [f(2, 2, 3, 3), f(3), f(3), f(3), positive(3)]
-        norm = lambda *xs, t=training: raw.FusedBatchNormV3(**dict(zip(("x", "scale", "offset", "mean", "variance"), xs, strict=True)), is_training=t, exponential_avg_factor=0.3)[: 1 + 2 * t]  # noqa: E731
+        norm = lambda *xs, t=training: raw.FusedBatchNormV3(
+            **dict(zip(("x", "scale", "offset", "mean", "variance"), xs, strict=True)),
+            is_training=t,
+            exponential_avg_factor=0.3,
+        )[: 1 + 2 * t]
         case("batch_norm", norm, *statistics)
         with_gradients("batch_norm_gradient", norm, *statistics)
     for loss in ("huber_loss", "log_loss", "hinge_loss", "sigmoid_cross_entropy", "mean_pairwise_squared_error"):
-        case(loss, getattr(v1.losses, loss), np.round(positive(3, 2)), positive(3, 2), positive(3, 1)[:, 0 if "pair" in loss else slice(1)])
+        case(
+            loss,
+            getattr(v1.losses, loss),
+            np.round(positive(3, 2)),
+            positive(3, 2),
+            positive(3, 1)[:, 0 if "pair" in loss else slice(1)],
+        )
     state = [f(2, 3), f(2, 3), f(5, 12), f(3), f(3), f(3), f(12)]
     each("LSTMBlockCell", f(2, 2), *state, use_peephole=True, cell_clip=0.5)
     each("BlockLSTM BlockLSTMV2", np.int64(3), f(3, 2, 2), *state)
@@ -219,13 +256,37 @@ def networks():
 def convolutions():
     x, volume = f(2, 5, 4, 2), f(2, 3, 4, 3, 2)
     for padding in ("SAME", "VALID"):
-        each("Conv2D DepthwiseConv2dNative", x, f(2, 3, 2, 2), strides=[1, 2, 2, 1], padding=padding, make=with_gradients)
-        each("MaxPool AvgPool", np.round(x), ksize=[1, 3, 2, 1], strides=[1, 2, 1, 1], padding=padding, make=with_gradients)
+        each(
+            "Conv2D DepthwiseConv2dNative", x, f(2, 3, 2, 2), strides=[1, 2, 2, 1], padding=padding, make=with_gradients
+        )
+        each(
+            "MaxPool AvgPool",
+            np.round(x),
+            ksize=[1, 3, 2, 1],
+            strides=[1, 2, 1, 1],
+            padding=padding,
+            make=with_gradients,
+        )
         each("ExtractImagePatches", x, ksizes=[1, 2, 2, 1], strides=[1, 2, 1, 1], rates=[1, 1, 2, 1], padding=padding)
         each("Dilation2D", x, f(2, 2, 2), strides=[1, 1, 2, 1], rates=[1, 2, 1, 1], padding=padding)
-    each("Conv2D", x, f(2, 2, 2, 1), strides=[1] * 4, dilations=[1, 2, 1, 1], padding="EXPLICIT", explicit_paddings=[0, 0, 1, 2, 0, 1, 0, 0])
+    each(
+        "Conv2D",
+        x,
+        f(2, 2, 2, 1),
+        strides=[1] * 4,
+        dilations=[1, 2, 1, 1],
+        padding="EXPLICIT",
+        explicit_paddings=[0, 0, 1, 2, 0, 1, 0, 0],
+    )
     each("Conv3D", volume, f(2, 2, 2, 2, 2), strides=[1, 1, 2, 1, 1], padding="SAME", make=with_gradients)
-    each("MaxPool3D AvgPool3D", volume, ksize=[1, 2, 2, 2, 1], strides=[1, 2, 1, 2, 1], padding="SAME", make=with_gradients)
+    each(
+        "MaxPool3D AvgPool3D",
+        volume,
+        ksize=[1, 2, 2, 2, 1],
+        strides=[1, 2, 1, 2, 1],
+        padding="SAME",
+        make=with_gradients,
+    )
     each("MaxPoolV2", x, i(1, 2, 2, 1), i(1, 2, 2, 1), padding="SAME")
     each("MaxPoolWithArgmax", x, ksize=[1, 2, 2, 1], strides=[1, 2, 2, 1], padding="SAME")
     case("atrous", lambda x, w: nn.atrous_conv2d(x, w, 2, "SAME"), x, f(2, 2, 2, 1))
@@ -250,7 +311,9 @@ def control_flow():
         return tf.scan(lambda state, x: tf.tanh(state @ w + x), xs, tf.zeros_like(xs[0]))
 
     def nested(x, p, q):
-        return tf.cond(p, lambda: tf.cond(q, lambda: tf.exp(x) * x, lambda: tf.sin(x)) * x, lambda: tf.reduce_sum(x) + x)
+        return tf.cond(
+            p, lambda: tf.cond(q, lambda: tf.exp(x) * x, lambda: tf.sin(x)) * x, lambda: tf.reduce_sum(x) + x
+        )
 
     def collatz(n):
         step = lambda n, k: (tf.cond(tf.equal(n % 2, 0), lambda: n // 2, lambda: 3 * n + 1), k + 1)  # noqa: E731
@@ -258,7 +321,9 @@ def control_flow():
 
     def growing(x, n):
         step = lambda k, y: (k + 1, tf.concat([y, y[-1:] * 2], 0))  # noqa: E731
-        return tf.while_loop(lambda k, y: k < n, step, (0, x), shape_invariants=(tf.TensorShape([]), tf.TensorShape([None])))
+        return tf.while_loop(
+            lambda k, y: k < n, step, (0, x), shape_invariants=(tf.TensorShape([]), tf.TensorShape([None]))
+        )
 
     def collected(x, n):
         first = tf.TensorArray(tf.float32, 0, dynamic_size=True)

@@ -42,7 +42,9 @@ def guarded(ids, targets):
         with tf.control_dependencies([op]):
             return tf.constant(True)
 
-    return tf.cond(targets[0] > 0, lambda: after(optimiser.apply_gradients(pairs)), lambda: after(skipped.assign_add(1)))
+    return tf.cond(
+        targets[0] > 0, lambda: after(optimiser.apply_gradients(pairs)), lambda: after(skipped.assign_add(1))
+    )
 
 
 def assignments(ids, targets):

@@ -17,7 +17,9 @@ def loaded(model, folder):
     return sp.load(folder / "model")
 
 
-@pytest.mark.parametrize(("model", "devices"), [(m, n) for m in MODELS for n in ((1, 2, 3) if m[:-3] in MAIN else (2,))])
+@pytest.mark.parametrize(
+    ("model", "devices"), [(m, n) for m in MODELS for n in ((1, 2, 3) if m[:-3] in MAIN else (2,))]
+)
 def test_variables_equal_tensorflows(model, devices, tmp_path):
     wanted = {key.partition("/")[2]: STORED[key] for key in STORED if key.startswith(f"{model}/")}
     del wanted["meta"]
