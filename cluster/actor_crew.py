@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sparcel.cluster.crew import Dismissed
 from sparcel.cluster.options import Options
 from sparcel.graph.errors import DeviceLostError
 from sparcel.partition.devices import Hardware
@@ -34,50 +35,66 @@ class ActorCrew:
         ips: Mapping[str, str],
         options: Options,
     ) -> None:
-        self.hardware, self._call, self._job, self._timeout = hardware, call, job, options.timeout
-        self._near: dict[int, int] = {}  # the pids of the devices on this machine
+        self.hardware, self._call, self._job = hardware, call, job
+        self._host, self._ips, self._options = host, ips, options
+        self.mailbox: Mailbox = Dismissed()
+        self.pids: Sequence[int] = ()
         self._stopped: dict[int, float] = {}  # since when
         self._watched = 0.0
-        shared = {"secret": secrets.token_bytes(32), "ports": options.ports, "timeout": float(options.timeout)}
-
-        def channels(host: str) -> dict[str, Any]:
-            return {"host": host, "ip": ips[host] if len(ips) > 1 else None, **shared}
-
-        mailbox = SocketMailbox(**channels(host))
-        self.mailbox: Mailbox = mailbox
         try:
-            sharing = Counter(ips[device.host] for device in hardware.devices)
-            settings = [
-                (device.threads, sharing[ips[device.host]], channels(device.host)) for device in hardware.devices
-            ]
-            pids, addresses = zip(*call("start", job, settings), strict=True)
-            self.pids: Sequence[int] = pids
-            self._near = {k: pids[k] for k, device in enumerate(hardware.devices) if ips[device.host] == ips[host]}
-            peers = [*addresses, tuple(mailbox.address)]
-            mailbox.meet(peers)
-            call("serve", job, peers)
+            self._open()
         except BaseException:
             self.stop()
             raise
 
+    def renew(self) -> None:
+        """Every device starts empty and on new channels, but only the lost ones in a new process."""
+        self._end_stopped()
+        for k in range(len(self.pids)):
+            self.mailbox.send(k, ("stop",))
+        self._call("weed", self._job)
+        self.mailbox.close()
+        self.mailbox = Dismissed()
+        self._open()
+
     def lost(self) -> dict[int, str]:
         """Ray knows who has died. A stopped process is seen here if it is near, and by its heartbeats if not."""
         now, known = time.monotonic(), self._stopped if time.monotonic() - self._watched < _UNWATCHED_SECONDS else {}
-        self._stopped = {k: known.get(k, now) for k, pid in self._near.items() if _is_stopped(pid)}
-        late = [k for k, since in self._stopped.items() if now - since > self._timeout]
-        lost = dict.fromkeys(late, f"its process has been stopped for {self._timeout:g} s")
+        near = [k for k, device in enumerate(self.hardware.devices) if self._ips[device.host] == self._ips[self._host]]
+        self._stopped = {k: known.get(k, now) for k in near if _is_stopped(self.pids[k])}
+        late = [k for k, since in self._stopped.items() if now - since > self._options.timeout]
+        lost = dict.fromkeys(late, f"its process has been stopped for {self._options.timeout:g} s")
         lost |= dict(self._call("lost", self._job))
         self._watched = time.monotonic()
         return lost
 
     def stop(self) -> None:
-        for k in self._stopped:
-            with suppress(OSError):
-                if _is_stopped(self._near[k]):  # so it would not hear Ray ask it to end
-                    os.kill(self._near[k], signal.SIGKILL)
+        self._end_stopped()
         with suppress(DeviceLostError):
             self._call("stop", self._job)
         self.mailbox.close()
+
+    def _open(self) -> None:
+        ips, devices, options = self._ips, self.hardware.devices, self._options
+        shared = {"secret": secrets.token_bytes(32), "ports": options.ports, "timeout": float(options.timeout)}
+
+        def channels(host: str) -> dict[str, Any]:
+            return {"host": host, "ip": ips[host] if len(ips) > 1 else None, **shared}
+
+        self.mailbox = mailbox = SocketMailbox(**channels(self._host))
+        sharing = Counter(ips[device.host] for device in devices)
+        settings = [(device.threads, sharing[ips[device.host]], channels(device.host)) for device in devices]
+        self.pids, addresses = zip(*self._call("start", self._job, settings), strict=True)
+        peers = [*addresses, tuple(mailbox.address)]
+        mailbox.meet(peers)
+        self._call("serve", self._job, peers)
+
+    def _end_stopped(self) -> None:
+        """They would not hear Ray ask them to end."""
+        while self._stopped:
+            if _is_stopped(pid := self.pids[self._stopped.popitem()[0]]):
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
 
 
 def _is_stopped(pid: int) -> bool:

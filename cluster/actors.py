@@ -1,9 +1,12 @@
 """Ray's part: start an actor for each device, watch it, and end it."""
 
+import gc
 import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -12,16 +15,18 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from sparcel.cluster.options import cores
 from sparcel.graph.errors import DeviceLostError, PlacementError
 
-_START_SECONDS, _SPIN_SECONDS = 240, 0.002
+_START_SECONDS, _LEAVE_SECONDS, _SPIN_SECONDS = 240, 5, 0.002
+_STOPPED = "it stopped"
 
 
 class SparcelDevice:
-    """Its work arrives on channels, inside one call to `serve` that lasts as long as the job."""
+    """Its work arrives on channels, inside one call to `serve` that lasts until the job ends or recovers."""
 
     def open(self, threads: int, sharing: int, channels: dict[str, Any]) -> tuple[int, Sequence[Any]]:
         """`sharing` devices are on this machine. They wait awake only if each has a core."""
         from sparcel.runtime import process, socket_mailbox, worker  # noqa: F401 (loading the kernels takes a while)
 
+        gc.collect()  # the tables of the worker before, if there was one
         process.dedicate(threads)
         self._mailbox = socket_mailbox.SocketMailbox(**channels, spin=_SPIN_SECONDS if sharing <= cores() else 0)
         return os.getpid(), tuple(self._mailbox.address)
@@ -31,61 +36,82 @@ class SparcelDevice:
 
         self._mailbox.meet(peers)
         Worker(number, self._mailbox).serve()
+        self._mailbox.close()
+        del self._mailbox
+
+
+@dataclass
+class _Job:
+    group: Any = None
+    bundles: Sequence[tuple[int, str]] = ()  # for each device: its number in the group, and its node
+    actors: dict[int, Any] = field(default_factory=dict)
+    serving: list[Any] = field(default_factory=list)
+
+    def check_hosts(self) -> None:
+        if self.bundles and not {node for _, node in self.bundles} <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}:
+            raise DeviceLostError("a host was lost while the devices started")
 
 
 class Actors:
     """The actors of each job, on the Ray that this process is connected to. Arguments and results are plain values."""
 
     def __init__(self) -> None:
-        self._actors: dict[str, list[Any]] = {}
-        self._serving: dict[str, list[Any]] = {}
-        self._groups: dict[str, tuple[Any, Sequence[tuple[int, str]]]] = {}
-
-    def assign(self, job: str, group: Any, bundles: Sequence[tuple[int, str]]) -> None:
-        """The job's devices will go in these bundles of a placement group, each given with its node."""
-        self._groups[job] = (group, bundles)
-
-    def start(self, job: str, settings: Sequence[Sequence[Any]]) -> list[Any]:
-        """Each device's pid and address."""
+        self._jobs = defaultdict[str, _Job](_Job)
         # A restarted actor or a retried call could apply an update twice.
-        device: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(SparcelDevice)
-        group, bundles = self._groups.get(job, (None, ()))
-        strategies: list[Any] = [PlacementGroupSchedulingStrategy(group, k) for k, _ in bundles]
-        actors = self._actors[job] = [
-            device.options(scheduling_strategy=where).remote() for where in strategies or [None] * len(settings)
-        ]
-        calls = [actor.open.remote(*mine) for actor, mine in zip(actors, settings, strict=True)]
+        self._device: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(SparcelDevice)
+
+    def assign(self, name: str, group: Any, bundles: Sequence[tuple[int, str]]) -> None:
+        """The job's devices will go in these bundles of a placement group."""
+        self._jobs[name] = _Job(group, bundles)
+
+    def start(self, name: str, settings: Sequence[Sequence[Any]]) -> list[Any]:
+        """Start the actors that the job lacks, and open channels on all. Gives each device's pid and address."""
+        job = self._jobs[name]
+        job.check_hosts()
+        for k in range(len(settings)):
+            if k not in job.actors:
+                where = job.group and PlacementGroupSchedulingStrategy(job.group, job.bundles[k][0])
+                job.actors[k] = self._device.options(scheduling_strategy=where).remote()
+        calls = [job.actors[k].open.remote(*mine) for k, mine in enumerate(settings)]
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
             try:
                 return ray.get(calls, timeout=1)
             except ray.exceptions.GetTimeoutError:
-                if bundles and not {node for _, node in bundles} <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}:
-                    raise DeviceLostError("a host was lost while the devices started") from None
+                job.check_hosts()
             except ray.exceptions.RayError as error:
+                job.check_hosts()
                 if isinstance(cause := getattr(error, "cause", None), PlacementError):
                     raise cause from None
                 raise DeviceLostError(f"the devices did not start (every node needs Sparcel): {error}") from None
         raise DeviceLostError(f"the devices did not start in {_START_SECONDS} s")
 
-    def serve(self, job: str, peers: Sequence[Sequence[Any]]) -> None:
-        self._serving[job] = [actor.serve.remote(k, peers) for k, actor in enumerate(self._actors[job])]
+    def serve(self, name: str, peers: Sequence[Sequence[Any]]) -> None:
+        job = self._jobs[name]
+        job.serving = [job.actors[k].serve.remote(k, peers) for k in range(len(job.actors))]
 
-    def lost(self, job: str) -> list[tuple[int, str]]:
+    def lost(self, name: str, wait: float = 0) -> list[tuple[int, str]]:
+        """The devices that no longer serve, each with the cause."""
         if not ray.is_initialized():
             raise DeviceLostError("the devices were lost, because this process has left their Ray")
-        calls = self._serving[job]
-        return [(calls.index(call), _cause(call)) for call in ray.wait(calls, num_returns=len(calls), timeout=0)[0]]
+        calls = self._jobs[name].serving
+        return [(calls.index(call), _cause(call)) for call in ray.wait(calls, num_returns=len(calls), timeout=wait)[0]]
 
-    def stop(self, job: str) -> None:
-        self._serving.pop(job, None)
-        actors, (group, _) = self._actors.pop(job, ()), self._groups.pop(job, (None, ()))
+    def weed(self, name: str) -> None:
+        """After the devices were told to stop: keep the actors that do so in good order, and end the others."""
+        job, causes = self._jobs[name], dict(self.lost(name, _LEAVE_SECONDS))
+        for k in list(job.actors):
+            if causes.get(k) != _STOPPED:
+                ray.kill(job.actors.pop(k))
+
+    def stop(self, name: str) -> None:
+        job = self._jobs.pop(name, _Job())
         if ray.is_initialized():  # or else these calls would start a new Ray
             with suppress(ValueError, ray.exceptions.RayError):  # they may be of an earlier connection
-                for actor in actors:
+                for actor in job.actors.values():
                     ray.kill(actor)
-                if group:
-                    ray.util.remove_placement_group(group)
+                if job.group:
+                    ray.util.remove_placement_group(job.group)
 
 
 def _cause(call: Any) -> str:
@@ -95,7 +121,7 @@ def _cause(call: Any) -> str:
         return f"it failed with {error.cause!r}"
     except ray.exceptions.RayError as error:
         return f"its process died ({type(error).__name__})"
-    return "it stopped"
+    return _STOPPED
 
 
 def start_private_ray(folder: str, devices: int) -> None:

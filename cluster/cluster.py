@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
+from sparcel.cluster.actor_crew import ActorCrew
 from sparcel.cluster.crew import Crew, Dismissed, ThreadCrew
 from sparcel.cluster.options import Options, cores
 from sparcel.cluster.providers import JoinedProvider, LocalProvider, Provider
-from sparcel.graph.errors import PlacementError, SparcelError
+from sparcel.graph.errors import DeviceLostError, PlacementError, SparcelError
 from sparcel.partition.description import read_description, with_rates
 from sparcel.partition.devices import Device, Hardware, Host, uniform
 
@@ -97,6 +98,7 @@ class Cluster:
         return [replace(device, pid=pid) for device, pid in zip(crew.hardware.devices, crew.pids, strict=True)]
 
     def close(self) -> None:
+        """Stop every job on it. A Ray that Sparcel did not start goes on running."""
         for crew in list(self._crews):
             self._dismiss(crew)
         self._release()
@@ -125,6 +127,20 @@ class Cluster:
         crew = self._provider.hire(self._hardware, shrink) if self._provider else ThreadCrew(self._hardware)
         self._crews.append(crew)
         return crew
+
+    def _replace(self, crew: Crew) -> Crew:
+        """Devices that hold nothing, in place of these. They are fewer if a host is gone and there is no other room."""
+        if isinstance(crew, ActorCrew) and crew in self._crews:
+            try:
+                crew.renew()
+                return crew
+            except DeviceLostError:
+                pass
+            except BaseException:
+                self._dismiss(crew)
+                raise
+        self._dismiss(crew)
+        return self._hire(shrink=True)
 
     def _dismiss(self, crew: Crew) -> None:
         if crew in self._crews:

@@ -1,6 +1,6 @@
 """Surviving a lost device: start all devices anew from the last checkpoint, and replay the journal.
 
-No survivor is kept, so no half-applied step and no message from before the loss can reach the new devices.
+Survivors keep their processes and nothing else. So no half-applied step or earlier message reaches the new devices.
 """
 
 import logging
