@@ -19,17 +19,17 @@ def as_tensors(batch, part=slice(None)):
     return [(column.contiguous(), None) for column in columns], plain
 
 
-class Tables(nn.Module):
-    def __init__(self, tables):
-        super().__init__()
-        self.weights = nn.ParameterList(map(torch.from_numpy, tables))
+class Tables(nn.ModuleList):
+    """Modules, since those are what DDP expects sparse gradients from."""
+
+    def __init__(self, tables, bags):
+        kind, options = (nn.EmbeddingBag, {"include_last_offset": True}) if bags else (nn.Embedding, {})
+        super().__init__(kind.from_pretrained(torch.from_numpy(t), False, sparse=True, **options) for t in tables)
 
     def forward(self, features):
         return [
-            functional.embedding(ids, table, sparse=True)
-            if offsets is None
-            else functional.embedding_bag(ids, table, offsets, mode="mean", sparse=True, include_last_offset=True)
-            for table, (ids, offsets) in zip(self.weights, features, strict=True)
+            table(ids) if offsets is None else table(ids, offsets)
+            for table, (ids, offsets) in zip(self, features, strict=True)
         ]
 
 
@@ -56,7 +56,8 @@ class Model(nn.Module):
 
 
 def optimizers(name, model):
-    sparse, dense = list(getattr(model.tables, "weights", [])), [*model.w, *model.b]
+    sparse = list(model.tables.parameters()) if isinstance(model.tables, Tables) else []
+    dense = [*model.w, *model.b]
     if name == "bags":
         made = [sparse and torch.optim.SparseAdam(sparse, 0.01), torch.optim.Adam(dense, 0.01, fused=True)]
     else:
