@@ -6,14 +6,12 @@ lives in a folder that only its owner can write, and is keyed on all the source 
 
 import fcntl
 import hashlib
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numba
@@ -81,22 +79,3 @@ def jit_for(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
         return dispatcher
 
     return compile_now
-
-
-@cache
-def generated(source: str, package: str) -> ModuleType:
-    """Run generated source as a module. It is kept in a file, which Numba's cache needs."""
-    name = "kernel_" + hashlib.sha256(source.encode()).hexdigest()[:24]
-    filename = f"<{name}>"
-    if folder := cache_folder():
-        path, draft = folder / f"{name}.py", folder / f"{name}.{os.getpid()}.{threading.get_ident()}"
-        with suppress(OSError):
-            if not path.exists():
-                draft.write_text(source)
-                os.utime(draft, (0, 0))  # Numba tells a file's versions by its time, and writers may race
-                draft.replace(path)
-            filename = str(path)
-    module = sys.modules[name] = ModuleType(name)
-    module.__package__, module.__file__ = package, filename
-    exec(compile(source, filename, "exec"), module.__dict__)
-    return module

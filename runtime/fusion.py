@@ -10,12 +10,14 @@ import numpy as np
 from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
+from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import GIVES_ROWS
-from sparcel.runtime.loops import compile_loop, has_code, uniform
+from sparcel.runtime.loops import compile_loop, uniform
 from sparcel.runtime.rows import as_rows
 
 _FEWEST_ELEMENTS = 1 << 14  # below this, a compilation never pays for itself
 _NARROWEST = 8
+_LONGEST_SUM = 4096  # NumPy's pairwise sum is more exact for longer rows
 
 
 @dataclass(eq=False)
@@ -56,12 +58,14 @@ def fuse(nodes: Sequence[Node]) -> Iterator[Node | Chain]:
 
 def _loop_shape(node: Node) -> Shape | None:
     # NumPy's transcendental functions are vectorised, and faster than a compiled scalar loop.
-    if node.control or node.op == "Reshape" or not has_code(node) or not (OPS[node.op].exact or node.op == "Sum"):
+    if node.control or node.op == "Reshape" or not (OPS[node.op].exact or node.op == "Sum"):
+        return None
+    if not instructions_for(node):
         return None
     shape = (node.inputs if node.op == "Sum" else node.outputs)[0].shape
     if len(shape) < 2 or any(None in value.shape for value in node.inputs):
         return None
-    along_rows = node.op != "Sum" or node.attrs["axes"] == (len(shape) - 1,)
+    along_rows = node.op != "Sum" or (node.attrs["axes"] == (len(shape) - 1,) and shape[-1] <= _LONGEST_SUM)
     return shape if along_rows and shape[-1] >= _NARROWEST and math.prod(shape) >= _FEWEST_ELEMENTS else None
 
 
@@ -76,7 +80,7 @@ def chain_kernel(chain: Chain, needed: Collection[Value]) -> tuple[Callable[...,
     def is_wide(value: Value) -> bool:
         return value.shape == chain.shape if value in chain.made else value.shape[-1:] == (width,)
 
-    loop, varying = compile_loop(chain.nodes, inputs, outputs, varies, is_wide), [*map(varies, inputs)]
+    loop, varying = compile_loop(chain.nodes, inputs, outputs, width, varies, is_wide), [*map(varies, inputs)]
 
     def addresses(x: Any, memory: list[object]) -> np.ndarray:
         rows = as_rows(x, len(x.shape) - 1)
@@ -89,7 +93,7 @@ def chain_kernel(chain: Chain, needed: Collection[Value]) -> tuple[Callable[...,
         memory: list[object] = []
         read = [addresses(x, memory) if by_row else uniform(x) for x, by_row in zip(xs, varying, strict=True)]
         made = [np.empty(value.shape, value.dtype) for value in outputs]
-        loop(math.prod(lead), width, *read, *[as_rows(x, len(lead)).addresses for x in made])
+        loop(math.prod(lead), *read, *[as_rows(x, len(lead)).addresses for x in made])
         return made
 
     return run, outputs

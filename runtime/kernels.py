@@ -1,27 +1,27 @@
-"""Compiled loops over rows. Rows are reached by address, so one kernel serves any dtype, stride and source."""
+"""Compiled loops over rows. Rows are reached by address, so one kernel serves any dtype, stride and source.
 
-from typing import Any
+Whether an id is new or repeated cannot be predicted, so the loops over ids do arithmetic where they might branch.
+"""
 
 import numpy as np
 from numba import types
 
 from sparcel.graph.jit import jit, jit_for
-from sparcel.runtime.pointers import copy_bytes, pointer, prefetch
+from sparcel.runtime.pointers import LANES, LINE, add_lanes, copy_bytes, look_ahead, pointer, prefetch
 
 Vector = np.ndarray
 _BYTES = types.Array(types.uint8, 2, "A", readonly=True)
 _IDS = types.Array(types.int64, 1, "A", readonly=True)
-_LINE = 64
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LONG_SUM = 256  # one of more terms is taken in float64, or it would drift
 
 
 @jit
-def fetch_ahead(addresses: Vector, row: int, size: int) -> None:
-    """Start loading a later row, about two kilobytes on, so that cache misses overlap."""
-    later = row + (16 if size <= 2 * _LINE else 8)
-    if later < len(addresses):
-        for line in range(addresses[later] & -_LINE, addresses[later] + min(size, 8 * _LINE), _LINE):
-            prefetch(line)
+def _fetch_ahead(addresses: Vector, row: int, size: int) -> None:
+    rows, span = look_ahead(size)
+    address = addresses[min(row + rows, len(addresses) - 1)]
+    for line in range(address & -LINE, address + span, LINE):
+        prefetch(line)
 
 
 @jit_for(_BYTES)
@@ -48,8 +48,14 @@ def rows_at(rows: np.ndarray, ids: Vector, zeros: np.ndarray) -> Vector:
 def copy_rows(addresses: Vector, target: np.ndarray) -> None:
     first, stride, size = np.int64(target.ctypes.data), target.strides[0], target.shape[1]
     for k in range(len(addresses)):
-        fetch_ahead(addresses, k, size)
-        copy_bytes(first + k * stride, addresses[k], size)
+        _fetch_ahead(addresses, k, size)
+        to, source = first + k * stride, addresses[k]
+        if size < 32:
+            copy_bytes(to, source, size)
+            continue
+        for start in range(0, size - 32, 32):
+            copy_bytes(to + start, source + start, 32)
+        copy_bytes(to + size - 32, source + size - 32, 32)
 
 
 @jit_for(_IDS, types.int64)
@@ -71,24 +77,26 @@ def group(ids: Vector, shards: int) -> tuple[Vector, Vector, Vector]:
     bits = 4
     while 1 << bits < 4 * len(ids):
         bits += 1
-    table = np.full(1 << bits, -1, np.int32)
-    places, distinct, count = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), 0
+    table, mask = np.zeros(1 << bits, np.uint32), np.uint64((1 << bits) - 1)  # places, counted from 1
+    places, seen, count = np.empty(len(ids), np.int64), np.empty(len(ids) + 1, np.int64), 0
     for k in range(len(ids)):
-        if ids[k] < 0:
+        id_ = seen[0] = ids[k]  # so that an empty slot ends the search as a match does
+        if id_ < 0:
             places[k] = -1
             continue
-        slot = np.int64(np.uint64(ids[k]) * _GOLDEN >> np.uint64(64 - bits))
-        while table[slot] >= 0 and distinct[table[slot]] != ids[k]:
-            slot = (slot + 1) & (len(table) - 1)
-        if table[slot] < 0:
-            table[slot], distinct[count] = count, ids[k]
-            count += 1
-        places[k] = table[slot]
-    starts = np.zeros(shards + 1, np.int64)
+        slot = np.uint64(id_) * _GOLDEN >> np.uint64(64 - bits)
+        while seen[table[slot]] != id_:
+            slot = (slot + np.uint64(1)) & mask
+        new = np.int64(table[slot] == 0)
+        seen[count + 1] = id_
+        count += new
+        place = table[slot] | (count & -new)
+        table[slot], places[k] = place, place - 1
+    distinct, starts = seen[1 : count + 1], np.zeros(shards + 1, np.int64)
     if shards == 1:
         starts[1] = count
-        return places, distinct[:count], starts
-    moved, local = np.empty(count, np.int64), np.empty(count, np.int64)
+        return places, distinct, starts
+    moved, local = np.full(count + 1, -1), np.empty(count, np.int64)  # no row stays no row
     for k in range(count):
         row = np.int64(np.uint64(distinct[k]) // np.uint64(shards))
         moved[k], distinct[k] = distinct[k] - row * shards, row
@@ -101,82 +109,67 @@ def group(ids: Vector, shards: int) -> tuple[Vector, Vector, Vector]:
         moved[k], local[filled[shard]] = filled[shard], distinct[k]
         filled[shard] += 1
     for k in range(len(ids)):
-        if places[k] >= 0:
-            places[k] = moved[places[k]]
+        places[k] = moved[places[k]]
     return places, local, starts
 
 
 @jit
-def _add_up(addresses: Vector, start: int, stop: int, target: np.ndarray, wide: np.ndarray) -> None:
-    """Short runs are added in their own dtype, and those sums in float64: a hot id's long sum would drift."""
-    width, size = len(target), target.nbytes
-    for block in range(start, stop, 64):
-        fetch_ahead(addresses, block, size)
-        copy_bytes(np.int64(target.ctypes.data), addresses[block], size)
-        for k in range(block + 1, min(block + 64, stop)):
-            fetch_ahead(addresses, k, size)
-            row = pointer(addresses[k], target.dtype)
-            for j in range(width):
-                target[j] += row[j]
-        if stop - start > 64:
-            for j in range(width):
-                wide[j] = target[j] if block == start else wide[j] + target[j]
-                target[j] = wide[j]
+def _add_rows(addresses: Vector, targets: Vector, sums: np.ndarray, like: np.ndarray) -> None:
+    first, stride, width = np.int64(sums.ctypes.data), sums.strides[0], sums.shape[1]
+    for k in range(len(addresses)):
+        _fetch_ahead(addresses, k, width * like.itemsize)
+        to, row = pointer(first + targets[k] * stride, sums.dtype), pointer(addresses[k], like.dtype)
+        for start in range(0, width - width % LANES, LANES):
+            add_lanes(to, row, start)
+        for j in range(width - width % LANES, width):
+            to[j] += row[j]
 
 
 @jit
-def sum_runs(addresses: Vector, counts: Vector, sums: np.ndarray) -> None:
-    wide, start = np.empty(sums.shape[1]), 0
-    for run in range(len(counts)):
-        if counts[run]:
-            _add_up(addresses, start, start + counts[run], sums[run], wide)
-        else:
-            for j in range(sums.shape[1]):
-                sums[run, j] = 0
-        start += counts[run]
+def sum_into(addresses: Vector, targets: Vector, counts: Vector, like: np.ndarray) -> np.ndarray:
+    """Sum `k` has `counts[k]` terms: the rows whose target is `k`. They have the dtype and the width of `like`."""
+    sums = np.zeros((len(counts), len(like)), like.dtype)
+    long, wide = np.full(len(counts), -1), 0
+    for k in range(len(counts)):
+        if counts[k] > _LONG_SUM:
+            long[k], wide = wide, wide + 1
+    if not wide:
+        _add_rows(addresses, targets, sums, like)
+        return sums
+    # The terms of short sums go to the front, and those of long ones to the back.
+    rows, places, front, back = np.empty_like(addresses), np.empty_like(targets), 0, len(addresses) - 1
+    for k in range(len(addresses)):
+        rows[front] = rows[back] = addresses[k]
+        places[front], is_long = targets[k], long[targets[k]] >= 0
+        places[back] = long[targets[k]] if is_long else targets[k]
+        front, back = front + 1 - is_long, back - is_long
+    exact = np.zeros((wide, len(like)))
+    _add_rows(rows[:front], places[:front], sums, like)
+    _add_rows(rows[front:], places[front:], exact, like)
+    for k in range(len(counts)):
+        for j in range(len(like) if long[k] >= 0 else 0):
+            sums[k, j] = exact[long[k], j]
+    return sums
 
 
 @jit
-def merge(addresses: Vector, places: Vector, count: int, zeros: np.ndarray) -> tuple[Vector, np.ndarray]:
+def merge(addresses: Vector, places: Vector, count: int, like: np.ndarray) -> tuple[Vector, np.ndarray]:
     """The address of each place's summed row, and the memory of those that took a sum. A lone row is not copied."""
-    counts, merged = np.zeros(count, np.int64), np.empty(count, np.int64)
+    counts, merged = np.zeros(count + 1, np.int64), np.empty(count + 1, np.int64)  # the last is for no row
     for k in range(len(places)):
-        if places[k] >= 0:
-            counts[places[k]] += 1
-            merged[places[k]] = addresses[k]
-    cursor, repeated, total = np.empty(count, np.int64), 0, 0
+        counts[places[k]] += 1
+        merged[places[k]] = addresses[k]
+    counts[count] = 0
+    numbers, owners, sizes = np.empty_like(counts), np.empty_like(counts), np.empty_like(counts)
+    repeated = terms = 0
     for place in range(count):
-        cursor[place] = total
-        if counts[place] > 1:
-            repeated, total = repeated + 1, total + counts[place]
-    runs = np.empty(total, np.int64)
+        numbers[place], owners[repeated], sizes[repeated] = repeated, place, counts[place]
+        repeated += counts[place] > 1
+    rows, targets = np.empty(len(places), np.int64), np.empty(len(places), np.int64)
     for k in range(len(places)):
-        if places[k] >= 0 and counts[places[k]] > 1:
-            runs[cursor[places[k]]] = addresses[k]
-            cursor[places[k]] += 1
-    sums, wide, row = np.empty((repeated, len(zeros)), zeros.dtype), np.empty(len(zeros)), 0
-    for place in range(count):
-        if counts[place] > 1:
-            _add_up(runs, cursor[place] - counts[place], cursor[place], sums[row], wide)
-            merged[place] = np.int64(sums.ctypes.data) + row * sums.strides[0]
-            row += 1
-    return merged, sums
-
-
-@jit
-def row_sum(row: np.ndarray) -> Any:
-    """By folding in halves, which vectorises in a fixed order. It overwrites the row."""
-    count = len(row)
-    while count > 8:
-        half = count >> 1
-        low, high = (
-            pointer(np.int64(row.ctypes.data), row.dtype),
-            pointer(np.int64(row.ctypes.data) + (count - half) * row.itemsize, row.dtype),
-        )
-        for j in range(half):
-            low[j] += high[j]
-        count -= half
-    total = row[0]
-    for j in range(1, count):
-        total += row[j]
-    return total
+        rows[terms], targets[terms] = addresses[k], numbers[places[k]]
+        terms += counts[places[k]] > 1
+    sums = sum_into(rows[:terms], targets[:terms], sizes[:repeated], like)
+    for k in range(repeated):
+        merged[owners[k]] = np.int64(sums.ctypes.data) + k * sums.strides[0]
+    return merged[:count], sums

@@ -83,8 +83,8 @@ def _segment_sum(x: Any, counts: np.ndarray) -> np.ndarray:
     rows = as_rows(x, 1)
     if counts.sum() != len(rows.addresses) or counts.min(initial=0) < 0:
         return segment_sum(np.asarray(x), counts)  # which says what is wrong
-    sums = np.empty((len(counts), math.prod(rows.row)), rows.dtype)
-    kernels.sum_runs(rows.addresses, np.require(counts, requirements=["C", "W"]), sums)
+    targets, like = np.arange(len(counts)).repeat(counts), np.empty(math.prod(rows.row), rows.dtype)
+    sums = kernels.sum_into(rows.addresses, targets, np.array(counts), like)
     return sums.reshape(len(counts), *rows.row)
 
 

@@ -1,96 +1,169 @@
 """One compiled loop over rows for a run of element-wise ops and row sums: an update rule, or a fused chain.
 
 Within a row a value is wide, with the row's shape, or narrow, with one element. An operand that differs from row
-to row is passed as addresses; one that does not is passed as it is. No text from a graph reaches the source.
+to row is passed as addresses; one that does not is passed as it is. The vectors are spelled out, because LLVM's
+vectoriser gives up on rows that are short or updated in place. No text from a graph reaches the code.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from sparcel.graph.ir import Node, Value, read_inputs
-from sparcel.graph.jit import generated
-from sparcel.graph.registry import OPS
+from sparcel.runtime import native
+from sparcel.runtime.lanes import Lanes, element, instructions_for, shuffled, total
+from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
-_COMPUTED = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.bool_))
-_HEADER = """\
-import numpy as np
-from sparcel.graph.jit import jit
-from sparcel.runtime.kernels import fetch_ahead, row_sum
-from sparcel.runtime.pointers import pointer
-
-@jit
-"""
-
-
-def has_code(node: Node) -> bool:
-    """Whether a loop can do this node's arithmetic, given operands of the right shapes."""
-    if not (OPS[node.op].scalar_code or node.op in ("Sum", "Reshape")) or node.outputs[0].dtype not in _COMPUTED:
-        return False
-    return all(value.dtype != np.float16 for value in node.inputs) and not (
-        node.op == "Sum" and node.outputs[0].dtype == bool
-    )
+_LANES = 16
+_WORD, _BYTE = ir.IntType(64), ir.IntType(8)
 
 
 def compile_loop(
     nodes: Sequence[Node],
     inputs: Sequence[Value],
     outputs: Sequence[Value],
+    width: int,
     varies: Callable[[Value], bool],
     is_wide: Callable[[Value], bool],
 ) -> Callable[..., None]:
-    """`loop(count, width, *inputs, *outputs)`. Outputs are addresses, which may be those of inputs."""
-    names = {value: f"v{k}" for k, value in enumerate([*inputs, *(node.outputs[0] for node in nodes)])}
-    arguments = [f"a{k}" for k in range(len(inputs))] + [f"o{k}" for k in range(len(outputs))]
-    before, body, wide = list[str](), list[str](), dict[Value, str]()
+    """`loop(count, *inputs, *outputs)`, on contiguous arrays. Outputs are addresses, which may be those of inputs."""
+    arrays = len(inputs) + len(outputs)
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_WORD] * (1 + arrays)), native.NAME)
+    b, count = ir.IRBuilder(function.append_basic_block()), function.args[0]
+    data = [_word(b, array, _WORD(native.DATA_OFFSET // 8)) for array in function.args[1:]]
+    row = _Row(b, width)
+    for value, address in zip(inputs, data, strict=False):
+        if not varies(value):
+            row.read(value, address, is_wide(value))
+    with _counting(b, count) as k:
+        for value, addresses in zip(inputs, data, strict=False):
+            if varies(value):
+                _fetch_ahead(b, addresses, k, count, value.dtype.itemsize * (width if is_wide(value) else 1))
+                row.read(value, _word(b, addresses, k), is_wide(value))
+        for node in nodes:
+            row.compute(node)
+        targets = [(value, _word(b, to, k)) for value, to in zip(outputs, data[len(inputs) :], strict=True)]
+        row.write_wide([target for target in targets if is_wide(target[0])])
+        for value, address in targets:
+            if not is_wide(value):
+                _store(b, row.narrow[value], address, _WORD(0), value.dtype)
+    b.ret_void()
+    return native.compiled(str(function.module), arrays)
 
-    def kind(value: Value) -> str:
-        return "np.bool_" if value.dtype == bool else f"np.{value.dtype.name}"
 
-    def stored(value: Value) -> str:
-        return "np.uint8" if value.dtype == bool else kind(value)
+def uniform(x: Any) -> np.ndarray:
+    """An operand that all rows share. It is a copy, as it may be part of a table that the loop writes."""
+    return np.array(x, order="C")
 
-    def across(wanted: Sequence[Value], stores: Sequence[str]) -> list[str]:
-        """A loop along the row, which works out again whatever wide values the stores need."""
-        needed = set(wanted)
-        for value in reversed(wide):
-            if value in needed and value not in inputs:
+
+class _Row:
+    """A narrow value is worked out once. A wide one is worked out again by each pass along the row that needs it."""
+
+    def __init__(self, b: ir.IRBuilder, width: int) -> None:
+        self.b, self.width = b, width
+        self.narrow: dict[Value, Lanes] = {}
+        self.wide: dict[Value, Any] = {}  # in order: an operand's address, or None for a node's result
+
+    def read(self, value: Value, address: Any, is_wide: bool) -> None:
+        if is_wide:
+            self.wide[value] = address
+        else:
+            self.narrow[value] = _load(self.b, address, _WORD(0), value.dtype, 1)
+
+    def compute(self, node: Node) -> None:
+        if not any(value in self.wide for value in read_inputs(node)):
+            self.narrow[node.outputs[0]] = self._emit(node, self.narrow.__getitem__)
+        elif node.op == "Sum":
+            self.narrow[node.outputs[0]] = self._sum(node.inputs[0])
+        else:
+            self.wide[node.outputs[0]] = None
+
+    def write_wide(self, targets: Sequence[tuple[Value, Any]]) -> None:
+        for start, lanes in self._blocks() if targets else ():
+            found = self._block([value for value, _ in targets], start, lanes)
+            for (value, address), x in zip(targets, found, strict=True):
+                _store(self.b, x, address, start, value.dtype)
+
+    def _sum(self, value: Value) -> Lanes:
+        b, kind = self.b, ir.VectorType(element(value.dtype), _LANES)
+        with b.goto_entry_block():
+            sums = b.alloca(kind)
+        b.store(kind(None), sums)
+        for start, lanes in self._blocks():
+            b.store(b.fadd(b.load(sums), shuffled(b, self._block([value], start, lanes)[0], [*range(_LANES)])), sums)
+        return total(b, b.load(sums))
+
+    def _blocks(self) -> Iterator[tuple[Any, int]]:
+        """The start and the size of a full block, inside a loop over them, and then of what is left."""
+        full, rest = divmod(self.width, _LANES)
+        if full:
+            with _counting(self.b, _WORD(full)) as block:
+                yield self.b.mul(block, _WORD(_LANES)), _LANES
+        if rest:
+            yield _WORD(full * _LANES), rest
+
+    def _block(self, wanted: Sequence[Value], start: Any, lanes: int) -> list[Lanes]:
+        needed, found = set(wanted), dict[Value, Lanes]()
+        for value in reversed(self.wide):
+            if value in needed and self.wide[value] is None:
                 needed.update(read_inputs(value.node))
-        return [
-            "for j in range(width):",
-            *(f"    {line}" for line in (*(wide[v] for v in wide if v in needed), *stores)),
-        ]
 
-    for k, value in enumerate(inputs):
-        if varies(value):
-            body += [f"fetch_ahead(a{k}, i, {value.dtype.itemsize} * {'width' if is_wide(value) else 1})"]
-            body += [f"p{k} = pointer(a{k}[i], {stored(value)})"]
-        source = f"p{k}" if varies(value) else f"a{k}"
-        if is_wide(value):
-            wide[value] = f"{names[value]} = {kind(value)}({source}[j])"
-        else:
-            (body if varies(value) else before).append(f"{names[value]} = {kind(value)}({source}[0])")
-    for node in nodes:
-        result, operands = node.outputs[0], [names.get(value, "") for value in node.inputs]
-        if node.op == "Sum" and is_wide(node.inputs[0]):
-            before.append(f"t{names[result]} = np.empty(width, {kind(result)})")
-            body += across(node.inputs, [f"t{names[result]}[j] = {operands[0]}"])
-            body.append(f"{names[result]} = row_sum(t{names[result]})")
-            continue
-        line = f"{names[result]} = {kind(result)}({(OPS[node.op].scalar_code or '{0}').format(*operands)})"
-        if any(value in wide for value in read_inputs(node)):
-            wide[result] = line
-        else:
-            body.append(line)
-    body += [f"q{k} = pointer(o{k}[i], {stored(value)})" for k, value in enumerate(outputs)]
-    if stores := [f"q{k}[j] = {names[value]}" for k, value in enumerate(outputs) if is_wide(value)]:
-        body += across(outputs, stores)
-    body += [f"q{k}[0] = {names[value]}" for k, value in enumerate(outputs) if not is_wide(value)]
-    lines = [f"def loop(count, width, {', '.join(arguments)}):", *(f"    {line}" for line in before)]
-    lines += ["    for i in range(count):", *(f"        {line}" for line in body)]
-    return generated(_HEADER + "\n".join(lines) + "\n", "sparcel.runtime").loop
+        def operand(value: Value) -> Lanes:
+            return found[value] if value in found else shuffled(self.b, self.narrow[value], [0] * lanes)
+
+        for value, address in self.wide.items():
+            if value in needed and address is None:
+                found[value] = self._emit(value.node, operand)
+            elif value in needed:
+                found[value] = _load(self.b, address, start, value.dtype, lanes)
+        return [*map(operand, wanted)]
+
+    def _emit(self, node: Node, operand: Callable[[Value], Lanes]) -> Lanes:
+        emit = instructions_for(node)
+        assert emit
+        return emit(self.b, *map(operand, read_inputs(node)))
 
 
-def uniform(x: np.ndarray) -> np.ndarray:
-    """An operand that all rows share, in the one form that loops are compiled for."""
-    return np.array(x).reshape(-1)
+@contextmanager
+def _counting(b: ir.IRBuilder, count: Any) -> Iterator[Any]:
+    """What is emitted inside runs for each number in `range(count)`."""
+    before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
+    b.cbranch(b.icmp_signed(">", count, _WORD(0)), body, after)
+    b.position_at_end(body)
+    number = b.phi(_WORD)
+    number.add_incoming(_WORD(0), before)
+    yield number
+    following = b.add(number, _WORD(1))
+    number.add_incoming(following, b.block)
+    b.cbranch(b.icmp_signed("<", following, count), body, after)
+    b.position_at_end(after)
+
+
+def _fetch_ahead(b: ir.IRBuilder, addresses: Any, k: Any, count: Any, size: int) -> None:
+    rows, span = look_ahead(size)
+    later = b.add(k, _WORD(rows))
+    address = _word(b, addresses, b.select(b.icmp_signed("<", later, count), later, k))
+    for offset in (*range(0, span, LINE), span - 1) if size > 8 else (0,):
+        emit_prefetch(b, b.add(address, _WORD(offset)))
+
+
+def _at(b: ir.IRBuilder, address: Any, start: Any, size: int, kind: ir.Type) -> Any:
+    return b.inttoptr(b.add(address, b.mul(start, _WORD(size))), kind.as_pointer())
+
+
+def _word(b: ir.IRBuilder, address: Any, k: Any) -> Any:
+    return b.load(_at(b, address, k, 8, _WORD))
+
+
+def _load(b: ir.IRBuilder, address: Any, start: Any, dtype: np.dtype, lanes: int) -> Lanes:
+    kind = ir.VectorType(_BYTE if dtype.kind == "b" else element(dtype), lanes)
+    x = b.load(_at(b, address, start, dtype.itemsize, kind), align=1)
+    return b.icmp_unsigned("!=", x, kind(None)) if dtype.kind == "b" else x
+
+
+def _store(b: ir.IRBuilder, x: Lanes, address: Any, start: Any, dtype: np.dtype) -> None:
+    x = b.zext(x, ir.VectorType(_BYTE, x.type.count)) if dtype.kind == "b" else x
+    b.store(x, _at(b, address, start, dtype.itemsize, x.type), align=1)

@@ -1,4 +1,4 @@
-"""What Numba lacks for kernels that reach rows by address: pointers, prefetches and block copies."""
+"""What Numba lacks for kernels that reach rows by address: pointers, prefetches and vector moves."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +9,32 @@ from numba.core import cgutils
 
 intrinsic: Callable[..., Any] = extending.intrinsic  # callers leave out the first parameter, which Numba fills
 
-_BYTE = ir.IntType(8).as_pointer()
-_INT = ir.IntType(32)
+LINE = 64  # bytes in a cache line
+LANES = 8  # elements in one `add_lanes`
+_BYTE, _INT = ir.IntType(8), ir.IntType(32)
+
+
+@extending.register_jitable
+def look_ahead(size: int) -> tuple[int, int]:
+    """How many rows of `size` bytes ahead to start loading, so that cache misses overlap, and how much of that row."""
+    return 16 if size <= 2 * LINE else 8, min(size, 8 * LINE)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, _BYTE.as_pointer()), _INT(0), _INT(3), _INT(1)])
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda context, builder, signature, args: emit_prefetch(builder, args[0])
 
 
 @intrinsic
 def pointer(typing: Any, address: Any, dtype: Any) -> Any:
     """An address as something to index, with elements of `dtype`."""
-    result = types.CPointer(getattr(dtype, "instance_type", None) or dtype.dtype)
+    result = types.CPointer(dtype.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
@@ -25,18 +43,23 @@ def pointer(typing: Any, address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_BYTE, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], _BYTE), _INT(0), _INT(3), _INT(1)])
+def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    """With a constant count, this is a few moves and no call."""
 
-    return types.void(types.int64), emit
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, *(builder.inttoptr(arg, _BYTE.as_pointer()) for arg in args[:2]), args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
 
 
 @intrinsic
-def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.raw_memcpy(builder, builder.inttoptr(args[0], _BYTE), builder.inttoptr(args[1], _BYTE), args[2], 1)
+def add_lanes(typing: Any, target: Any, source: Any, start: Any) -> Any:
+    """`target[start : start + LANES] += source[start : start + LANES]`, on pointers. The target may be the wider."""
 
-    return types.void(types.int64, types.int64, types.int64), emit
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kinds = [ir.VectorType(context.get_value_type(side.dtype), LANES) for side in (target, source)]
+        to, of = (builder.bitcast(builder.gep(args[k], [args[2]]), kinds[k].as_pointer()) for k in (0, 1))
+        term = builder.fpext(builder.load(of, align=1), kinds[0])
+        builder.store(builder.fadd(builder.load(to, align=1), term), to, align=1)
+
+    return types.void(target, source, types.int64), emit

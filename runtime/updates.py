@@ -11,8 +11,9 @@ from sparcel.graph.interpreter import call
 from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.ops.lookup import merge_rows
 from sparcel.graph.ops.update import operands
+from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import SUMMABLE, merged
-from sparcel.runtime.loops import compile_loop, has_code, uniform
+from sparcel.runtime.loops import compile_loop, uniform
 from sparcel.runtime.rows import Pending, as_rows, look_up
 
 
@@ -23,12 +24,12 @@ class Rule:
         constants = [node for node in graph.nodes if node.op == "Const"]
         nodes = [node for node in graph.nodes if node.op not in ("Const", "Input")]
         self.constants = [uniform(np.broadcast_to(node.attrs["value"], node.attrs["shape"])) for node in constants]
-        self.graph, self.width, self.loop = graph, _width(graph.inputs[0]), None
+        self.graph, self.loop, width = graph, None, _width(graph.inputs[0])
         widths = {_width(value) for node in graph.nodes for value in node.outputs}
         floats = all(value.dtype in SUMMABLE for value in graph.outputs)
-        if self.width and floats and widths <= {1, self.width} and all(has_code(n) and _by_element(n) for n in nodes):
+        if width and floats and widths <= {1, width} and all(instructions_for(n) and _by_element(n) for n in nodes):
             inputs = [*graph.inputs, *(node.outputs[0] for node in constants)]
-            self.loop = compile_loop(nodes, inputs, graph.outputs, _varies, lambda value: _width(value) > 1)
+            self.loop = compile_loop(nodes, inputs, graph.outputs, width, _varies, lambda value: _width(value) > 1)
 
     def in_place(self, *inputs: Any) -> Callable[[], None]:
         """Does all that can fail, and gives what writes the tables."""
@@ -37,9 +38,7 @@ class Rule:
         tables, others, pairs = operands(inputs, self.graph)
         ids, gradient, _ = merged(pairs)
         rows = [look_up(table, ids).addresses for table in tables]
-        arguments = [self.width, gradient.addresses, *rows, *map(uniform, others), *self.constants, *rows]
-        if not self.loop.signatures:  # type: ignore[attr-defined]
-            self.loop(0, *arguments)  # compiles it now, so that a commit is always brief
+        arguments = [gradient.addresses, *rows, *map(uniform, others), *self.constants, *rows]
         return partial(_run, self.loop, len(ids), arguments, gradient)
 
     def pending(self, *inputs: Any) -> list[Pending]:
@@ -51,14 +50,8 @@ class Rule:
         else:
             new = [np.empty(rows.shape, rows.dtype) for rows in old]
             read = [as_rows(rows, 1).addresses for rows in (gradient, *old)]
-            self.loop(
-                len(ids),
-                self.width,
-                *read,
-                *map(uniform, others),
-                *self.constants,
-                *[as_rows(x, 1).addresses for x in new],
-            )
+            written = [as_rows(rows, 1).addresses for rows in new]
+            self.loop(len(ids), *read, *map(uniform, others), *self.constants, *written)
         return [Pending(table, ids, rows) for table, rows in zip(tables, new, strict=True)]
 
 

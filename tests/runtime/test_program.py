@@ -6,6 +6,7 @@ import pytest
 import sparcel as sp
 from sparcel.graph.simplify import simplify
 from sparcel.runtime.fusion import Chain, fuse
+from sparcel.runtime.updates import Rule
 
 RNG = np.random.default_rng(0)
 X, ROW, COLUMN = (RNG.normal(size=shape).astype(np.float32) for shape in ((40, 30, 17), (17,), (40, 1, 1)))
@@ -65,3 +66,49 @@ def test_any_dtype_can_be_looked_up(dtype):
     strategy = sp.Strategy(2, layouts={"*": "rows"})
     with sp.Job(lambda t, ids: (t, t[ids]), table, devices=sp.Cluster.inline(2), strategy=strategy) as job:
         np.testing.assert_array_equal(job.step(ids), table[ids])
+
+
+UNARY = [np.negative, np.square, np.abs, np.sign, lambda x: np.sqrt(abs(x)), lambda x: x.astype(np.float64)]
+BINARY = [np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum]
+RELATIONS = [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_chain_has_numpys_bits(seed):
+    rng = np.random.default_rng(seed)
+    width = [8, 15, 16, 33, 64, 131][seed % 6]
+    shapes = [(2100, width), (2100, width), (width,), (2100, 1)]
+    special = [0, -0.0, 1, -1, np.inf, np.nan, *rng.normal(size=30)]
+    arrays = [rng.choice(special, shape).astype(np.float32) for shape in shapes]
+    arrays.append(rng.integers(-3, 3, shapes[0]).astype([np.int8, np.uint8, np.int64, np.bool_][seed % 4]))
+
+    def chain(a, b, row, column, whole):
+        pick, x = np.random.default_rng(seed).choice, a + whole.astype(np.float32)
+        for _ in range(4):
+            x, other = pick(UNARY)(x), [b, row, column][pick(3)]
+            chosen = (pick(RELATIONS)(x, other) & ~whole.astype(bool)) | (a > 1)
+            x = np.where(chosen, x, pick(BINARY)(x, other))
+        return x, chosen
+
+    graph = sp.trace(chain, *arrays)
+    assert any(isinstance(item, Chain) for item in fuse(simplify(graph).nodes))
+    with sp.Session(graph) as session, np.errstate(all="ignore"):
+        found = session.run({value.name: array for value, array in zip(graph.inputs, arrays, strict=True)})
+        for ours, numpys in zip(found, chain(*arrays), strict=True):
+            np.testing.assert_array_equal(ours, numpys, strict=True)
+
+
+@pytest.mark.parametrize("width", [1, 3, 16, 21])
+def test_a_users_rule_is_one_loop_and_equals_numpy(width):
+    def update(rows, grad, slots, step):
+        norm = slots + np.log1p((grad * grad).sum(1))
+        return rows - np.tanh(grad) * (1 + norm[:, None]) ** -0.3, norm
+
+    table, ids = RNG.normal(size=(50, width)).astype(np.float32), RNG.zipf(1.5, 3000) % 40
+    weights, rule = RNG.normal(size=(3000, width)).astype(np.float32) / 9, sp.optim.Rule(lambda p: p[:, 0] * 0, update)
+    with sp.Trainer(lambda t, b: (t[b[0]] * b[1]).sum(), table, rule) as trainer:
+        trainer.step((ids, weights))
+        assert [bool(Rule(n.attrs["rule"]).loop) for n in trainer.plan.graph.nodes if n.op == "SparseApply"] == [True]
+        gradient = np.zeros(table.shape)
+        np.add.at(gradient, ids, weights)
+        np.testing.assert_allclose(trainer.params, update(table, gradient, 0, 0)[0], atol=1e-5)
