@@ -34,9 +34,8 @@ class Dispatcher:
 
     def restart(self) -> None:
         """New devices, which hold nothing, in place of all the old. They are fewer if there is no room."""
-        self._cluster._dismiss(self.crew)
         self._open.clear()
-        self.crew = self._cluster._hire(shrink=True)
+        self.crew = self._cluster._replace(self.crew)
         self.names = [device.name for device in self.crew.hardware.devices]
         self.broken = None
 
