@@ -93,12 +93,15 @@ class Graph:
         device: str | None = None,
         source: str | None = None,
         region: Any = None,
+        like: Node | None = None,
     ) -> Node:
+        """Types are taken from `like` where they must be the same, which spares a pass most of its time."""
         node = Node()
         node.op, node.inputs, node.attrs = op, tuple(inputs), attrs or {}
         node.control, node.device, node.source, node.region = tuple(control), device, source, region
         node.name = self._unique(name or f"{op}_{len(self.nodes)}")
-        node.outputs = tuple([Value(node, port, *type_) for port, type_ in enumerate(infer(node))])
+        types = like.outputs if like and _typed_alike(node, like) else infer(node)
+        node.outputs = tuple([Value(node, port, type_.shape, type_.dtype) for port, type_ in enumerate(types)])
         self.nodes.append(node)
         self._by_name[node.name] = node
         if op in ("Input", "_Arg"):
@@ -142,6 +145,15 @@ def infer(node: Node) -> Sequence[Type]:
     return types if op.several else (types,)
 
 
+def _typed_alike(node: Node, other: Node) -> bool:
+    if node.op != other.op or len(node.inputs) != len(other.inputs):
+        return False
+    for mine, theirs in zip(node.inputs, other.inputs, strict=True):
+        if mine.shape != theirs.shape or mine.dtype is not theirs.dtype:
+            return False
+    return node.attrs is other.attrs or not (node.attrs or other.attrs)
+
+
 def find_value(graph: Graph, fetch: Value | str) -> Value:
     """The value that `"node"`, `"node:1"` or a value of this graph stands for."""
     name = getattr(fetch, "name", fetch)
@@ -182,7 +194,7 @@ def copy_node(graph: Graph, node: Node, inputs: Iterable[Value], **changes: Any)
     """Add to `graph` a node like `node`, on other inputs."""
     op, attrs = changes.pop("op", node.op), changes.pop("attrs", node.attrs)
     fields = {"name": node.name, "device": node.device, "source": node.source, "region": node.region, **changes}
-    return add_node(graph, op, inputs, attrs, **fields)
+    return add_node(graph, op, inputs, attrs, like=node, **fields)
 
 
 Rewrite = Callable[[Graph, Node, list[Value]], Sequence[Value] | None]

@@ -18,10 +18,13 @@ from sparcel.partition.regions import MARKS, Construct, enclosing, predicates
 def settle_sources(graph: Graph, placement: Mapping[str, int]) -> tuple[Graph, dict[str, int]]:
     """Give each device its own node for every constant and input that it reads."""
     placement, settled = dict(placement), dict[tuple[Node, int], Value]()
+    read = [(value.node, node.name) for node in graph.nodes for value in node.inputs if value.node.op in FREE]
+    read += [(value.node, name) for name, value in graph.updates.items() if value.node.op in FREE]
+    shared = {node for node, reader in read if placement.setdefault(node.name, placement[reader]) != placement[reader]}
 
     def local(new: Graph, value: Value, device: int) -> Value:
         node = value.node
-        if node.op not in FREE or placement.setdefault(node.name, device) == device:
+        if node.op not in FREE or placement[node.name] == device:
             return value
         if (node, device) not in settled:
             name = unused(f"{node.name}/on_{device}", graph)
@@ -34,8 +37,10 @@ def settle_sources(graph: Graph, placement: Mapping[str, int]) -> tuple[Graph, d
         inputs = [local(new, value, placement[node.name]) for value in inputs]
         return copy_node(new, node, inputs, control=[new[before.name] for before in node.control]).outputs
 
-    new = rebuild(graph, rewrite)
-    new.updates = {name: local(new, value, placement[name]) for name, value in new.updates.items()}
+    new = graph
+    if shared:
+        new = rebuild(graph, rewrite)
+        new.updates = {name: local(new, value, placement[name]) for name, value in new.updates.items()}
     return new, {node.name: placement.get(node.name, 0) for node in new.nodes}
 
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from sparcel.partition.devices import format_bytes
+from sparcel.partition.devices import format_bytes, format_seconds
 from sparcel.partition.plan import Plan
-from sparcel.partition.rationale import counted
+from sparcel.partition.rationale import TOO_LARGE, counted
 from sparcel.partition.simulator import Span
 
 _MUCH = 0.3  # of a step
@@ -54,6 +54,9 @@ def _advice(plan: Plan) -> Iterator[str]:
     step, hardware = plan.estimate.step_seconds, plan._hardware
     used = [spans for spans in timeline(plan).values() if spans]
     computing = [sum(s.stop - s.start for s in spans if s.op not in _EXCHANGE) for spans in used]
+    for option in plan._rationale.options[:1]:
+        if option.status == TOO_LARGE and option.seconds < (1 - _MUCH) * step:
+            yield f"a step of about {format_seconds(option.seconds)} needs Strategy(replicas=...), and longer to plan"
     if idle := len(hardware.devices) - len(used):
         yield f"{counted(idle, 'device')} of {len(hardware.devices)} would have no work; use fewer, or a larger batch"
     on_first = sum(device.host == hardware.devices[0].host for device in hardware.devices)

@@ -1,4 +1,4 @@
-"""A device for each group that the constraints leave open: beside its neighbours, by layers, or where a search puts it."""
+"""A device for each group that the constraints leave open: beside its neighbours, by layers, or by a search."""
 
 import math
 from collections import defaultdict
@@ -36,12 +36,6 @@ class Placer:
     @cached_property
     def costs(self) -> Costs:
         return Costs([self.graph])
-
-    @cached_property
-    def open_seconds(self) -> float:
-        """The work whose place is still to be chosen."""
-        host = self.hardware.host(0)
-        return sum(self.costs.seconds(node, host) for group in self.constraints.open for node in group.nodes)
 
     def beside_neighbours(self, dealt: Mapping[Group, int] | None = None) -> Placement:
         """Each group goes where most of its data already is; a variable that several read, to the one with fewest."""

@@ -7,7 +7,7 @@ import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from sparcel.graph.errors import PlacementError, at
 from sparcel.graph.ir import Graph, Node, Value
@@ -26,7 +26,7 @@ from sparcel.partition.notes import notes
 from sparcel.partition.overflow import does_not_fit, overflow
 from sparcel.partition.place import Placement, Placer
 from sparcel.partition.plan import Plan, find_homes
-from sparcel.partition.rationale import Option, Rationale, summary, variable_choices
+from sparcel.partition.rationale import TOO_LARGE, Option, Rationale, summary, variable_choices
 from sparcel.partition.regions import close_regions, closed_placement, open_regions
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import Candidate, Home, Strategy
@@ -34,6 +34,7 @@ from sparcel.partition.strategy import Candidate, Home, Strategy
 _MARGIN = 1.08  # by which another candidate must beat plain data parallelism
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
 _MOST_BUILT, _NODE_BUDGET = 4, 20_000  # once either is passed, the best so far stands
+_MOST_NODES = 150_000
 _TINY_SECONDS, _TINY_NODES = 1.5e-4, 2000  # so little work is a trial run, and is laid out as a real one would be
 _WORTH_SEARCHING = 1e-3  # seconds of work that is free to move
 
@@ -48,7 +49,9 @@ def make_plan(
     """`homes` says where variables already live; `outputs` stands in for the graph's own."""
     with _no_collection():
         variables = {node.name: node for node in graph.nodes if node.op == "Variable"}
-        flat = simplify(open_regions(graph, outputs))
+        if any(node.op in ("If", "While") for node in graph.nodes):
+            graph, outputs = open_regions(graph, outputs), None
+        flat = simplify(graph, outputs)
         _check_pins(flat, hardware)
         return _Planner(flat, variables, hardware, strategy, homes or {}).plan()
 
@@ -138,17 +141,22 @@ class _Planner:
         room = max(device.memory or float("inf") for device in self.hardware.devices)
         scores = [sketch.seconds(c) * (not self._is_tiny if c is plain else _MARGIN) for c in self.candidates]
         needs = [max(room, sketch.least_bytes(candidate)) for candidate in self.candidates]
+        ranks = zip(needs, map(self._excess, self.candidates), scores, self.candidates, strict=True)
         best = None
-        for need, score, candidate in sorted(zip(needs, scores, self.candidates, strict=True), key=lambda x: x[:2]):
+        for need, excess, score, candidate in sorted(ranks, key=lambda rank: rank[:3]):
             if best is not None:
                 built = sum(len(graph.nodes) for draft in drafts for graph in draft.forecast.subgraphs)
-                if self.homes or score > _DOUBT * best or len(drafts) >= _MOST_BUILT or built > _NODE_BUDGET:
+                if self.homes or excess or score > _DOUBT * best or len(drafts) >= _MOST_BUILT or built > _NODE_BUDGET:
                     return
             if need > room and drafts:  # one that cannot fit is built only to say by how much
                 return
             yield candidate
             if best is None and any(draft.fits for draft in drafts):
                 best = score
+
+    def _excess(self, candidate: Candidate) -> int:
+        """The nodes by which its replicas would make the plan too large to build without being asked to."""
+        return max(0, len(self.graph.nodes) * candidate.replicas - _MOST_NODES) * (candidate.replicas > 1)
 
     def _drafts(self, candidate: Candidate) -> list[_Draft]:
         duplicated = aggregate(duplicate(self.graph, candidate))
@@ -165,16 +173,28 @@ class _Planner:
 
     def _ways(self, candidate: Candidate, placer: Placer, drafts: Sequence[_Draft]) -> Iterator[Iterable[Placement]]:
         """The ways to place a candidate, given its `drafts` so far. Each is followed until a placement fits."""
-        yield [placer.beside_neighbours()]
         if not placer.constraints.open:
+            yield [placer.beside_neighbours()]
             return
-        spare = candidate.replicas < candidate.devices
-        wanted = spare and (self._overlapped or (not self.homes and placer.open_seconds > _WORTH_SEARCHING))
         pipelined = self._overlapped or candidate.pieces > candidate.replicas
-        if not drafts[0].fits or (wanted and pipelined):
-            yield placer.by_layers()
-        if wanted or not any(draft.fits for draft in drafts):
-            yield placer.searched("throughput" if pipelined else "latency")
+        promising = candidate.replicas < candidate.devices and self._gains_from_spreading(pipelined)
+        simple = [lambda: [placer.beside_neighbours()], placer.by_layers]
+        search = partial(placer.searched, "throughput" if pipelined else "latency")
+        if not promising:
+            wanted, others = simple[:1], [simple[1], search]
+        elif len(placer.graph.nodes) > _NODE_BUDGET:  # too large to build several times over
+            wanted, others = [search], simple
+        else:
+            wanted, others = [*simple, search], []
+        yield from (way() for way in wanted)
+        yield from (way() for way in others if not any(draft.fits for draft in drafts))
+
+    def _gains_from_spreading(self, pipelined: bool) -> bool:
+        """Whether a replica could be faster on several devices. One batch gains only from work off its longest path."""
+        if self._overlapped or self.homes:
+            return self._overlapped
+        total, aside = self.sketch.movable
+        return (total if pipelined else aside) > max(_WORTH_SEARCHING, (_MARGIN - 1) * total)
 
     @property
     def _overlapped(self) -> bool:
@@ -215,7 +235,7 @@ class _Planner:
         if len(self.candidates) == 1:
             return "the strategy, the devices and where the variables live leave no choice"
         if draft.candidate is not self.candidates[0]:
-            return "it has the shortest estimated step of the candidates that fit and meet the pins"
+            return "it has the shortest estimated step of the candidates that could be built"
         if self._is_tiny:
             return "the step is too small for the choice to matter, so it is plain data parallelism"
         return "it is plain data parallelism, and no other candidate is clearly faster"
@@ -227,6 +247,7 @@ class _Planner:
             mine = [draft for draft in drafts if draft.candidate is candidate]
             simulated = [draft.forecast.simulation.seconds for draft in mine if draft.fits]
             seconds = min(simulated, default=None) or self.sketch.seconds(candidate)
-            status = "simulated" if simulated else "does not fit" if mine else "rough"
+            unbuilt = TOO_LARGE if self._excess(candidate) else "rough"
+            status = "simulated" if simulated else "does not fit" if mine else unbuilt
             options.append(Option(summary(candidate, self.sketch), seconds, status))
         return sorted(options, key=lambda option: option.seconds)

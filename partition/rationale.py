@@ -10,13 +10,15 @@ from sparcel.partition.families import Family
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import LAYOUTS, Candidate, Home
 
+TOO_LARGE = "too many nodes"
+
 
 class Option(NamedTuple):
     """A candidate that was not taken."""
 
     summary: str
     seconds: float
-    status: str  # "simulated", "rough" or "does not fit"
+    status: str  # "simulated", "rough", "does not fit" or TOO_LARGE
 
 
 class Choice(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sparcel.graph.ir import Graph, Value
+from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.ops.update import operands
 from sparcel.partition.costs import CACHE_BYTES, Costs, applying, moving, row_bytes
 from sparcel.partition.devices import Hardware
@@ -46,6 +46,16 @@ class Sketch:
     def data_seconds(self) -> float:
         """The part of a step on one device that grows with the data."""
         return sum(max(0, seconds - 4 * self.host.op_seconds) for seconds in self._seconds)
+
+    @cached_property
+    def movable(self) -> tuple[float, float]:
+        """The seconds that nodes take beyond what a message would, and the part of that off the longest path."""
+        link, finish, total = self.hardware.link(0, min(1, self.devices - 1)), dict[Node, float](), 0.0
+        for node, seconds in zip(self.graph.nodes, self._seconds, strict=True):
+            mine = max(0.0, seconds - link.latency - 2 * link.overhead)
+            finish[node] = mine + max([finish[value.node] for value in node.inputs], default=0.0)
+            total += mine
+        return total, total - max(finish.values(), default=0.0)
 
     def seconds(self, candidate: Candidate) -> float:
         replicas, totals = candidate.replicas, self._totals_for(candidate.layouts)
