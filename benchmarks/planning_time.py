@@ -32,7 +32,7 @@ def deep(nodes, batch):
         return step_graph(trainer, np.zeros((batch, 32), np.float32))
 
 
-NODES_A_LAYER = 17
+NODES_A_LAYER = 22
 
 
 def timed(label, graph, devices, strategy=None, limit=None):
