@@ -69,15 +69,15 @@ def main():
         return 0
     published = json.loads((folder / "best_contiguous.json").read_text())
     graphs = {name: json.loads((folder / name).read_text()) for name in published}
-    began = time.perf_counter()
+    began = time.process_time()
     solve(as_problem(max(graphs.values(), key=lambda graph: len(graph["nodes"]))), "throughput", effort=0.05)
-    print(f"compiling or loading: {time.perf_counter() - began:.1f} s")
+    print(f"compiling or loading: {time.process_time() - began:.1f} s")
     print(f"{'graph':44}{'nodes':>6}{'contiguous':>12}{'score':>10}{'ratio':>8}{'bound':>10}{'seconds':>9}")
     ratios, seconds = [], []
     for name, graph in graphs.items():
-        problem, began = as_problem(graph), time.perf_counter()
+        problem, began = as_problem(graph), time.process_time()
         solution = solve(problem, "throughput")
-        seconds.append(time.perf_counter() - began)
+        seconds.append(time.process_time() - began)
         cost = score(graph, solution.device)
         assert math.isclose(cost, solution.cost, rel_tol=1e-12)
         ratios.append(cost / published[name])

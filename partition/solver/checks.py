@@ -103,7 +103,8 @@ def _sequence(name: str, given: Any) -> list[Any]:
 
 def _edges(tensors: Any, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The tensor, producer and consumer of each edge, and each tensor's size."""
-    edges, sizes = [], []
+    edges: list[int] = []
+    sizes = []
     for k, entry in enumerate(_sequence("tensors", tensors)):
         try:
             producer, consumers, size = entry
@@ -114,8 +115,8 @@ def _edges(tensors: Any, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray
         producer, *consumers = _task_numbers(f"tensors[{k}]", ends, count)
         for consumer in dict.fromkeys(consumers):
             edges += k, producer, consumer
-    tensor, producer, consumer = np.array(edges, np.int64).reshape(-1, 3).T
-    return tensor, producer, consumer, _numbers("the size of tensors", sizes, (len(sizes),))
+    table = np.array(edges, np.int64).reshape(-1, 3)
+    return table[:, 0], table[:, 1], table[:, 2], _numbers("the size of tensors", sizes, (len(sizes),))
 
 
 def _listed(owner: np.ndarray, other: np.ndarray, tensor: np.ndarray, size: np.ndarray, count: int) -> Edges:
@@ -192,7 +193,7 @@ def _allowed(groups: Groups, members: Lists) -> np.ndarray:
         return f"the group of tasks {listed}" if len(tasks) > 1 else f"task {listed}"
 
     allowed = np.isfinite(groups.times)
-    for group in np.flatnonzero(~allowed.any(1)):
+    for group in np.flatnonzero(~allowed.any(1)).tolist():
         raise PlacementError(f"{name(group)} can run on no device: its time is infinite on each")
     pinned = allowed.sum(1) == 1
     needed = np.bincount(allowed[pinned].argmax(1), groups.memory[pinned], len(groups.capacity))
@@ -204,7 +205,7 @@ def _allowed(groups: Groups, members: Lists) -> np.ndarray:
         )
     room = np.where(allowed, groups.capacity - needed, -1)
     allowed &= pinned[:, None] | (groups.memory[:, None] <= room)
-    for group in np.flatnonzero(~allowed.any(1)):
+    for group in np.flatnonzero(~allowed.any(1)).tolist():
         raise PlacementError(
             f"{name(group)} needs {groups.memory[group]:,.14g} of memory, but no device that can run it "
             f"has more than {room[group].max():,.14g} to spare"

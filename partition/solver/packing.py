@@ -43,7 +43,8 @@ def packed(groups: Groups, rng: np.random.Generator) -> np.ndarray:
     fullest = groups.room(device).argmin()
     raise PlacementError(
         f"found no way to fit the tasks in memory: the closest puts {groups.memory[device == fullest].sum():,.14g} "
-        f"on device {fullest}, which has {groups.capacity[fullest]:,.14g}; add memory, or split the largest tasks or groups"
+        f"on device {fullest}, which has {groups.capacity[fullest]:,.14g}; "
+        "add memory, or split the largest tasks or groups"
     )
 
 

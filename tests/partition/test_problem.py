@@ -160,7 +160,8 @@ def test_a_small_problem_at_no_effort_loads_no_numba():
 import sys, numpy as np
 from sparcel.partition import Problem, solve
 problem = Problem(np.ones((500, 4)), [(k // 2, [k], 1) for k in range(1, 500)], bandwidth=1, overhead=1)
-print(*(solve(problem, objective, effort=0).cost < 500 for objective in ("latency", "throughput")), "numba" in sys.modules)
+spread = [solve(problem, objective, effort=0).cost < 500 for objective in ("latency", "throughput")]
+print(*spread, "numba" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", "True", "False"]
 
