@@ -2,9 +2,9 @@
 
     python benchmarks/hosts.py [check ...]
 
-Each host has its own network, processes and 64 MB /dev/shm, in namespaces with no way out, which end with the
-script. A switch in this script carries their packets, and can delay them or cut a link. It needs `unshare`,
-`nsenter`, `ip` and /dev/net/tun, and root or user namespaces.
+Each host has its own network, processes, checkpoint folder and 64 MB /dev/shm, in namespaces with no way out,
+which end with the script. A switch in this script carries their packets, and can delay them or cut a link. It
+needs `unshare`, `nsenter`, `ip` and /dev/net/tun, and root or user namespaces.
 """
 
 import ctypes
@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import select
 import shutil
+import signal
 import statistics
 import struct
 import subprocess
@@ -21,39 +22,47 @@ import tempfile
 import time
 from collections import deque
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from subprocess import PIPE
 
 import faults
 import numpy as np
+from psutil import process_iter
 
 import sparcel as sp
 from sparcel.cluster import private_ray
+from sparcel.cluster.checkpoint_folder import checkpoints_in
 
 IPS = ["10.77.0.1", "10.77.0.2", "10.77.0.3"]  # the driver is on the first
 HEAD, DASHBOARD = f"{IPS[0]}:6379", "http://127.0.0.1:8265"
+DISK = Path.home() / "disk"  # each host has its own
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 _TUNSETIFF, _TUN_WITHOUT_HEADERS = 0x400454CA, 0x1001
 
 
 def run(*command):
-    return subprocess.run([str(word) for word in command], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run([str(word) for word in command], check=True, stdout=PIPE, text=True).stdout
 
 
 class Hosts:
     def __init__(self):
         self.delay = multiprocessing.RawValue(ctypes.c_double, 0)
         self.cut = multiprocessing.RawValue(ctypes.c_bool, False)  # the link between the second and the third
-        self._inits = [None, *(self._new_host() for _ in IPS[1:])]
+        self.inits = [None, *(self._new_host() for _ in IPS[1:])]
         cards = [self._plug(k) for k in range(len(IPS))]
         multiprocessing.get_context("fork").Process(target=self._switch, args=(cards,), daemon=True).start()
         common = ["--num-cpus=1", "--num-gpus=0", '--resources={"TPU": 0}', f"--object-store-memory={80 << 20}"]
-        head = ["--head", "--port=6379", f"--include-dashboard={'job' in CHOSEN}"]
+        common.append("--include-log-monitor=False")
+        head = ["--head", "--port=6379", "--no-monitor", f"--include-dashboard={'job' in CHOSEN}"]
+        DISK.mkdir()
         for k, ip in enumerate(IPS):
-            self.on(k, "mount", "-t", "tmpfs", "-o", "size=64m", "shm", "/dev/shm")
+            for own in ("/dev/shm", DISK):
+                self.on(k, "mount", "-t", "tmpfs", "-o", "size=64m", "own", own)
             self.on(k, *RAY, "start", f"--node-ip-address={ip}", *common, *([f"--address={HEAD}"] if k else head))
 
     def on(self, k, *command):
-        inside = ["nsenter", "--target", self._inits[k], "--net", "--mount", "--pid"] if k else []
+        inside = ["nsenter", "--target", self.inits[k], "--net", "--mount", "--pid"] if k else []
         with tempfile.TemporaryFile("w+") as said:  # not a pipe, which Ray's daemons would keep open
             code = subprocess.call([str(word) for word in (*inside, *command)], stdout=said, stderr=said)
             said.seek(0)
@@ -63,11 +72,12 @@ class Hosts:
 
     def unplug(self, k):
         """The end of a namespace's first process is the end of all its others."""
-        os.kill(self._inits[k], 9)
+        os.kill(self.inits[k], signal.SIGKILL)
+        self.inits[k] = None
 
     def _new_host(self):
         command = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", "echo; exec sleep 1d"]
-        parent = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        parent = subprocess.Popen(command, stdout=PIPE, stderr=subprocess.DEVNULL)
         parent.stdout.readline()
         return int(run("ps", "-o", "pid=", "--ppid", parent.pid))
 
@@ -75,7 +85,7 @@ class Hosts:
         card, name = os.open("/dev/net/tun", os.O_RDWR), f"card{k}"
         fcntl.ioctl(card, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADERS))
         if k:
-            run("ip", "link", "set", name, "netns", self._inits[k])
+            run("ip", "link", "set", name, "netns", self.inits[k])
         self.on(k, "ip", "address", "add", f"{IPS[k]}/24", "dev", name)
         self.on(k, "ip", "link", "set", name, "mtu", 60000, "up")
         self.on(k, "ip", "link", "set", "lo", "up")
@@ -110,6 +120,17 @@ def difference(found, expected):
     gap = max(gaps + [np.abs(found[1][name] - array).max() for name, array in expected[1].items()])
     assert gap < 1e-5, gap
     return f"differs from one device by {gap:.1e}"
+
+
+def guarded(name):
+    return {"checkpoints": sp.Checkpoints(DISK / name, every=faults.EVERY)}
+
+
+def until(holds, what):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline, f"waited in vain until {what}"
+        time.sleep(0.5)
 
 
 def equal(hosts):
@@ -163,17 +184,38 @@ def cut(hosts):
             hosts.cut.value = False
 
 
+def stopped(hosts):
+    with sp.Cluster.connect(HEAD, 3, timeout=10) as cluster, faults.trainer(cluster, **guarded("stopped")) as trainer:
+        pids, expected = [device.pid for device in cluster.devices], faults.train(trainer)
+        trainer.restore(checkpoints_in(Path(DISK, "stopped"))[0])
+        hosts.on(1, "kill", "-STOP", pids[1])
+        assert list(trainer.run(islice(faults.batches(), faults.EVERY, 7))) == expected[faults.EVERY : 7]
+        assert [device.pid == pid for device, pid in zip(cluster.devices, pids, strict=True)] == [True, False, True]
+        until(lambda: not Path(f"/proc/{hosts.inits[1]}/root/proc/{pids[1]}").exists(), "the stopped actor ends")
+    print("a stopped actor on another host: it alone was replaced, and the losses have the unbroken bits")
+
+
+def orphans(hosts):
+    def actors():
+        return sum("ray::SparcelDevice" in str(p.info["cmdline"]) for p in process_iter(["cmdline"]))
+
+    script = "import faults, sys; faults.train(t := faults.trainer(3)); print(flush=True); sys.stdin.read()"
+    options = {"cwd": Path(faults.__file__).parent, "env": os.environ | {"RAY_ADDRESS": HEAD}}
+    until(lambda: not actors(), "earlier actors end")
+    with subprocess.Popen([sys.executable, "-c", script], stdin=PIPE, stdout=PIPE, **options) as driver:
+        assert driver.stdout.readline() and actors() == 3
+        driver.kill()
+    until(lambda: not actors(), "the actors end")
+    assert not any(hosts.on(k, "ls", "-A", "/dev/shm") for k in range(len(IPS)))
+    print("a killed driver: no actor and nothing in /dev/shm is left")
+
+
 def lost(hosts):
-    checkpoints = sp.Checkpoints(Path(os.environ["HOME"], "checkpoints"), every=faults.EVERY)
-    with (
-        sp.Cluster.connect(HEAD, 3, timeout=10) as cluster,
-        faults.trainer(cluster, checkpoints=checkpoints) as trainer,
-    ):
+    with sp.Cluster.connect(HEAD, 3, timeout=10) as cluster, faults.trainer(cluster, **guarded("lost")) as trainer:
 
         def act(phase):
-            if trainer.steps == 8 and phase == "update" and hosts._inits[2]:
+            if trainer.steps == 8 and phase == "update" and hosts.inits[2]:
                 hosts.unplug(2)
-                hosts._inits[2] = None
 
         with faults.on_each_message(act):
             found = faults.train(trainer), faults.state(trainer)
@@ -181,7 +223,7 @@ def lost(hosts):
         print("a lost host: it went on with 2 devices, and", difference(found, one_device()))
 
 
-CHECKS = {check.__name__: check for check in (equal, delay, job, cut, lost)}
+CHECKS = {check.__name__: check for check in (equal, delay, job, cut, stopped, orphans, lost)}
 CHOSEN = [name for name in CHECKS if name in sys.argv[1:]] or list(CHECKS)
 
 

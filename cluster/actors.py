@@ -60,6 +60,9 @@ class Actors:
         # A restarted actor or a retried call could apply an update twice.
         self._device: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(SparcelDevice)
 
+    def ping(self) -> None:
+        """The keeper answers only once its Ray is up."""
+
     def assign(self, name: str, group: Any, bundles: Sequence[tuple[int, str]]) -> None:
         """The job's devices will go in these bundles of a placement group."""
         self._jobs[name] = _Job(group, bundles)
@@ -136,6 +139,8 @@ def start_private_ray(folder: str, devices: int) -> None:
         log_to_driver=False,
         _temp_dir=folder,
     )
+    with suppress(AttributeError):  # `init` has no switch for it. It reads every log ten times a second, for nobody
+        ray._private.worker._global_node.kill_log_monitor(check_alive=False)
 
 
 def stop_private_ray() -> None:

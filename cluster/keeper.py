@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import msgpack
@@ -30,9 +31,12 @@ def _serve(replies: BinaryIO) -> None:
 def main() -> None:
     folder, replies = os.getcwd(), os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever Ray prints goes to the log
-    actors.start_private_ray(folder, int(sys.argv[1]))
     try:
+        actors.start_private_ray(folder, int(sys.argv[1]))
         _serve(replies)
+    except Exception as error:
+        with suppress(OSError):
+            replies.write(msgpack.packb((None, "DeviceLostError", f"the local Ray failed: {error}")))
     finally:
         actors.stop_private_ray()
         shutil.rmtree(folder, ignore_errors=True)

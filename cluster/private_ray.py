@@ -17,14 +17,14 @@ import tempfile
 import threading
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgpack
 
 from sparcel.graph import errors
 from sparcel.graph.folders import CACHE_VARIABLE, cache_folder
 
-_REPLY_SECONDS = 300
+_REPLY_SECONDS, _STARTS = 300, 3
 _LONGEST_FOLDER = 36  # Ray puts sockets about 70 bytes deep in it, and a socket's path holds 107
 
 
@@ -44,6 +44,9 @@ def environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_enable_metrics_collection": "0",  # nobody reads them, and they take the devices' cores
+        "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+        "RAY_worker_register_timeout_seconds": "240",  # many actors may start at once on few cores
     }
 
 
@@ -70,6 +73,20 @@ class PrivateRay:
                 start_new_session=True,  # Ctrl-C is for the driver to act on
             )
 
+    @classmethod
+    def started(cls, devices: int) -> Self:
+        """Ray gives its own start 30 s, which a busy machine can miss. So it gets several tries."""
+        for tries in count(1):
+            ray = cls(devices)
+            try:
+                ray.call("ping")
+                return ray
+            except BaseException as error:
+                ray.close()
+                if tries == _STARTS or not isinstance(error, errors.DeviceLostError):
+                    raise
+        raise AssertionError
+
     def call(self, method: str, *arguments: Any) -> Any:
         requests, replies = self._keeper.stdin, self._keeper.stdout
         assert requests and replies
@@ -81,7 +98,7 @@ class PrivateRay:
                 while waiting.poll(_REPLY_SECONDS * 1000) and (data := replies.read(1 << 16)):
                     self._replies.feed(data)
                     for answered, error, result in self._replies:  # earlier ones were left by an interrupt
-                        if answered == number and error:
+                        if answered in (number, None) and error:
                             raise getattr(errors, error, errors.DeviceLostError)(result)
                         if answered == number:
                             return result

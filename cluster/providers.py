@@ -31,7 +31,7 @@ class LocalProvider:
     def hire(self, hardware: Hardware, shrink: bool) -> Crew:
         if self._ray is None or not self._ray.alive():
             self.close()
-            self._ray = PrivateRay(len(hardware.devices))
+            self._ray = PrivateRay.started(len(hardware.devices))
         ips = {device.host: "127.0.0.1" for device in hardware.devices}
         return ActorCrew(self._ray.call, secrets.token_hex(8), hardware, hardware.devices[0].host, ips, self._options)
 
