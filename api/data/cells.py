@@ -3,8 +3,10 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ _ANY_NUMBER = re.compile("|".join(_NUMBERS.values()))
 _PADDED = "^0[0-9]+$"
 _CODE = "^[-_A-Za-z0-9]*[0-9][-_A-Za-z0-9]*$"  # such as C536379, among ids that are mostly digits
 _AMOUNT = r"^(-?\p{Sc} ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*\pZ?(\p{Sc}|%))$"
+_TOTAL = re.compile(r"(?i)(grand |sub)?(total|sum|gesamt|totaal|итого|合計|合计)\w{0,5}:?")
 _log = logging.getLogger("sparcel")
 
 
@@ -115,6 +118,18 @@ class Column:
         if not self.kind and (rounded := is_whole & (np.abs(values) >= 2**53)).any():
             raise self.fault(rounded, "would lose digits beside cells that are missing or not whole; read it as str")
         return values.astype(self.kind or float)[self._codes]
+
+
+def without_totals(columns: Sequence[pa.ChunkedArray], line_of: Callable[[int], int]) -> Sequence[pa.ChunkedArray]:
+    """A spreadsheet's last row is left out if it calls itself a total, and a number in it is the sum of those above."""
+    label = next(filter(None, (cells[-1].as_py() for cells in columns)))
+    for cells, mark in product(columns, ".,") if _TOTAL.fullmatch(label) else ():
+        with suppress(FormatError):
+            values = Column("", cells, float, lambda row: row).numbers(mark)
+            if len(values) > 2 and np.isclose(np.nansum(values[:-1]), values[-1], rtol=1e-3):
+                _log.warning("line %d, %r, was left out as a row of totals", line_of(len(values) - 1), label)
+                return [cells[:-1] for cells in columns]
+    return columns
 
 
 def typed(columns: Mapping[str, Column], decimal: str | None, separator: str) -> dict[str, np.ndarray]:

@@ -73,10 +73,13 @@ class Vocabulary:
         return self._array
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the ids, in the order of their rows, to a file that `Vocabulary.load` reads."""
         write_document(path, "vocabulary", {"ids": self._ids})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Vocabulary:
+        """The vocabulary that `save` wrote."""
+
         def read(body: Any) -> Vocabulary:
             if not all(isinstance(value, (int, str)) for value in body["ids"]):
                 raise ValueError("an id is neither a whole number nor text")

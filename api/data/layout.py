@@ -39,7 +39,8 @@ def find(text: bytes, separator: str | None, header: bool | None, wanted: Collec
     if first not in fitting or not _has_header(first, fitting, header, wanted):
         return Table(text, separator, first.line, [""] * width, least)
     labels = [re.sub(r"^#\s+", "", cell) for cell in [*first.cells, *[""] * width][:width]]
-    below = next((row for row in split(text, separator) if row.line > first.line), None)
+    rest = (row for row in split(text, separator) if row.line > first.line)
+    below = next((row for row in rest if "".join(row.cells).strip("-=+")), None)  # a line of dashes only underlines
     if below is None:
         raise FormatError(f"it has a header, at line {first.line}, and no rows")
     return Table(text, separator, below.line, labels, least)

@@ -58,7 +58,7 @@ def _from_text(
     from sparcel.data import cells, layout, names, rows
 
     table = layout.find(text, separator, header, wanted or {})
-    found = rows.columns(table)
+    found = list(cells.without_totals(rows.columns(table), table.line_of))
     while not table.names[len(found) - 1] and not wanted and len(found) > 1 and rows.is_blank(found[-1]):
         found.pop()  # left by a separator at the end of each line
     columns = {
