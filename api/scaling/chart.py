@@ -1,6 +1,7 @@
 """Throughput against devices on logarithmic axes, as SVG."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
@@ -34,8 +35,7 @@ def _panel(title: str, lines: Mapping[str, Series]) -> Iterator[str]:
     counts = sorted({devices for points in lines.values() for devices, _, _ in points})
     first, speed, _ = max(lines.values(), key=len)[0]
     ideal = [(devices, speed * devices / first, 1.0) for devices in (counts[0], counts[-1])]
-    powers = [math.log10(speed) for points in (*lines.values(), ideal) for _, speed, _ in points]
-    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
+    ticks = _ticks([speed for points in (*lines.values(), ideal) for _, speed, _ in points])
 
     def x(devices: int) -> float:
         return round(
@@ -43,11 +43,11 @@ def _panel(title: str, lines: Mapping[str, Series]) -> Iterator[str]:
         )
 
     def y(speed: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (math.log10(speed) - low) / (high - low), 1)
+        return round(_BOTTOM - (_BOTTOM - _TOP) * math.log(speed / ticks[0], ticks[-1] / ticks[0]), 1)
 
-    for power in range(low, high + 1):
-        yield f'<path d="M{_LEFT} {y(10.0**power)}H{_RIGHT}" stroke="#e4e7ee"/>'
-        yield _text(_LEFT - 6, y(10.0**power) + 4, _power_of_ten(power), 'text-anchor="end"')
+    for tick in ticks:
+        yield f'<path d="M{_LEFT} {y(tick)}H{_RIGHT}" stroke="#e4e7ee"/>'
+        yield _text(_LEFT - 6, y(tick) + 4, _abridged(tick), 'text-anchor="end"')
     for devices in counts:
         yield _text(x(devices), _BOTTOM + 16, str(devices), 'text-anchor="middle"')
     yield _text(12, 46, "examples/s")
@@ -64,9 +64,18 @@ def _panel(title: str, lines: Mapping[str, Series]) -> Iterator[str]:
 
 
 def _text(x: float, y: float, text: str, attributes: str = "", colour: str = "#626c80") -> str:
-    return f'<text x="{x}" y="{y}" fill="{colour}" {attributes}>{escape(text)}</text>'
+    halo = 'stroke="#fff" stroke-width="3" paint-order="stroke"'  # so that a line does not cross it out
+    return f'<text x="{x}" y="{y}" fill="{colour}" {halo} {attributes}>{escape(text)}</text>'
 
 
-def _power_of_ten(power: int) -> str:
-    thousands, rest = divmod(power, 3)
-    return f"{10**rest}{' kMGT'[thousands]}".strip() if 0 <= thousands <= 4 else f"{10.0**power:g}"
+def _ticks(values: Sequence[float]) -> list[float]:
+    """Round numbers, from one below all the values to one above them."""
+    low, high = min(values) / 1.25, max(values) * 1.1  # room for the labels
+    powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
+    ticks = [factor * 10.0**power for power in powers for factor in ((1, 2, 5) if high < 1000 * low else (1,))]
+    return ticks[bisect(ticks, low) - 1 : bisect(ticks, high) + 1]
+
+
+def _abridged(number: float) -> str:
+    thousands = min(4, max(0, math.floor(math.log10(number)) // 3))
+    return f"{number / 1000**thousands:g}{' kMGT'[thousands]}".strip()

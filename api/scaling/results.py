@@ -41,7 +41,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "efficiency": ("efficiency", "{:.0%}".format),
     "bytes_sent": ("sent/device", format_bytes),
     "peak_memory": ("memory", format_bytes),
-    "difference": ("difference", "{:.0e}".format),
+    "difference": ("difference", "{:.1g}".format),
 }
 _TITLES = {"strong": "Strong scaling: one batch size", "weak": "Weak scaling: the batch grows with the devices"}
 

@@ -66,7 +66,7 @@ def _traffic(plan: Plan) -> dict[str, Any]:
 
 
 def _costliest_lines(timeline: Timeline, sources: Mapping[str, str | None], nodes: Listing) -> list[list[Any]]:
-    """Each with its share of the time, and the number of its slowest node."""
+    """Each with its share of the time, and the number of its slowest node. Work with no line goes under an empty one."""
     seconds, slowest = defaultdict[str, float](float), dict[str, tuple[float, int]]()
     for device, spans in timeline.items():
         for name, op, start, stop in spans:
@@ -75,7 +75,7 @@ def _costliest_lines(timeline: Timeline, sources: Mapping[str, str | None], node
                 seconds[source] += stop - start
                 if name in nodes.by_name.get(device, ()):
                     slowest[source] = max(slowest.get(source, (0, 0)), (stop - start, nodes.by_name[device][name]))
-    total, lines = sum(seconds.values()), sorted(filter(None, seconds), key=lambda source: -seconds[source])
+    total, lines = sum(seconds.values()), sorted(seconds, key=lambda source: -seconds[source])
     return [[printable(line), seconds[line] / total, slowest.get(line, (0, None))[1]] for line in lines[:_LINES]]
 
 

@@ -14,10 +14,10 @@
     const times = `${formatSeconds(node.end - node.start)}, from ${formatSeconds(node.start)}`;
     const spent = measured.filter((span) => span.id === node.id).map((span) => span.end - span.start);
     pane.replaceChildren(
-      element("h3", {}, node.name),
+      element("h3", {}, ...node.name.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")])),
       element("p", {}, `${node.op} on ${plan.devices[node.device].name}`),
       ...fact("Why here", node.reason),
-      ...fact("Your line", node.source),
+      ...(node.source ? [heading("Your line"), element("p", { title: node.source }, brief(node.source))] : []),
       ...(code.has(node.source) ? [element("code", {}, code.get(node.source))] : []),
       ...fact("Estimated time", times),
       ...fact("Measured time", spent.length && formatSeconds(spent.reduce((a, b) => a + b))),

@@ -76,19 +76,18 @@ def _folded(entries: list[Entry], items: list[Any]) -> dict[str, Any]:
     for entry in entries:
         seconds[entry.kind] += entry.seconds
     working = [entry for entry in entries if entry.kind != "source"] or entries
-    scope = _shared_scope(working)
     if len(kinds) == 1 and entries[0].kind in _TRANSFERS:
         peers = list(dict.fromkeys(entry.peer for entry in entries))
         label = f"{_TRANSFERS[entries[0].kind]} {peers[0] if len(peers) == 1 else f'{len(peers)} devices'}"
         size = sum(entry.size or 0 for entry in entries)
     else:
         ops = dict.fromkeys(entry.op for entry in sorted(working, key=lambda entry: -entry.seconds))
-        label = scope.strip("/") or ", ".join(list(ops)[:3])
+        label = ", ".join(list(ops)[:3])
     return {
         "first": entries[0].number,
         "last": entries[-1].number,
         "label": label,
-        "scope": scope,
+        "scope": _shared_scope(working),
         "kind": max(seconds, key=seconds.__getitem__),
         "bytes": size,
         "items": items,

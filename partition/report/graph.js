@@ -43,15 +43,16 @@
 
   function boxElement({ item, scope, open, first, last, left, right, top }) {
     const node = nodes[first], fold = isFold(item);
-    const name = node.name.startsWith(scope) ? node.name.slice(scope.length) : node.name;
-    const label = fold ? item.label : node.peer ? `${node.op === "Send" ? "to" : "from"} ${node.peer}` : name;
+    const within = (name) => (name.startsWith(scope) ? name.slice(scope.length) : name);
+    const own = node.peer ? `${node.op === "Send" ? "to" : "from"} ${node.peer}` : within(node.name);
+    const label = fold ? (item.bytes === null && within(item.scope).slice(0, -1)) || item.label : own;
     const bytes = fold ? item.bytes : node.bytes;
     const aside = bytes !== null ? formatBytes(bytes) : fold ? counted(last - first + 1, "node") : node.op;
     const made = element(
       "button",
       { className: `box ${fold ? item.kind : node.kind}`, title: fold ? item.label : node.name },
       element("span", {}, element("bdi", {}, label)),
-      element("small", {}, label.includes(aside) ? "" : aside),
+      element("small", {}, label.toLowerCase().includes(aside.toLowerCase()) ? "" : aside),
     );
     made.dataset.key = `${first}-${last}`;
     made.classList.toggle("chosen", item === chosen);

@@ -7,9 +7,10 @@
   const fill = (id, content, otherwise) => byId(id).append(content || element("p", { className: "hint" }, otherwise));
 
   document.title = byId("title").textContent = `Plan for ${counted(plan.devices.length, "device")}`;
+  const measuredSeconds = largest(measured.map((span) => span.end));
   const figures = [
     ["estimated step", formatSeconds(plan.stepSeconds)],
-    measured.length && ["measured step", formatSeconds(largest(measured.map((span) => span.end)))],
+    measured.length && ["measured step", formatSeconds(measuredSeconds)],
     ["sent a step", formatBytes(plan.bytesSent)],
     ["fullest device", formatBytes(largest(plan.devices.map((device) => device.peak)))],
     ["replicas", plan.replicas],
@@ -19,9 +20,17 @@
   for (const [name, value] of figures.filter(Boolean)) {
     byId("figures").append(element("div", {}, element("dd", {}, value), element("dt", {}, name)));
   }
-  for (const line of plan.advice.length ? plan.advice : ["The planner has nothing to suggest."]) {
-    byId("advice").append(element("li", {}, line));
-  }
+
+  const percent = (share) => `${(100 * share).toFixed(0)}%`;
+  const [costliest, itsShare] = plan.lines.find(([source]) => source) ?? [];
+  const advice = [
+    ...plan.advice,
+    measuredSeconds > 2 * plan.stepSeconds &&
+      `the measured step took ${(measuredSeconds / plan.stepSeconds).toFixed(1)} times the estimate; ` +
+        "time a step after the first, on idle cores, and measure this machine's rates with sparcel calibrate",
+    costliest && `${brief(costliest)} is the costliest line, with ${percent(itsShare)} of the computing`,
+  ].filter(Boolean);
+  for (const line of advice.length ? advice : ["nothing stands out"]) byId("advice").append(element("li", {}, line));
 
   const full = largest(plan.devices.map((device) => device.limit ?? device.peak)) || 1;
   const gauge = ({ resident, peak, limit }) => {
@@ -38,7 +47,7 @@
     device.name,
     gauge(device),
     formatBytes(device.peak),
-    device.limit ? `${formatBytes(device.limit)} (${Math.round((100 * device.peak) / device.limit)}%)` : "none",
+    device.limit ? `${formatBytes(device.limit)} (${percent(device.peak / device.limit)})` : "none",
   ]);
   fill("memory", table(["device", "", "peak", "limit"], memory));
 
@@ -56,11 +65,11 @@
   fill("traffic", plan.bytesSent && trafficTable(), "No data passes between devices.");
 
   const lines = plan.lines.map(([source, share, id]) => [
-    `${(100 * share).toFixed(0)}%`,
-    id === null ? brief(source) : link(id, brief(source)),
-    element("code", {}, code.get(source) ?? ""),
+    percent(share),
+    id === null || !source ? brief(source) : link(id, brief(source)),
+    source ? element("code", {}, code.get(source) ?? "") : "updates, and other work with no line of yours",
   ]);
-  fill("lines", lines.length && table(["time", "line", ""], lines), "The graph records no source lines.");
+  fill("lines", costliest && table(["time", "line", ""], lines), "The graph records no source lines.");
 
   const variables = plan.variables.map(([name, layout, size]) => [name, layout, formatBytes(size)]);
   fill("variables", variables.length && table(["path", "layout", "on all devices"], variables), "There are none.");

@@ -36,7 +36,7 @@ def test_scopes_fold_and_a_constant_does_not_cut_one():
     names = ["net/a/x", "Const", "net/a/y", "net/b/x", "net/b/y", "net/z"]
     [net] = fold(entries(names, ["compute", "source", *["compute"] * 4]))
     a, b, z = net["items"]
-    assert (net["label"], a["label"], b["label"], z) == ("net", "net/a", "net/b", 5) and a["items"] == [0, 1, 2]
+    assert (net["scope"], a["scope"], b["scope"], z) == ("net/", "net/a/", "net/b/", 5) and a["items"] == [0, 1, 2]
 
 
 def test_scopes_of_any_depth():

@@ -106,7 +106,8 @@ def test_a_node_shows_its_reason_and_the_users_line(reader, plan):
     node = next(node for node in plan.subgraphs["cpu:1"].nodes if node.op == "Tanh")
     reader.find(node.name)
     [details] = reader.texts("#details")
-    assert "Tanh on cpu:1" in details and insight.reason(plan, node.name) in details and node.source in details
+    assert "Tanh on cpu:1" in details and insight.reason(plan, node.name) in details
+    assert reader.all("#details p[title]")[0].get_attribute("title") == node.source
     assert 'np.tanh(rows @ p["w"])' in details
     assert reader.all(".box.chosen")[0].get_attribute("title") == node.name
 
@@ -131,6 +132,7 @@ def test_the_measured_timeline_lies_beside_the_estimate(reader, plan, timeline, 
     reader.open(page(plan, tmp_path / "slow.json"))
     [canvas] = reader.all("#timeline")
     assert canvas.size["height"] > alone and "2000 smeasured step" in reader.texts("#figures div")
+    assert any("times the estimate" in line for line in reader.texts("#advice li"))
     last_lane = ActionChains(reader.driver, duration=0).move_to_element_with_offset(
         canvas, 0, canvas.size["height"] // 2 - 12
     )
@@ -167,6 +169,7 @@ def test_ten_thousand_nodes_draw_few_boxes_and_any_can_be_reached(reader):
     name = plan.subgraphs["cpu:1"].nodes[3333].name
     reader.find(name)
     assert reader.all(".box.chosen")[0].get_attribute("title") == name
+    assert reader.texts(".box span").count("replica_1") == 1  # the folds within it go by their ops
     assert len(text) < 2_000_000 and len(reader.all("*")) < 1000
 
 
