@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 	$(BIN)/sparcel demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .
