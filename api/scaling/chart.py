@@ -70,7 +70,8 @@ def _text(x: float, y: float, text: str, attributes: str = "", colour: str = "#6
 
 def _ticks(values: Sequence[float]) -> list[float]:
     """Round numbers, from one below all the values to one above them."""
-    low, high = min(values) / 1.25, max(values) * 1.1  # room for the labels
+    margin = 1.1 * (max(values) / min(values)) ** 0.07  # room for the labels
+    low, high = min(values) / margin, max(values) * margin
     powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
     ticks = [factor * 10.0**power for power in powers for factor in ((1, 2, 5) if high < 1000 * low else (1,))]
     return ticks[bisect(ticks, low) - 1 : bisect(ticks, high) + 1]
