@@ -1,21 +1,23 @@
-"""Opening a stored graph: Sparcel's own, ONNX's or TensorFlow's."""
+"""Opening a stored graph (Sparcel's own, ONNX's or TensorFlow's) or plan."""
 
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sparcel.graph.codec import is_document, read_document, verified_graph
 from sparcel.graph.errors import FormatError, GraphError, printable
 from sparcel.graph.ir import Graph
 from sparcel.graph.specialize import dialect_named
 from sparcel.graph.types import fits, type_of
+from sparcel.partition.plan_file import decode_plan
 
 # A protobuf starts with its lowest field. Field 1 is a number in ONNX (the IR version); TensorFlow's is a message.
 _ONNX_START = b"\x08"
 
 
-def load(path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int | None]] | None = None) -> Graph:
-    """The graph in a Sparcel, ONNX or TensorFlow file, whatever the file is called.
+def load(path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int | None]] | None = None) -> Any:
+    """The Graph in a Sparcel, ONNX or TensorFlow file, or a saved Plan, whatever the file is called.
 
     `shapes` fixes sizes that the file leaves open, by input name. Only planning without data needs it.
     """
@@ -28,13 +30,15 @@ def load(path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int | None]
     if not head:
         raise FormatError(f"{name} is empty")
     if is_document(head):
-        graph = read_document(path, {"graph": verified_graph})
+        graph: Any = read_document(path, {"graph": verified_graph, "plan": decode_plan})
     elif head.startswith(_ONNX_START):
         graph = dialect_named("onnx").read(path)
     elif head[:1] in b"\x0a\x12\x18\x22" or head.lstrip()[:1] in b"#" or head.lstrip()[:1].islower():
         graph = dialect_named("tensorflow").read(path)
     else:
         raise FormatError(f"{name} is not a Sparcel, ONNX or TensorFlow graph")
+    if shapes and not isinstance(graph, Graph):
+        raise GraphError(f"{name} holds a plan, whose shapes are fixed; leave out `shapes`")
     for input_name, shape in (shapes or {}).items():
         _fix_shape(graph, input_name, shape)
     return graph

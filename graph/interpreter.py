@@ -27,13 +27,13 @@ def evaluate(graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value | s
     arrays = {**feeds, **{feed_name(node): checked_feed(node, feeds) for node in inputs}}
     known = {node.outputs[0]: fed_part(node, arrays) for node in inputs}
     known |= {node.outputs[0]: _state(node, feeds) for node in nodes if node.op == "Variable"}
-    run = partial(run_dataflow, run=_run) if is_dataflow(graph) else _run
+    run = partial(run_dataflow, run=run_nodes) if is_dataflow(graph) else run_nodes
     return [np.array(array) for array in run(nodes, known, wanted)]
 
 
 def call(graph: Graph, arguments: Iterable[np.ndarray]) -> list[np.ndarray]:
     """The outputs of a subgraph, from its inputs in order."""
-    return _run(graph.nodes, dict(zip(graph.inputs, arguments, strict=True)), graph.outputs)
+    return run_nodes(graph.nodes, dict(zip(graph.inputs, arguments, strict=True)), graph.outputs)
 
 
 def failure(node: Node, error: Exception) -> StepError:
@@ -49,7 +49,8 @@ def _state(node: Node, feeds: Mapping[str, Any]) -> np.ndarray:
     return np.asarray(value)[shard::shards] if shards > 1 else np.asarray(value)
 
 
-def _run(nodes: Sequence[Node], known: dict[Value, Any], wanted: Sequence[Value]) -> list[np.ndarray]:
+def run_nodes(nodes: Sequence[Node], known: dict[Value, Any], wanted: Sequence[Value]) -> list[np.ndarray]:
+    """`known` holds what the nodes read and do not make, and is used up."""
     uses = Counter([*wanted, *(value for node in nodes for value in node.inputs)])
     for node in nodes:
         if node.op in ("Input", "Variable", "_Arg"):

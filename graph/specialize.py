@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.arguments import variable
+from sparcel.graph.dataflow import functional_part, is_dataflow
 from sparcel.graph.errors import FormatError, GraphError, SparcelError, StepError, TraceError, printable
 from sparcel.graph.feeds import RANDOM_KEY, checked_feed, feed_name
+from sparcel.graph.foresight import Foresight
 from sparcel.graph.ir import Graph, Node, Value, ancestors, copy_node, rebuild
 from sparcel.graph.recorder import Recorder, recording, scope
 from sparcel.graph.tracer import Tracer, lift, traced
@@ -61,11 +63,15 @@ def specialize(graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value])
     """
     dialect = dialect_of(graph)
     if dialect is None:
+        if is_dataflow(graph):
+            graph = functional_part(graph, fetches)
+            fetches = graph.outputs
         return Specialized(rebuild(graph, _without_init, fetches))
     recorder, baked = Recorder(), set[str]()
     # A `fixed` variable is a weight that nothing in the graph assigns, so a shape may depend on it.
     known = {node.name: node.attrs["init"] for node in graph.nodes if node.op == "Variable" and "fixed" in node.attrs}
     known |= feeds
+    value_of = Foresight(known)
 
     def source(node: Node) -> Array:
         if sources[node] is None:
@@ -75,11 +81,11 @@ def specialize(graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value])
     def static(x: Array) -> np.ndarray:
         needs = [node for node in _sources_of(x) if node.op != "Const"]
         for node in needs:
-            unknown = node.name == RANDOM_KEY or (node.op == "Variable" and node.name not in known)
+            unknown = (node.name == RANDOM_KEY or node.op == "Variable") and node.name not in known
             if unknown or x.recorder is not recorder:
                 raise NotStatic(f"a shape depends on {node.name!r}, which is not known before the graph runs")
         baked.update(node.name for node in needs if node.op == "Input")
-        return _value_of(x, known)
+        return value_of(x)
 
     with recording(recorder):
         # Sources come first, so that no other node takes one's name.
@@ -108,7 +114,7 @@ def constant_value(x: Array) -> np.ndarray:
     for node in _sources_of(x):
         if node.op != "Const":
             raise NotStatic(f"a shape depends on the values of {node.name!r}, which are not known while tracing")
-    return _value_of(x, {})
+    return Foresight({})(x)
 
 
 @contextmanager
@@ -146,15 +152,6 @@ def _source(recorder: Recorder, node: Node, feeds: Mapping[str, Any]) -> Any:
 def _sources_of(x: Array) -> list[Node]:
     nodes = ancestors(x.recorder.graph, [x.value]) if isinstance(x, Tracer) else []
     return [node for node in nodes if not node.inputs]
-
-
-def _value_of(x: Array, feeds: Mapping[str, Any]) -> np.ndarray:
-    from sparcel.graph.interpreter import evaluate
-
-    if not isinstance(x, Tracer):
-        return np.asarray(x)
-    with recording(None):
-        return evaluate(x.recorder.graph, feeds, [x.value])[0]
 
 
 def _without_init(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
