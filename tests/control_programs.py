@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
-from programs import EDGE, assert_close, assert_gradient, draw_plan, draw_program, draw_step, on_devices
+from programs import EDGE, assert_close, check_passes, draw_plan, draw_program, draw_step, on_devices
 
 import sparcel as sp
+from sparcel.graph import evaluate, functionalize, lower_control_flow
 
 
 @dataclass(frozen=True)
@@ -62,31 +63,34 @@ def draw_steps(pick, depth, devices, noisy):
 
 def draw_control_program(seed):
     pick, program = random.Random(f"control {seed}"), draw_program(seed, steps=1)
-    devices, strategy = draw_plan(program)
-    return replace(program, steps=draw_steps(pick, pick.choice([2, 3]), devices, program.noisy)), devices, strategy
+    return replace(program, steps=draw_steps(pick, pick.choice([2, 2, 3]), draw_plan(program)[0], program.noisy))
 
 
-def check_control(seed):
+def check_control_passes(program):
+    graph, feeds, wanted = check_passes(program)
+    assert_close(evaluate(functionalize(lower_control_flow(graph)), feeds), wanted, 0)
+    return graph, feeds, wanted
+
+
+def check_control(program):
     """False if pins conflict with each other or with a layout, which the refusal must then say.
 
     Training is compared with one device, and not with Python: there, a parameter that only the other branch
     reads has no gradient at all, and so no weight decay.
     """
-    program, devices, strategy = draw_control_program(seed)
-    gradient, batch = sp.value_and_grad(program.loss, has_aux=True), program.batches[0]
-
-    def step(state, batch):
-        return state, gradient(state["params"], batch)
-
     try:
-        with sp.Job(step, {"params": program.params}, devices=sp.Cluster.inline(devices), strategy=strategy) as job:
-            values, grads = job.step(batch)
-        trained = on_devices(program, devices, strategy)
+        trained = on_devices(program, *draw_plan(program))
     except sp.PlacementError as error:
         assert "pinned" in str(error)
         return False
-    assert_close(trained, on_devices(program, 1))
-    if not program.noisy:
-        assert_close(values, program.loss(program.params, batch))
-        assert_gradient(lambda params: program.loss(params, batch)[0], program.params, grads, seed)
+    assert_close(trained, on_devices(unpinned(program), 1))
     return True
+
+
+def unpinned(owner):
+    def each(steps):
+        return [unpinned(step) if isinstance(step, Nest) else step for step in steps]
+
+    if isinstance(owner, Nest):
+        return replace(owner, first=each(owner.first), second=each(owner.second), pin=None)
+    return replace(owner, steps=each(owner.steps))

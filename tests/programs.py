@@ -20,7 +20,15 @@ import numpy as np
 from scipy import special
 
 import sparcel as sp
-from sparcel.graph import tree
+from sparcel.graph import evaluate, tree
+from sparcel.graph.arguments import take_apart, variable
+from sparcel.graph.recorder import Recorder
+from sparcel.graph.simplify import simplify
+from sparcel.graph.tracing import output_values, tracing
+from sparcel.partition.aggregate import aggregate
+from sparcel.partition.duplicate import duplicate
+from sparcel.partition.regions import close_regions, open_regions
+from sparcel.partition.strategy import Candidate
 
 EDGE = 0.137  # a threshold that no structural zero sits on, so rounding never decides a comparison
 LARGEST = 400  # a move that grows its value past this many entries ends its step
@@ -81,10 +89,12 @@ def move(function):
 # Element by element
 
 ANYWHERE = [np.tanh, np.sin, np.cos, np.arctan, np.arcsinh, np.negative, np.square, special.expit, special.erf]
-ANYWHERE += [special.log_expit, sp.nn.gelu, sp.nn.silu, sp.nn.softplus, sp.nn.elu]
+ANYWHERE += [special.erfc, special.log_expit, sp.nn.gelu, sp.nn.silu, sp.nn.softplus, sp.nn.elu]
 BOUNDED = [np.exp, np.exp2, np.expm1, np.tan, np.sinh, np.cosh, np.arcsin, np.arccos, np.arctanh]
 POSITIVE = [np.log, np.log2, np.log10, np.log1p, np.sqrt, np.cbrt, np.reciprocal, np.arccosh, lambda x: x**-1.5]
+POSITIVE += [special.gammaln]
 KINKED = [np.abs, sp.nn.relu, sp.nn.leaky_relu, np.sign, np.floor, np.rint, lambda x: x % 0.61, lambda x: x.clip(0, 1)]
+KINKED += [np.ceil, np.trunc, np.signbit, np.nan_to_num, lambda x: np.fmod(x, 0.61), lambda x: np.copysign(x + 5, x)]
 
 
 @move
@@ -95,7 +105,7 @@ def unary(x, c):
         (POSITIVE, lambda: 2.1 + np.sin(x)),
         (KINKED, lambda: x - EDGE),
     )
-    return c.pick.choice(functions)(domain())
+    return c.pick.choice(functions)(domain()).astype(float)
 
 
 @move
@@ -111,6 +121,13 @@ def binary(x, c):
 def select(x, c):
     chosen = c.one_of(np.logical_and, np.logical_or, np.logical_xor)(x > EDGE, c.partner(x) <= 2 * EDGE)
     return c.one_of(lambda: np.where(chosen, x, c.partner(x)), lambda: x * chosen, lambda: x + chosen.sum(0))()
+
+
+@move
+def integers(x, c):
+    m, n = (np.floor(np.sin(y) * 4 + EDGE).astype(int) + 5 for y in (x, c.partner(x)))
+    function = c.one_of(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift, np.gcd, np.lcm)
+    return x * (~function(m, n) % 3) + np.logical_not(np.isinf(x) | (m >= n))
 
 
 # Reductions, along the batch as often as not
@@ -533,7 +550,31 @@ def on_devices(program, devices, strategy=None):
         return [job.step(batch) for batch in program.batches], tree.map_leaves(np.asarray, job.state)
 
 
-def check(program, plan=None):
-    """Values equal NumPy's, gradients equal finite differences, and a random plan equals one device."""
+def check(program):
+    """Values equal NumPy's, gradients equal finite differences, and training on a random plan equals one device."""
     wanted = on_devices(program, 1) if program.noisy else on_plain_arrays(program)
-    assert_close(on_devices(program, *(plan or draw_plan(program))), wanted)
+    assert_close(on_devices(program, *draw_plan(program)), wanted)
+
+
+def check_passes(program):
+    """The same for one gradient, with the duplicated graph run by the interpreter, which is several times as quick.
+
+    Gives the one-device graph, its feeds and its results.
+    """
+    (devices, strategy), given = draw_plan(program), program.batches[0]
+    batch, values = take_apart(given, "batch"), tree.flatten(program.params, "params")
+    with tracing(Recorder()) as recorder:
+        params = tree.map_paths(variable, program.params, "params")
+        results = sp.value_and_grad(program.loss, has_aux=True)(params, batch.stand_ins())
+        recorder.graph.outputs = output_values(results)
+    graph, feeds = recorder.graph, batch.feeds | values
+    wanted = evaluate(graph, feeds)
+    if not program.noisy:
+        assert_close(wanted[:2], program.loss(program.params, given))
+        grads = dict(zip(program.params, wanted[2:], strict=True))
+        assert_gradient(lambda p: program.loss(p, given)[0], program.params, grads, program.seed)
+    layouts = dict.fromkeys(values, "mirrored") | strategy.layouts
+    candidate = Candidate(devices, strategy.replicas, strategy.replicas * strategy.microbatches, layouts)
+    duplicated = aggregate(duplicate(simplify(open_regions(graph)), candidate))
+    assert_close(evaluate(close_regions(duplicated.graph), feeds), wanted)
+    return graph, feeds, wanted

@@ -3,7 +3,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from control_programs import check_control
+from control_programs import check_control, check_control_passes, draw_control_program
 from programs import assert_close, assert_gradient
 
 import sparcel as sp
@@ -27,9 +27,13 @@ def last(cluster):
     return cluster.devices[-1].name
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in range(0, 30, 10)], ids=str)
-def test_random_programs_equal_pythons_own_control_flow(seeds):
-    assert sum(map(check_control, seeds)) > len(seeds) / 2
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_program_equals_pythons_own_control_flow(seed):
+    check_control_passes(draw_control_program(seed))
+
+
+def test_random_programs_with_pins_train_as_on_one_device():
+    assert sum(check_control(draw_control_program(seed)) for seed in range(6)) > 3
 
 
 def test_the_branch_not_taken_has_no_part_in_the_gradient(devices):
