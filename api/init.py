@@ -30,10 +30,12 @@ def uniform(shape: Shape, low: float, high: float, *, dtype: Any = np.float32) -
 
 
 def zeros(shape: Shape, *, dtype: Any = np.float32) -> Initializer:
+    """All zeros."""
     return full(shape, 0, dtype=dtype)
 
 
 def full(shape: Shape, value: float, *, dtype: Any = np.float32) -> Initializer:
+    """`value` everywhere."""
     return _checked("full", shape, dtype, offset=np.asarray(value).item())
 
 

@@ -114,6 +114,7 @@ def top_k(x: Array, k: int) -> tuple[Array, Array]:
 
 
 def one_hot(x: Array, num_classes: int, *, dtype: Any = np.float32, axis: int = -1) -> Array:
+    """1 at each id, along a new axis. An id out of range gives zeros."""
     return np.moveaxis((operand(x)[..., None] == np.arange(num_classes)).astype(dtype), -1, axis)
 
 
@@ -123,58 +124,72 @@ def relu(x: Array) -> Array:
 
 
 def relu6(x: Array) -> Array:
+    """`min(relu(x), 6)`."""
     return np.where(x >= 6, 6, relu(x))
 
 
 def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
+    """`x`, times `negative_slope` below 0."""
     return np.where(x >= 0, x, negative_slope * x)
 
 
 def elu(x: Array, alpha: float = 1.0) -> Array:
+    """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x)))
 
 
 def celu(x: Array, alpha: float = 1.0) -> Array:
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below."""
     return alpha * elu(x / alpha)
 
 
 def selu(x: Array) -> Array:
+    """`elu`, scaled to keep a mean of 0 and a variance of 1."""
     return 1.0507009873554805 * elu(x, 1.6732632423543772)
 
 
 def sigmoid(x: Array) -> Array:
+    """`1 / (1 + exp(-x))`, without overflow."""
     return bind("Expit", operand(x) * 1.0)
 
 
 def softplus(x: Array) -> Array:
+    """`log(1 + exp(x))`, without overflow."""
     return np.logaddexp(x, 0)
 
 
 def log_sigmoid(x: Array) -> Array:
+    """`log(sigmoid(x))`, without overflow."""
     return -softplus(-x)
 
 
 def silu(x: Array) -> Array:
+    """`x * sigmoid(x)`."""
     return x * sigmoid(x)
 
 
 def mish(x: Array) -> Array:
+    """`x * tanh(softplus(x))`."""
     return x * np.tanh(softplus(x))
 
 
 def soft_sign(x: Array) -> Array:
+    """`x / (1 + abs(x))`."""
     return x / (1 + np.abs(x))
 
 
 def hard_sigmoid(x: Array) -> Array:
+    """`relu6(x + 3) / 6`."""
     return relu6(x + 3) / 6
 
 
 def hard_silu(x: Array) -> Array:
+    """`x * hard_sigmoid(x)`."""
     return x * hard_sigmoid(x)
 
 
 def hard_tanh(x: Array) -> Array:
+    """`x`, clipped to -1 and 1."""
     return np.where(x > 1, 1, np.where(x < -1, -1, x))
 
 
@@ -182,11 +197,13 @@ swish, hard_swish, tanh = silu, hard_silu, np.tanh
 
 
 def glu(x: Array, axis: int = -1) -> Array:
+    """The first half along `axis`, times the sigmoid of the second."""
     values, gates = np.split(x, 2, axis)
     return values * sigmoid(gates)
 
 
 def gelu(x: Array, approximate: bool = True) -> Array:
+    """`x` times the normal distribution function at `x`; if `approximate`, by way of `tanh`."""
     if approximate:
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1 + bind("Erf", x / math.sqrt(2)))
@@ -203,16 +220,19 @@ def _shifted(x: Array, axis: Any, where: Array | None) -> Array:
 
 
 def logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False, where: Array | None = None) -> Array:
+    """`log(sum(exp(a)))` over the entries that `where` keeps, without overflow."""
     return reductions.logsumexp(_masked(a, where), axis, keepdims=keepdims)
 
 
 def softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
+    """`exp(x)`, scaled to sum to 1. Entries that `where` leaves out get 0."""
     weights = np.exp(_shifted(x, axis, where))
     total = weights.sum(axis, keepdims=True)
     return weights / (total if where is None else np.where(total == 0, 1, total))
 
 
 def log_softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
+    """The logarithm of `softmax`, without underflow."""
     shifted = _shifted(x, axis, where)
     total = np.exp(shifted).sum(axis, keepdims=True)
     return shifted - np.log(total if where is None else np.where(total == 0, 1, total))
@@ -249,33 +269,40 @@ def standardize(
 
 
 def squared_error(predictions: Array, targets: Array = None) -> Array:
+    """`(predictions - targets) ** 2`."""
     return np.square(predictions if targets is None else predictions - targets)
 
 
 def l2_loss(predictions: Array, targets: Array = None) -> Array:
+    """Half of `squared_error`."""
     return 0.5 * squared_error(predictions, targets)
 
 
 def huber_loss(predictions: Array, targets: Array = None, delta: float = 1.0) -> Array:
+    """`l2_loss` for errors up to `delta`, and linear beyond."""
     error = np.abs(predictions if targets is None else predictions - targets)
     return np.where(error <= delta, 0.5 * error**2, delta * (error - 0.5 * delta))
 
 
 def log_cosh(predictions: Array, targets: Array = None) -> Array:
+    """`log(cosh(predictions - targets))`."""
     error = predictions if targets is None else predictions - targets
     return np.logaddexp(error, -error) - math.log(2)
 
 
 def hinge_loss(predictor_outputs: Array, targets: Array) -> Array:
+    """`max(0, 1 - output * target)`, for targets of -1 and 1."""
     return np.maximum(0, 1 - predictor_outputs * targets)
 
 
 def cosine_similarity(predictions: Array, targets: Array, *, epsilon: float = 0.0, axis: int = -1) -> Array:
+    """The dot product of the unit vectors. A norm counts as at least `epsilon`."""
     a, b = (x / np.maximum(np.linalg.norm(x, axis=axis, keepdims=True), epsilon) for x in (predictions, targets))
     return (a * b).sum(axis)
 
 
 def cosine_distance(predictions: Array, targets: Array, *, epsilon: float = 0.0, axis: int = -1) -> Array:
+    """`1 - cosine_similarity`."""
     return 1 - cosine_similarity(predictions, targets, epsilon=epsilon, axis=axis)
 
 
@@ -288,15 +315,18 @@ def triplet_margin_loss(
     margin: float = 1.0,
     eps: float = 1e-6,
 ) -> Array:
+    """By how much each positive fails to be `margin` nearer to its anchor than the negative is."""
     near, far = ((np.abs(anchors - x) ** norm_degree).sum(axis) + eps for x in (positives, negatives))
     return np.maximum(near ** (1 / norm_degree) - far ** (1 / norm_degree) + margin, 0)
 
 
 def sigmoid_binary_cross_entropy(logits: Array, labels: Array) -> Array:
+    """The log loss of each logit, for labels from 0 to 1."""
     return softplus(logits) - operand(labels).astype(operand(logits).dtype) * logits
 
 
 def sigmoid_focal_loss(logits: Array, labels: Array, alpha: float | None = None, gamma: float = 2.0) -> Array:
+    """The log loss, times the chance of a miss to the power `gamma`. Positives weigh `alpha`."""
     labels = operand(labels).astype(logits.dtype)
     missed = labels * sigmoid(-logits) + (1 - labels) * sigmoid(logits)
     loss = sigmoid_binary_cross_entropy(logits, labels) * missed**gamma
@@ -304,10 +334,12 @@ def sigmoid_focal_loss(logits: Array, labels: Array, alpha: float | None = None,
 
 
 def smooth_labels(labels: Array, alpha: float, *, axis: int = -1) -> Array:
+    """One-hot labels, with a share `alpha` spread evenly over the classes."""
     return (1 - alpha) * labels + alpha / labels.shape[axis]
 
 
 def softmax_cross_entropy(logits: Array, labels: Array, axis: int = -1, where: Array = None) -> Array:
+    """The cross entropy of `softmax(logits)` under the probabilities `labels`."""
     logs = log_softmax(logits, axis, where)
     ignored = (labels == 0) & np.isinf(logs)
     return -(labels * np.where(ignored if where is None else ignored | ~where, 0, logs)).sum(axis)
@@ -316,10 +348,12 @@ def softmax_cross_entropy(logits: Array, labels: Array, axis: int = -1, where: A
 def softmax_cross_entropy_with_integer_labels(
     logits: Array, labels: Array, axis: int = -1, where: Array = None
 ) -> Array:
+    """Minus the `log_softmax` of each example's own class."""
     chosen = np.take_along_axis(logits, np.expand_dims(labels, axis), axis).squeeze(axis)
     return logsumexp(logits, axis, where=where) - chosen
 
 
 def kl_divergence(log_predictions: Array, targets: Array, axis: int = -1) -> Array:
+    """`sum(targets * (log(targets) - log_predictions))`."""
     gap = np.log(np.where(targets == 0, 1, targets)) - np.where(targets == 0, 0, log_predictions)
     return (targets * gap).sum(axis)

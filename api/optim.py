@@ -28,6 +28,7 @@ class Optimizer:
     """`slots = opt.init(params)`, then `params, slots = opt.update(params, grads, slots)` at each step."""
 
     def init(self, params: Any) -> Any:
+        """The first slots for these parameters, with the step count."""
         leaves = tree.flatten(params)
         self._check(list(leaves))
         rules = {path: self._rule_for(path, leaf) for path, leaf in leaves.items()}
@@ -35,6 +36,7 @@ class Optimizer:
         return {"step": np.zeros((), np.int64), "slots": slots}
 
     def update(self, params: Any, grads: Any, slots: Any) -> tuple[Any, Any]:
+        """The new parameters and slots. A sparse gradient moves only the rows that it touches."""
         leaves, gradients = tree.flatten(params), tree.flatten(grads)
         if leaves.keys() != gradients.keys():
             raise refuse(f"params and grads differ in these paths: {sorted(leaves.keys() ^ gradients.keys())}")

@@ -76,6 +76,7 @@ class Ragged:
 
     @property
     def offsets(self) -> Array:
+        """Where each example's values start, and then where the last one's end."""
         return np.concatenate([np.zeros(1, INDEX), np.cumsum(self.lengths)])
 
     @cached_property

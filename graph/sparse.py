@@ -40,10 +40,12 @@ class SparseRows(NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> Shape:
+        """The table's."""
         return dims(self._like)
 
     @property
     def dtype(self) -> np.dtype:
+        """That of the rows."""
         return self._pairs[0][1].dtype
 
     @property
@@ -61,6 +63,7 @@ class SparseRows(NDArrayOperatorsMixin):
         return bind("MergeRows", *flat_pairs(self))
 
     def astype(self, dtype: Any) -> SparseRows:
+        """The same rows in another dtype."""
         return map_rows(lambda rows: rows.astype(dtype), self)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:

@@ -33,4 +33,5 @@ def aggregate(duplicated: Duplicated) -> Duplicated:
 
     graph = rebuild(duplicated.graph, rewrite)
     ties = [(first, second) for first, second in ties if first in graph and second in graph]
-    return Duplicated(graph, lanes, origins, ties, duplicated.fallbacks)
+    kept = {origins[node.name] for node in graph.nodes if node.inputs}
+    return Duplicated(graph, lanes, origins, ties, [node for node in duplicated.fallbacks if node.name in kept])

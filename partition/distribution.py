@@ -29,11 +29,13 @@ class Partition:
     """For each lane, the range of positions along an axis that it holds.
 
     Where sizes depend on data there are no ranges: the pieces are runs, in order, and `key` names what decides them.
+    An axis of several `blocks`, such as two batches joined, is cut in the same way within each block.
     """
 
     lanes: Lanes
     ranges: tuple[range, ...] | None = None
     key: Hashable = None
+    blocks: int = 1
 
     @classmethod
     def runs(cls, lanes: Lanes, size: int) -> Partition:
@@ -46,11 +48,38 @@ class Partition:
         count = len(lanes.all)
         return cls(lanes, tuple(range(k, size, count) for k in range(count)), CYCLIC)
 
+    @property
+    def is_regular(self) -> bool:
+        """Whether each block is cut into runs of fixed sizes."""
+        return self.ranges is not None and self.key != CYCLIC
+
+    @property
+    def block_size(self) -> int:
+        return sum(map(len, self.ranges or ()))
+
+    def count_before(self, piece: int, position: int) -> int:
+        """How many of a lane's entries stand before a position on the axis."""
+        part = (self.ranges or ())[piece]
+        blocks, rest = divmod(position, self.block_size or 1)
+        return blocks * len(part) + len(range(part.start, min(part.stop, rest), part.step))
+
+    def sliced(self, start: int, stop: int) -> Partition | None:
+        """How a slice of the axis lies, if it is as evenly spread: any of a table's rows, or whole blocks."""
+        if self.ranges is None or start >= stop:
+            return None
+        if self.key == CYCLIC:
+            return replace(
+                self, ranges=tuple(range((p.start - start) % p.step, stop - start, p.step) for p in self.ranges)
+            )
+        if start % self.block_size or stop % self.block_size:
+            return None
+        return replace(self, blocks=(stop - start) // self.block_size)
+
     def resized(self, old: int | None, new: int | None) -> Partition | None:
         """The same cut of an axis that a reshape merged or divided, if it falls on whole entries."""
         if old == new:
             return self
-        if not old or not new or self.ranges is None or self.key == CYCLIC:
+        if not old or not new or self.ranges is None or self.key == CYCLIC or self.blocks > 1:
             return None
         if any(piece.stop * new % old for piece in self.ranges):
             return None

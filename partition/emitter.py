@@ -19,7 +19,7 @@ from sparcel.partition.distribution import CYCLIC, Distribution, Lane, Partial, 
 from sparcel.partition.propagation import Grid
 from sparcel.partition.regions import MARKS
 
-# Above this many elements, more than two replicas each reduce one part of a partial value and share it.
+# Above this many elements, even three replicas each reduce one part of a partial value and share it.
 _REDUCE_IN_PARTS = 1 << 12
 
 
@@ -98,12 +98,12 @@ class Emitter:
         if self.made_once(value) or (self.grid.candidate.replicas == 1 and value not in self._copies):
             return self.once(value)
         if value not in self._copies:
-            in_parts = isinstance(self.lying[value], Partial) and (size_of(value.shape) or 0) > _REDUCE_IN_PARTS
-            lanes = self.grid.replicas.all
+            lanes, size = self.grid.replicas.all, size_of(value.shape) or 0
+            # Sending it whole to every other replica takes one hop fewer, but with over three, more than twice its size.
+            large = len(lanes) > 2 and size > (1 if len(lanes) > 3 else _REDUCE_IN_PARTS)
+            in_parts = large and isinstance(self.lying[value], Partial)
             self._copies[value] = (
-                self._reduce_in_parts(value)
-                if in_parts and len(lanes) > 2
-                else [self._assemble(value, lane) for lane in lanes]
+                self._reduce_in_parts(value) if in_parts else [self._assemble(value, lane) for lane in lanes]
             )
         return self._copies[value][replica]
 
@@ -115,36 +115,47 @@ class Emitter:
             self._pieces[value, wanted] = [self.once(value), *[zeros] * (len(wanted.lanes.all) - 1)]
         if (value, wanted) not in self._pieces:
             assert isinstance(wanted, Split) and wanted.partition.ranges is not None
-            self._pieces[value, wanted] = [
-                self._slice(value, wanted.axis, part, lane)
-                for part, lane in zip(wanted.partition.ranges, wanted.lanes.all, strict=True)
-            ]
+            self._pieces[value, wanted] = [self._slice(value, wanted, k) for k in range(len(wanted.lanes.all))]
         return self._pieces[value, wanted]
 
     def placeholder(self, origin: Node, shape: Shape) -> Value:
         """Stands in for an input of which only the shape matters, so that the real one need not be there."""
         return self.helper(origin, "like", "Const", (), None, value=np.zeros((), bool), shape=shape)
 
-    def _slice(self, value: Value, axis: int, part: range, lane: Lane) -> Value:
-        ranges = along(axis, len(value.shape), part.start, part.stop, part.step)
+    def _slice(self, value: Value, wanted: Split, k: int) -> Value:
+        lane, part = wanted.lanes.all[k], (wanted.partition.ranges or ())[k]
+        in_blocks, axis = _in_blocks(value.shape, wanted)
+        ranges, shape = along(axis, len(in_blocks), part.start, part.stop, part.step), piece_shape(value, wanted, k)
         whole = self.copy(value, lane.replica)
         if (known := constant(whole)) is not None:
-            cut = known[slices(ranges)]
-            return self.helper(value.node, "piece", "Const", (), lane, value=compact(cut), shape=cut.shape)
-        piece = self.helper(
-            value.node, "piece", "Slice", [whole], None if self.made_once(value) else lane, ranges=ranges
-        )
+            cut = known.reshape(in_blocks)[slices(ranges)].reshape(shape)
+            return self.helper(value.node, "piece", "Const", (), lane, value=compact(cut), shape=shape)
+        where = None if self.made_once(value) else lane
+        source = self._shaped(value, whole, in_blocks, where)
+        piece = self.helper(value.node, "piece", "Slice", [source], where, ranges=ranges)
         if self.made_once(value) and whole.node.inputs:  # only the piece travels
             self.tie(piece.node, whole.node)
-        return piece
+            self.tie(source.node, whole.node)
+        return self._shaped(value, piece, shape, lane)
 
     def _assemble(self, value: Value, lane: Lane | None) -> Value:
         lies = self.lying[value]
         if isinstance(lies, Partial):
             return self.helper(value.node, "total", "Combine", self._accumulated(value), lane, reducer=lies.reducer)
         assert lies is not None
-        op = "Interleave" if lies.partition.key == CYCLIC else "Concat"
-        return self.helper(value.node, "joined", op, self._pieces[value, lies], lane, axis=lies.axis)
+        pieces = self._pieces[value, lies]
+        if lies.partition.key == CYCLIC:
+            starts = [part.start for part in lies.partition.ranges or ()]
+            in_turn = [pieces[starts.index(k)] for k in range(len(pieces))]
+            return self.helper(value.node, "joined", "Interleave", in_turn, lane, axis=lies.axis)
+        pieces = [self._shaped(value, piece, _in_blocks(piece.shape, lies)[0], lane) for piece in pieces]
+        joined = self.helper(value.node, "joined", "Concat", pieces, lane, axis=_in_blocks(value.shape, lies)[1])
+        return self._shaped(value, joined, value.shape, lane)
+
+    def _shaped(self, value: Value, made: Value, shape: Shape, lane: Lane | None) -> Value:
+        if len(made.shape) == len(shape):
+            return made
+        return self.helper(value.node, "blocks", "Reshape", [made], lane, shape=shape)
 
     def _accumulated(self, value: Value) -> Sequence[Value]:
         """A partial value's pieces, with each replica's micro-batches combined as they come."""
@@ -207,5 +218,13 @@ def device_number(name: str) -> int:
 
 def piece_shape(value: Value, lies: Distribution, piece: int) -> Shape:
     if isinstance(lies, Split) and lies.partition.ranges is not None:
-        return with_size(value.shape, lies.axis, len(lies.partition.ranges[piece]))
+        return with_size(value.shape, lies.axis, lies.partition.blocks * len(lies.partition.ranges[piece]))
     return value.shape
+
+
+def _in_blocks(shape: Shape, lies: Split) -> tuple[Shape, int]:
+    """The shape with an axis for the blocks, if there are several, and the axis that is then cut into runs."""
+    axis, blocks = lies.axis, lies.partition.blocks
+    if blocks == 1:
+        return shape, axis
+    return (*shape[:axis], blocks, shape[axis] // blocks, *shape[axis + 1 :]), axis + 1

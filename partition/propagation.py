@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeGuard
 
 from sparcel.graph.feeds import batch_size
 from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.ops.movement import slices
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS, Axes
 from sparcel.partition.distribution import CYCLIC, WHOLE, Distribution, Lane, Lanes, Partial, Partition, Split
@@ -27,6 +29,11 @@ class Signature:
     localized: tuple[int, Partition] | None = None  # this input's ids point into an axis split so
     expansion: str | None = None  # it becomes several nodes, as `expansions` says
     fallback: bool = False  # split inputs were joined because no rule applies
+    joined: bool = False  # the pieces that it makes are joined, and so are whole to its users
+
+    @property
+    def results(self) -> Sequence[Distribution]:
+        return [WHOLE] * len(self.outputs) if self.joined else self.outputs
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
             else:
                 signature = SPECIAL[node.op](node, have, grid) if node.op in SPECIAL else None
             signatures[node] = signature or _passing_partials(node, have, users) or by_labels(node, have)
-            lying.update(zip(node.outputs, signatures[node].outputs, strict=True))
+            lying.update(zip(node.outputs, signatures[node].results, strict=True))
         whole_ones = [end.inputs[:2] for end in ends if not lying[end.inputs[0]]]
         changes = {old.node: found for old, new in whole_ones if (found := _left_as(old, new, lying, users))}
         if changes.keys() <= carried.keys():
@@ -136,7 +143,7 @@ def _along(node: Node, axes: Axes, k: int, given: Split, have: Sequence[Distribu
     runs = None
     if axes.counts is not None and label == 0:  # runs follow the examples that count them
         counted = have[axes.counts]
-        if not isinstance(counted, Split) or counted.partition.key == CYCLIC:
+        if not isinstance(counted, Split) or counted.partition.key == CYCLIC or counted.partition.blocks > 1:
             return None
         partition, size = counted.partition, node.inputs[axes.counts].shape[0]
         runs = runs_counted_by(node.inputs[axes.counts].node, counted)
@@ -154,7 +161,7 @@ def _along(node: Node, axes: Axes, k: int, given: Split, have: Sequence[Distribu
     inputs = [lie(value, labels, WHOLE) for value, labels in zip(node.inputs, axes.inputs, strict=True)]
     outputs = [lie(value, labels, partial) for value, labels in zip(node.outputs, axes.outputs, strict=True)]
     localized = (axes.ids[0], partition) if axes.ids and axes.ids[1] == label else None
-    if False in inputs or False in outputs or (localized and partition.ranges is None):
+    if False in inputs or False in outputs or (localized and (partition.ranges is None or partition.blocks > 1)):
         return None
     signature = Signature(inputs, outputs, partition.lanes, localized)  # type: ignore[arg-type]
     return signature if all(map(reachable, have, signature.inputs)) else None
@@ -216,7 +223,10 @@ def _variable(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature
 
 
 def by_rows(given: Distribution) -> bool:
-    return isinstance(given, Split) and given.axis == 0 and given.partition.key == CYCLIC
+    """Whether shard `k` holds row `k`, which a slice of a table's rows may not."""
+    if not isinstance(given, Split) or given.axis or given.partition.key != CYCLIC:
+        return False
+    return all(part.start == k for k, part in enumerate(given.partition.ranges or ()))
 
 
 def _split_or_whole(given: Distribution) -> Split | None:
@@ -263,8 +273,59 @@ def _scatter(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature 
 def _top_k(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
     given = have[0]
     if isinstance(given, Split) and given.axis == len(node.inputs[0].shape) - 1 and given.partition.ranges:
-        return replace(whole(node), inputs=have, expansion="top_k")
+        return replace(whole(node), inputs=have, expansion="top_k") if given.partition.blocks == 1 else None
     return None
+
+
+def _regular(given: Distribution) -> TypeGuard[Split]:
+    return isinstance(given, Split) and given.partition.is_regular
+
+
+def _concat(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
+    """Batches that are joined along their split axis become its blocks."""
+    splits = [given for given in have if isinstance(given, Split)]
+    first = next((given for given in splits if given.axis == node.attrs["axis"]), None)
+    if first is None or not all(map(_regular, splits)):
+        return None
+    sizes, block = [value.shape[first.axis] for value in (*node.inputs, *node.outputs)], first.partition.block_size
+    if not all(sizes) or any(size % block for size in sizes) or None in node.outputs[0].shape:
+        return None
+    *inputs, output = (Split(first.axis, replace(first.partition, blocks=size // block)) for size in sizes)
+    return Signature(inputs, [output], first.lanes)
+
+
+def _reshape(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
+    """The axes outside a split one become its blocks when they merge with it, as in (time, batch) to (time * batch)."""
+    given, old, new = have[0], node.inputs[0].shape, node.outputs[0].shape
+    if not _regular(given) or not all(old):
+        return None
+    outside = math.prod(old[: given.axis]) * given.partition.blocks
+    axis = next((k for k in range(len(new)) if math.prod(new[: k + 1]) > outside), None)
+    if axis is None or outside % math.prod(new[:axis]) or math.prod(new[: axis + 1]) % outside:
+        return None
+    blocks = outside // math.prod(new[:axis])
+    cut = replace(given.partition, blocks=1).resized(given.partition.block_size, new[axis] // blocks)
+    return Signature(have, [Split(axis, replace(cut, blocks=blocks))], given.lanes) if cut else None
+
+
+def bounds_along(node: Node, axis: int) -> range:
+    """The positions that a Slice takes, or an Unslice fills."""
+    return range(node.inputs[-1].shape[axis])[slices(node.attrs["ranges"])[axis]]
+
+
+def _slice(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
+    """A Slice or an Unslice along the split axis. The smaller part of a table is handled as any other array is."""
+    given = have[-1]
+    if not isinstance(given, Split) or given.partition.ranges is None or not node.attrs["ranges"][given.axis]:
+        return None
+    taken = bounds_along(node, given.axis)
+    cut = given.partition.sliced(taken.start, taken.stop) if taken.step == 1 else None
+    if cut is None:
+        return None
+    if node.op == "Unslice":
+        return Signature([Split(given.axis, cut), given], [given], given.lanes)
+    small = cut.key == CYCLIC and 2 * len(taken) <= given.partition.block_size
+    return Signature(have, [Split(given.axis, cut)], given.lanes, joined=small)
 
 
 # Ops whose rule is more than axis labels. None leaves a node to the labels after all.
@@ -277,5 +338,9 @@ SPECIAL: dict[str, Callable[[Node, Sequence[Distribution], Grid], Signature | No
     "SparseApply": _sparse_apply,
     "MergeRows": _merge_rows,
     "TopK": _top_k,
+    "Concat": _concat,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Unslice": _slice,
     "Leave": _leave,
 }

@@ -267,6 +267,9 @@ def write(x, c):
 
 # Products
 
+FACTORISATIONS = [np.linalg.inv, np.linalg.cholesky, np.linalg.det, np.linalg.eigvalsh, np.linalg.svdvals]
+FACTORISATIONS += [lambda a: np.square(np.linalg.qr(a).R)]
+
 
 @move
 def product(x, c):
@@ -278,7 +281,7 @@ def product(x, c):
         lambda: np.einsum("ij,ij->i", rows, np.cos(rows)),
         lambda: np.outer(rows[:, 0], c.p["bias"]),
         lambda: rows[:, :, None] @ rows[:, None, :2],
-        lambda: c.one_of(np.linalg.inv, np.linalg.cholesky, np.linalg.det)(
+        lambda: c.pick.choice(FACTORISATIONS)(
             np.eye(rows[:, :2].shape[1]) + np.sin(rows[:, :2, None]) * np.sin(rows[:, None, :2])
         ),
     )()
@@ -311,6 +314,8 @@ def lookup(x, c):
         lambda: c.p["column"][c.ids(len(c.p["column"]))].reshape(len(x), -1)[:, :1],
         lambda: table[c.batch["x"].argmax(1) % len(table)],
         lambda: table[[0, -1]].sum(0),
+        lambda: table[ids, c.batch["id"].reshape(-1, *[1] * (ids.ndim - 1)) % x.shape[1]].reshape(len(x), -1)[:, :1],
+        lambda: table[len(table) // 3 :][ids % (len(table) - len(table) // 3)],
     )()
     return rows * (x[:, None] if rows.ndim == 3 else x)
 
@@ -326,6 +331,7 @@ def bag(x, c):
 @opening
 def tied(x, c):
     table = c.table()
+    table = table[c.one_of(0, 0, c.pick.randrange(len(table))) :]
     logits = x @ table.T
     return c.one_of(
         lambda: logits,
@@ -334,6 +340,14 @@ def tied(x, c):
         lambda: logits[np.arange(len(x)), c.batch["id"] % len(table)],
         lambda: table[sp.nn.top_k(logits, min(2, len(table)))[1]],
     )()
+
+
+@opening
+def siamese(x, c):
+    other = c.one_of(lambda: c.batch["x"], lambda: pattern(*x.shape), lambda: c.p["other"][c.batch["id"] % 1])()
+    both = c.one_of(lambda: np.concatenate([x, other]), lambda: np.stack([other, x, x]).reshape(-1, x.shape[1]))()
+    both = np.sin(both @ c.p["w"])
+    return c.one_of(both, both, both[len(x) :], both[: len(x)] * both[-len(x) :], both.reshape(-1, *x.shape))
 
 
 @opening

@@ -5,6 +5,7 @@ Integer arrays become one `Gather`, so that `table[ids]`, with whatever follows 
 
 import math
 import operator
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sparcel.graph.dispatch.table import cast, fixed_size, implements, promoted
 from sparcel.graph.ops.movement import Ranges
-from sparcel.graph.tracer import FUNCTIONS, METHODS, Tracer, asarray, bind, dims, operand
-from sparcel.graph.types import INDEX, Array, broadcast_shapes
+from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, asarray, bind, dims, operand
+from sparcel.graph.types import INDEX, Array, broadcast_shapes, size_of
 
 ALL = slice(None)
+_FEW_FIELDS = 64
 
 
 def checked(ids: Array, x: Array, axis: int = 0) -> Array:
@@ -115,12 +117,27 @@ def _advanced(x: Array, given: list[Any]) -> Array:
     on_axes = list(filter(_width, entries))
     arrays = {k: np.asarray(e) if dims(x)[k] is None and isinstance(e, int) else e for k, e in enumerate(on_axes)}
     ids = {axis: checked(entry, x, axis) for axis, entry in arrays.items() if is_array(entry)}
-    table, flat, batch = addressed(x, ids)
-    rows = bind("Gather", table, flat, **batch)
+    rows = _gathered(x, ids)
     rank = rows.ndim - (x.ndim - len(ids))
     axes = iter(range(x.ndim))
     rest = [entry for entry in entries if not _width(entry) or next(axes) not in ids]
     return np.moveaxis(basic(rows, [*[ALL] * rank, *rest]), range(rank), range(position, position + rank))
+
+
+def _gathered(x: Array, ids: dict[int, Array]) -> Array:
+    """`table[ids, field]` reads whole rows and then picks within each, so that the table is still only looked up."""
+    axes = list(ids)
+    given = isinstance(x, Tracer) and x.value.node.op in ("Variable", "Input", "Identity")  # and not computed
+    choices = size_of(tuple(dims(x)[axis] for axis in axes[1:]))
+    table, flat, batch = addressed(x, ids)
+    if batch or len(axes) == 1 or not given or 0 not in ids or choices is None or choices > _FEW_FIELDS:
+        return bind("Gather", table, flat, **batch)
+    first, *others = np.broadcast_arrays(*ids.values())
+    rank = first.ndim
+    rows = np.moveaxis(
+        bind("Gather", x, first), [rank + axis - 1 for axis in axes[1:]], range(rank, rank + len(others))
+    )
+    return reduce(partial(bind, "Gather", batch=rank), others, rows)
 
 
 def addressed(x: Array, ids: dict[int, Array]) -> tuple[Array, Array, dict[str, int]]:
@@ -215,6 +232,22 @@ def _unravel(flat: Array, shape: Any) -> tuple[Array, ...]:
     return tuple(flat // math.prod(shape[k + 1 :]) % size for k, size in enumerate(shape))
 
 
+@implements(np.ravel_multi_index)
+def _ravel_multi_index(multi_index: Any, dims: Any) -> Array:
+    places = [_not_negative(operand(ids), size) for ids, size in zip(multi_index, dims, strict=True)]
+    return sum(ids * math.prod(dims[k + 1 :]) for k, ids in enumerate(places))
+
+
+def _add_reduceat(a: Any, indices: Any, axis: int = 0) -> Array:
+    rows = np.moveaxis(asarray(a), axis, 0)
+    size = rows.shape[0]
+    starts = checked(np.where(operand(indices) < 0, size, indices), rows)
+    counts = np.maximum(np.append(starts[1:], size) - starts, 1)  # NumPy gives an empty run its first row
+    shifts = bind("Repeat", starts - (np.cumsum(counts) - counts), counts)
+    picked = cast(rows, np.zeros(0, rows.dtype).sum().dtype)[shifts + positions(asarray(shifts))]
+    return np.moveaxis(bind("SegmentSum", picked, counts), 0, axis)
+
+
 @implements(np.bincount)
 def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     if not minlength:
@@ -225,6 +258,7 @@ def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
 
 
 METHODS["__getitem__"] = _getitem
+UFUNCS["add.reduceat"] = _add_reduceat
 FUNCTIONS.update(
     {
         np.argwhere: lambda a: np.stack(_nonzero(a), -1),

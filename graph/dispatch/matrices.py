@@ -48,6 +48,10 @@ def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -
         rows, columns = (0, 1) if axis is None else axis
         sums = np.sum(np.abs(x), rows if abs(ord) == 1 else columns, keepdims=True)
         return (np.max if ord > 0 else np.min)(sums, axis, keepdims=keepdims)
+    if len(axes) == 2 and ord in (2, -2, "nuc"):
+        values = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
+        found = values.sum(-1) if ord == "nuc" else values[..., 0 if ord == 2 else -1]
+        return np.expand_dims(found, axes) if keepdims else found
     if len(axes) != 1 or isinstance(ord, str):
         raise ValueError(f"the norm {ord!r} over {len(axes)} axes is not supported")
     return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
@@ -90,6 +94,26 @@ def _slogdet(a: Array) -> Any:
     return type(np.linalg.slogdet(np.eye(1)))(*bind("LogDet", floating(a)))
 
 
+@implements(np.linalg.eigh)
+def _eigh(a: Array) -> Any:
+    return type(np.linalg.eigh(np.eye(1)))(*bind("Eigh", floating(a)))
+
+
+@implements(np.linalg.svd)
+def _svd(a: Array, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    if fixed_size(a, -1) != fixed_size(a, -2) and full_matrices and compute_uv:
+        raise ValueError("give full_matrices=False: the vectors beyond the smaller size have no gradient")
+    parts = bind("Svd", floating(a))
+    return type(np.linalg.svd(np.eye(1)))(*parts) if compute_uv else parts[1]
+
+
+@implements(np.linalg.pinv)
+def _pinv(a: Array, rcond: float = 1e-15) -> Array:
+    u, s, vh = _svd(a, full_matrices=False)
+    kept = s > rcond * s[..., :1]
+    return vh.mT * np.where(kept, 1 / np.where(kept, s, 1), 0)[..., None, :] @ u.mT
+
+
 @implements(np.linalg.det)
 def _det(a: Array) -> Array:
     sign, logarithm = _slogdet(a)
@@ -122,6 +146,9 @@ FUNCTIONS.update(
         np.linalg.diagonal: lambda x, *, offset=0: _diagonal(x, offset, -2, -1),
         np.linalg.trace: lambda x, *, offset=0, dtype=None: _trace(x, offset, -2, -1, dtype),
         np.linalg.matrix_norm: lambda x, *, keepdims=False, ord="fro": _norm(x, ord, (-2, -1), keepdims),
+        np.linalg.eigvalsh: lambda a, UPLO="L": _eigh(a.mT if UPLO == "U" else a)[0],
+        np.linalg.svdvals: partial(_svd, compute_uv=False),
+        np.linalg.qr: lambda a: type(np.linalg.qr(np.eye(1)))(*bind("Qr", floating(a))),
         np.linalg.multi_dot: lambda arrays: reduce(np.dot, arrays),
     }
 )

@@ -44,7 +44,7 @@ def onto_plain(x, ids):
         (lambda x, ids: x[: ids[0]], r"start \+ np\.arange"),
         (lambda x, ids: len(x[x > 0]), r"x\.shape\[0\]"),
         (lambda x, ids: np.fft.fft(x), r"numpy\.fft\.fft is not supported"),
-        (lambda x, ids: np.add.reduceat(x, [0]), r"add\.reduceat is not supported"),
+        (lambda x, ids: np.maximum.reduceat(x, [0]), r"maximum\.reduceat is not supported"),
         (lambda x, ids: x.view(np.int64), r"ndarray\.view is not supported"),
         (lambda x, ids: np.median(x, overwrite_input=True), r"numpy\.median: on traced values.*overwrite_input"),
         (lambda x, ids: x * 1j, "complex128"),
