@@ -1,0 +1,104 @@
+"""Fitting memory, and refusing what does not."""
+
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+from planning import network, planned, tables
+from plans import fetched
+from programs import assert_close
+
+import sparcel as sp
+
+GIB, MIB = 1 << 30, 1 << 20
+FOUR_GIB = tables((1 << 24,), batch=8192, width=64)
+
+
+def refusal(*arguments, **options):
+    with pytest.raises(sp.PlacementError, match="does not fit") as error:
+        planned(*arguments, **options)
+    return str(error.value)
+
+
+def test_a_table_and_its_slots_are_divided_among_the_devices():
+    plan = planned(FOUR_GIB, 4, memory="2.5GiB")
+    assert plan.layouts["tables/0"] == "rows"
+    assert all(2 * GIB < size < 2.1 * GIB for size in plan.estimate.memory.values())
+
+
+def test_a_refusal_gives_the_bytes_the_largest_consumers_and_what_to_change():
+    message = refusal(FOUR_GIB, 2, memory="2.5GiB")
+    needed, available = map(int, re.findall(r"\((\d+) bytes\)", message))
+    assert 4 * GIB < needed < 4.1 * GIB and available == 2.5 * GIB
+    assert "2.0 GiB  variable 'tables/0'" in message
+    assert "2.0 GiB  optimiser slot 'optimizer/slots/tables/0/squares'" in message
+    assert "use at least 4 devices" in message and "RowwiseAdagrad" in message
+
+
+def test_following_a_refusals_advice_gives_a_plan():
+    memory = re.search(r"give each device at least (.*) of memory", refusal(FOUR_GIB, 2, memory="2.5GiB"))[1]
+    planned(FOUR_GIB, 2, memory=memory)
+    planned(FOUR_GIB, 2, sp.optim.RowwiseAdagrad(0.1), memory="2.5GiB")
+
+
+def test_a_refused_job_allocates_nothing():
+    loss, params, batch = FOUR_GIB
+    with sp.Trainer(loss, params, sp.optim.Adagrad(0.1), devices=sp.Cluster.inline(2, "2.5GiB")) as trainer:
+        with pytest.raises(sp.PlacementError, match="does not fit"):
+            trainer.step(batch)
+        assert not trainer._engine.variables.homes()
+
+
+def test_a_device_that_fits_a_pinned_table_but_not_its_slots_is_refused():
+    def pinned(table, ids):
+        with sp.device("cpu:1"):
+            return np.sum(table[ids] ** 2)
+
+    table, ids = sp.init.normal((1 << 20, 16)), np.arange(64)
+    options = {"memory": "100MiB", "layouts": {"*": "single"}}
+    planned((pinned, table, ids), 2, sp.optim.SGD(0.1), **options)
+    message = refusal((pinned, table, ids), 2, **options)
+    assert "cpu:1 needs" in message and "slots 64.0 MiB" in message and re.search("drop the pins.*test_memory", message)
+    assert planned((lambda table, ids: np.sum(table[ids] ** 2), table, ids), 2, memory="100MiB").layouts
+
+
+def test_micro_batches_make_a_large_batch_fit():
+    model = network(layers=6, width=64, batch=1 << 14)
+    assert "microbatches" in refusal(model, 1, memory="32MiB")
+    planned(model, 1, memory="32MiB", microbatches=8)
+
+
+def test_an_op_that_must_run_whole_is_named_if_it_cannot_fit():
+    def loss(table, ids):
+        return np.sum(table[ids]) + np.sum(np.cumsum(table, axis=0))
+
+    message = refusal((loss, sp.init.normal((1 << 20, 16)), np.arange(8)), 8, memory="100MiB")
+    assert f"test_memory.py:{loss.__code__.co_firstlineno + 1}" in message
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_network_larger_than_any_device_trains_as_on_one(microbatches):
+    loss, params, batch = network(layers=16, width=128)
+    weights, memory = 16 * 128 * 128 * 4, 1.4 * MIB
+    assert 2 * weights > memory  # with their slots
+
+    def trained(**options):
+        with sp.Trainer(loss, params, sp.optim.Adagrad(0.1), **options) as trainer:
+            return [list(trainer.run([batch] * 3)), fetched(trainer.params)], trainer.plan
+
+    found, plan = trained(devices=sp.Cluster.inline(4, memory), strategy=sp.Strategy(microbatches=microbatches))
+    assert_close(found, trained()[0], 1e-5)
+    assert max(plan.estimate.memory.values()) <= memory and set(plan.layouts.values()) == {"single"}
+
+
+def test_the_estimate_of_live_values_is_near_what_a_step_allocates():
+    loss, params, batch = network(layers=6, width=64, batch=4096)
+    with sp.Trainer(loss, params, sp.optim.Adagrad(0.1)) as trainer:
+        trainer.step(batch)
+        tracemalloc.start()
+        trainer.step(batch)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        (footprint,) = trainer.plan._forecast.footprints
+    assert footprint.parts["values"] * 0.8 < peak < (footprint.parts["values"] + footprint.parts["buffers"]) * 1.2

@@ -1,0 +1,127 @@
+"""Estimated times and bytes, against arithmetic and against what devices really send."""
+
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from planning import network, planned, tables
+
+import sparcel as sp
+from sparcel.partition import insight
+from sparcel.partition.devices import Hardware, Host, Link, uniform
+from sparcel.partition.planner import make_plan
+from sparcel.runtime import worker
+
+SIZE = 1024
+PRODUCT_SECONDS, MATRIX_BYTES = 2 * SIZE**3 / Host().flops, 4 * SIZE**2
+
+
+def routes(*ways):
+    """For each way, a matrix of its own is squared on each of these devices in turn."""
+
+    def run(matrices):
+        for x, way in zip(matrices, ways, strict=True):
+            for device in way:
+                with sp.device(f"cpu:{device}"):
+                    x = x @ x
+            with sp.device(f"cpu:{way[-1]}"):
+                yield x[0, 0]
+
+    return sp.trace(lambda matrices: list(run(matrices)), [sp.init.normal((SIZE, SIZE)) for _ in ways])
+
+
+def seconds(graph, names, objective="latency", **rates):
+    devices = tuple(replace(device, host=host) for device, host in zip(uniform(len(names)).devices, names, strict=True))
+    return make_plan(graph, Hardware(devices, **rates), sp.Strategy(objective=objective)).estimate.step_seconds
+
+
+def about(expected):
+    return pytest.approx(expected, rel=0.04)
+
+
+def test_devices_work_side_by_side_and_wait_for_each_other():
+    assert seconds(routes([0], [1]), "aa") == about(PRODUCT_SECONDS)
+    assert seconds(routes([0, 1]), "aa") == about(2 * PRODUCT_SECONDS)
+    assert seconds(routes([0, 1]), "aa", "throughput") == about(PRODUCT_SECONDS)
+
+
+def test_devices_that_share_a_core_take_turns():
+    assert seconds(routes([0], [1]), "aa", hosts={"a": Host(cores=1)}) == about(2 * PRODUCT_SECONDS)
+
+
+def test_devices_that_share_a_network_card_take_turns():
+    graph, link = routes([0, 1], [2, 3]), Link(0, MATRIX_BYTES, 0)
+    assert seconds(graph, "abcd", between_hosts=link) == about(1 + 2 * PRODUCT_SECONDS)
+    assert seconds(graph, "abad", between_hosts=link) == about(2 + 2 * PRODUCT_SECONDS)
+
+
+def test_a_lookup_costs_by_the_batch_and_not_by_the_table():
+    small, large, longer = (
+        planned(tables((rows,), batch), 1).estimate.step_seconds
+        for rows, batch in ((10**6, 4096), (10**9, 4096), (10**6, 40960))
+    )
+    assert large == about(small) and longer > 5 * small
+
+
+@pytest.mark.parametrize("layout", ["single", "mirrored", "rows"])
+def test_the_estimate_of_bytes_is_what_the_devices_send(layout, monkeypatch):
+    sent, send = [], worker.Worker.send
+
+    def counting(self, peer, key, arrays):
+        sent.extend(np.asarray(array).nbytes for array in arrays)
+        send(self, peer, key, arrays)
+
+    monkeypatch.setattr(worker.Worker, "send", counting)
+    loss, params, batch = tables((20_000, 300), batch=3000)
+    options = {"devices": sp.Cluster.inline(3), "strategy": sp.Strategy(3, layouts={"tables/*": layout})}
+    with sp.Trainer(loss, params, sp.optim.SGD(0.1), **options) as trainer:
+        trainer.step(batch)
+        assert trainer.plan.estimate.bytes_sent == about(sum(sent))
+
+
+def most_sent(plan):
+    traffic = insight.traffic(plan)
+    return max(sum(size for (source, _), size in traffic.items() if source == name) for name in plan.subgraphs)
+
+
+@pytest.mark.parametrize("devices", [2, 5, 32])
+def test_what_a_device_sends_does_not_grow_with_the_devices(devices):
+    examples, width = 256, 64
+    lookups = lambda p, ids: np.sum(p[ids] ** 2), sp.init.normal((10**8, width)), np.arange(examples * devices)
+    by_rows = planned(lookups, devices, replicas=devices, layouts={"*": "rows"})
+    assert examples * 4 * width <= most_sent(by_rows) <= 2 * examples * (8 + 4 * width)
+    mirrored = planned(network(1, 128, devices), devices, replicas=devices, layouts={"*": "mirrored"})
+    assert 4 * 128 * 129 <= most_sent(mirrored) <= 2 * 4 * 128 * 129
+
+
+def test_with_the_throughput_objective_the_first_stage_runs_several_batches_ahead(monkeypatch):
+    ahead, compile_, started = threading.Event(), worker.COMPILERS["cpu"], []
+
+    def held_back(graph, peers):
+        program, is_last = compile_(graph, peers), bool(graph.outputs)
+        run = program.run
+
+        def gated(*arguments, **options):
+            if is_last:
+                assert ahead.wait(60)
+            elif started.append(None) or len(started) == 5:
+                ahead.set()
+            return run(*arguments, **options)
+
+        program.run = gated
+        return program
+
+    def step(weights, x):
+        for w in weights:
+            x = np.tanh(x @ w)
+        return weights, x
+
+    monkeypatch.setitem(worker.COMPILERS, "cpu", held_back)
+    rng = np.random.default_rng(0)
+    weights, batches = list(rng.normal(size=(4, 256, 256)) / 16), rng.normal(size=(12, 64, 256))
+    strategy = sp.Strategy(replicas=1, objective="throughput")
+    with sp.Job(step, weights, devices=sp.Cluster.inline(2), strategy=strategy) as job:
+        np.testing.assert_allclose(list(job.run(batches)), step(weights, batches)[1], atol=1e-12)
+        homes = [job.plan.placement[path] for path in "0123"]
+    assert homes[0] == homes[1] != homes[2] == homes[3]
