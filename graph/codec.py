@@ -4,7 +4,7 @@ A file is the map {"sparcel": kind, "version": n, "crc32": checksum, "body": [ch
 Files are untrusted: dtypes come from an allow-list, and every type is inferred again on loading.
 """
 
-import math
+import io
 import os
 import zlib
 from collections.abc import Callable
@@ -15,17 +15,18 @@ from typing import Any, TypeVar
 import msgpack
 import numpy as np
 
-from sparcel.graph.errors import FormatError, GraphError
-from sparcel.graph.initializers import KINDS, Initializer
+from sparcel.graph.errors import FormatError, SparcelError, printable
+from sparcel.graph.initializers import Initializer
 from sparcel.graph.ir import Graph, Value, add_node
 from sparcel.graph.types import DTYPES
-from sparcel.graph.verify import verify
+from sparcel.graph.verify import check_attributes, check_ends, check_types
 
 T = TypeVar("T")
 VERSIONS = {"graph": 1, "plan": 1, "vocabulary": 1}
-MAX_NESTING = 64
+MAX_NESTING = 100
+_SHARDS_PER_EDGE = 8  # the one attribute that asks for outputs by number, and so for more memory than it takes
 _CHUNK = 1 << 30  # msgpack refuses a value of 4 GiB
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, GraphError, msgpack.UnpackException)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, SparcelError)
 
 
 def encode_graph(graph: Graph) -> dict[str, Any]:
@@ -53,21 +54,37 @@ def encode_graph(graph: Graph) -> dict[str, Any]:
     }
 
 
-def decode_graph(body: dict[str, Any], depth: int = 0) -> Graph:
+def decode_graph(body: dict[str, Any], depth: int = 0, trusted: bool = True) -> Graph:
+    """One that is not trusted is checked node by node, before a bad type can grow in the nodes that follow."""
     graph = Graph()
+    spare = _SHARDS_PER_EDGE * sum(len(inputs) for _, _, inputs, *_ in body["nodes"])
 
     def value(reference: tuple[int, int]) -> Value:
         return graph.nodes[reference[0]].outputs[reference[1]]
 
     for name, op, inputs, control, attrs, device, source in body["nodes"]:
-        if not all(isinstance(text, str) for text in (name, device or "", source or "")) or name in graph:
+        if not (name and isinstance(name, str)) or name in graph:
             raise ValueError(f"node {name!r} is named twice, or not by text")
-        attrs = {key: decode_attr(attr, depth + 1) for key, attr in attrs.items()}
+        if not (isinstance(device, str | None) and isinstance(source, str | None)):
+            raise ValueError(f"the device and the source of node {name!r} must be text")
+        attrs = {key: decode_attr(attr, depth + 1, trusted) for key, attr in attrs.items()}
+        if not trusted:
+            check_attributes(name, attrs)
+            if (spare := spare - attrs.get("shards", 0)) < 0:
+                raise ValueError(f"node {name!r} has outputs for far more shards than the graph reads")
         before = [graph.nodes[k] for k in control]
-        add_node(graph, op, map(value, inputs), attrs, name=name, control=before, device=device, source=source)
+        node = add_node(graph, op, map(value, inputs), attrs, name=name, control=before, device=device, source=source)
+        if not trusted:
+            check_types(node)
     graph.inputs, graph.outputs = [*map(value, body["inputs"])], [*map(value, body["outputs"])]
     graph.updates = {name: value(reference) for name, reference in body["updates"].items()}
+    if not trusted:
+        check_ends(graph)
     return graph
+
+
+def verified_graph(body: dict[str, Any]) -> Graph:
+    return decode_graph(body, trusted=False)
 
 
 def encode_attr(attr: Any) -> Any:
@@ -85,25 +102,26 @@ def encode_attr(attr: Any) -> Any:
     return attr.item() if isinstance(attr, np.generic) else attr
 
 
-def decode_attr(attr: Any, depth: int = 0) -> Any:
+def decode_attr(attr: Any, depth: int = 0, trusted: bool = True) -> Any:
     if depth > MAX_NESTING:
         raise ValueError(f"it is nested more than {MAX_NESTING} deep")
     if isinstance(attr, (tuple, list)):
-        return tuple([decode_attr(item, depth + 1) for item in attr])
-    if not isinstance(attr, dict):
+        return tuple([decode_attr(item, depth + 1, trusted) for item in attr])
+    if isinstance(attr, int | float | str | bytes | None):
         return attr
     match next(iter(attr.items()), None):
         case "array", (name, shape, chunks):
             data = bytearray().join(chunks)
-            if min(shape, default=0) < 0 or math.prod(shape) * DTYPES[name].itemsize != len(data):
-                raise ValueError(f"{len(data)} bytes are not an array of shape {shape}")
-            return np.frombuffer(data, DTYPES[name]).reshape(shape)
+            if min(shape, default=0) < 0:
+                raise ValueError(f"an array cannot have the shape {shape}")
+            array = np.frombuffer(data, DTYPES[name]).reshape(tuple(shape))
+            return array.view(np.uint8).astype(bool) if name == "bool" else array  # NumPy counts on 0 and 1
         case "dtype", name:
             return DTYPES[name]
         case "graph", body:
-            return decode_graph(body, depth)
-        case "initializer", fields if fields[0] in KINDS:
-            return Initializer(*decode_attr(fields, depth + 1))
+            return decode_graph(body, depth, trusted)
+        case "initializer", fields:
+            return Initializer(*decode_attr(fields, depth + 1, trusted))
     raise ValueError("an attribute is of no known kind")
 
 
@@ -113,6 +131,15 @@ def pack(body: Any) -> bytes:
 
 def unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+
+
+def unpack_untrusted(data: bytes) -> Any:
+    """msgpack makes room for a list before it reads the items, so a first pass sees that they are all there."""
+    try:
+        msgpack.Unpacker(io.BytesIO(data), max_buffer_size=0).skip()
+    except msgpack.UnpackException as error:
+        raise ValueError("it is cut short, nested too deeply, or not msgpack") from error
+    return unpack(data)
 
 
 def write_document(path: str | os.PathLike[str], kind: str, body: Any) -> None:
@@ -136,25 +163,21 @@ def read_document(path: str | os.PathLike[str], readers: dict[str, Callable[[Any
     """What the reader for the file's kind makes of its body."""
     name = repr(os.fspath(path))
     try:
-        envelope = unpack(Path(path).read_bytes())
+        envelope = unpack_untrusted(Path(path).read_bytes())
         kind, version, data = envelope["sparcel"], envelope["version"], b"".join(envelope["body"])
         if kind not in readers:
-            raise FormatError(f"{name} holds a {kind!r}, not a {' or a '.join(readers)}")
+            raise FormatError(f"{name} holds a {kind!r:.40}, not a {' or a '.join(readers)}")
         if version not in range(1, VERSIONS[kind] + 1):
-            raise FormatError(f"{name} has the format version {version!r}; upgrade Sparcel to read it")
+            raise FormatError(f"{name} has the format version {version!r:.40}; upgrade Sparcel to read it")
         if zlib.crc32(data) != envelope["crc32"]:
             raise FormatError(f"{name} is damaged: its checksum does not match")
-        return readers[kind](unpack(data))
+        return readers[kind](unpack_untrusted(data))
     except OSError as error:
         raise FormatError(f"{name} cannot be read: {error.strerror}") from error
+    except FormatError:
+        raise
     except _MALFORMED as error:
-        raise FormatError(f"{name} is not a valid Sparcel file: {error}") from error
-
-
-def verified_graph(body: dict[str, Any]) -> Graph:
-    graph = decode_graph(body)
-    verify(graph)
-    return graph
+        raise FormatError(printable(f"{name} is not a valid Sparcel file: {error!s:.400}")) from error
 
 
 def _chunks(data: bytes) -> list[bytes]:

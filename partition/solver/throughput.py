@@ -17,7 +17,7 @@ from sparcel.partition.solver.packing import packed
 from sparcel.partition.solver.splitting import split
 from sparcel.partition.solver.timing import timed
 
-MOST_STEPS = 200_000_000
+MOST_STEPS = 100_000_000
 STEPS_PER_PAIR = 10_000  # of free groups, for each device
 STARTS = 8
 
