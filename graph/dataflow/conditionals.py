@@ -25,16 +25,19 @@ def without_conditionals(graph: Graph, within: Within, dead_outputs: bool) -> Gr
     """`within` does the same to the branches. With `dead_outputs`, an output that is dead gets some value."""
     if not any(node.op in ("Switch", "Merge") for node in graph.nodes):
         return graph
-    rewrite = _Rewrite(_on_original_predicates(graph), within)
+    rewrite = _Rewrite(_with_plain_switches(graph), within)
     for value in results(rewrite.graph):
         if rewrite.guards[value] and not dead_outputs:
             raise malformed(value.node, "conditional", "is a result, but is dead on one side; take it from a Merge")
     return rewrite.run()
 
 
-def _on_original_predicates(graph: Graph) -> Graph:
-    """Every Switch looks through copies of its predicate, so that equal predicates are one value."""
-    new = Copy(graph)
+def _with_plain_switches(graph: Graph) -> Graph:
+    """Every Switch looks through copies of its predicate, so that equal predicates are one value.
+
+    A control edge from a Switch is alive on both sides, so it comes from copies of the Switch's inputs instead.
+    """
+    new, followed = Copy(graph), {other for node in graph.nodes for other in node.control}
     for node in graph.nodes:
         if node.op != "Switch":
             new.copy(node)
@@ -44,6 +47,10 @@ def _on_original_predicates(graph: Graph) -> Graph:
             control += pred.node.control
             pred = pred.node.inputs[0]
         new.copy(node, [node.inputs[0], pred], control)
+        if node in followed:
+            switch = new.nodes[node]
+            first, last = (new.add("Identity", [x], f"{node.name}/ran") for x in switch.inputs)
+            last.control, new.nodes[node] = (first, *switch.control), last
     return new.finished()
 
 
@@ -66,8 +73,6 @@ class _Rewrite:
                 self.users.setdefault(value, []).append(node)
 
     def _find_guards(self, node: Node) -> None:
-        if any(other.op == "Switch" for other in node.control):
-            raise malformed(node, "conditional", "has a control edge from a Switch; take it from one side's Identity")
         if node.op == "Merge":
             pred, guards = self._merged(node)
             if not guards:

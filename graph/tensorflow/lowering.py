@@ -120,7 +120,8 @@ class _Lowering(Walk):
         given = [values[value] for value in inputs]
         if not rule.passes:
             given = [self._cell_of(x) if k < rule.writes else read(x) for k, x in enumerate(given)]
-            foreign = [f"the dtype {attrs[key]}" for key in rule.dtypes if isinstance(attrs.get(key), str)]
+            dtypes = [attrs.get(key) for key in rule.dtypes]
+            foreign = [f"the dtype {name}" for name in dtypes if isinstance(name, str) and name != "variant"]  # a list
             for what in [*(x for x in given if isinstance(x, Opaque)), *foreign]:
                 raise ValueError(f"{what} is not supported")
         attrs["merges"] = merges

@@ -13,6 +13,7 @@ from sparcel.graph.tensorflow.rules import (  # noqa: F401
     reductions,
     segments,
     shapes,
+    stateless,
     updates,
 )
 from sparcel.graph.tensorflow.rules.table import RULES

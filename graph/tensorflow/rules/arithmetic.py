@@ -19,7 +19,7 @@ _UFUNCS = (
     "Expm1=expm1 Log=log Log1p=log1p Sin=sin Cos=cos Tan=tan Sinh=sinh Cosh=cosh Tanh=tanh Asin=arcsin Acos=arccos "
     "Atan=arctan Atan2=arctan2 Asinh=arcsinh Acosh=arccosh Atanh=arctanh Floor=floor Ceil=ceil Rint=rint "
     "IsNan=isnan IsInf=isinf IsFinite=isfinite Add=add AddV2=add Sub=subtract Mul=multiply Pow=power "
-    "FloorMod=remainder Mod=fmod TruncateMod=fmod Maximum=maximum Minimum=minimum Less=less LessEqual=less_equal "
+    "Maximum=maximum Minimum=minimum Less=less LessEqual=less_equal "
     "Greater=greater GreaterEqual=greater_equal Equal=equal NotEqual=not_equal LogicalAnd=logical_and "
     "LogicalOr=logical_or LogicalNot=logical_not BitwiseAnd=bitwise_and BitwiseOr=bitwise_or BitwiseXor=bitwise_xor "
     "Invert=invert"
@@ -27,10 +27,14 @@ _UFUNCS = (
 rules({pair.split("=")[0]: getattr(np, pair.split("=")[1]) for pair in _UFUNCS.split()})
 
 
+def _divisor(x: Array) -> Array:
+    return x if x.dtype.kind == "f" else required(x, x != 0, "an integer is divided by zero")
+
+
 @rule("Div RealDiv")
 def divide(a: Array, b: Array) -> Array:
     """Integers round toward zero."""
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // _divisor(b)
 
 
 def _shift(shift: np.ufunc) -> Callable[..., Array]:
@@ -56,7 +60,9 @@ def _erfc(x: Array) -> Array:
 rules(
     {
         "TruncateDiv": lambda a, b: np.trunc(a / b) if a.dtype.kind == "f" else divide(a, b),
-        "FloorDiv": lambda a, b: np.floor(a / b) if a.dtype.kind == "f" else a // b,
+        "FloorDiv": lambda a, b: np.floor(a / b) if a.dtype.kind == "f" else a // _divisor(b),
+        "FloorMod": lambda a, b: a % _divisor(b),
+        "Mod TruncateMod": lambda a, b: np.fmod(a, _divisor(b)),
         "Round": lambda x: np.rint(x) if x.dtype.kind == "f" else x,
         "Rsqrt": lambda x: 1 / np.sqrt(x),
         "SquaredDifference": lambda a, b: np.square(a - b),
@@ -67,13 +73,11 @@ rules(
         "Xlog1py": lambda a, b: _unless_zero(a, a * np.log1p(b)),
         "LeftShift": _shift(np.left_shift),
         "RightShift": _shift(np.right_shift),
-        "AddN AccumulateNV2": lambda *xs: reduce(np.add, xs),
         "ApproximateEqual": lambda a, b, *, tolerance=1e-5: np.abs(a - b) < tolerance,
         "ClipByValue": lambda x, low, high: np.maximum(np.minimum(x, high), low),
         "Cast": lambda x, *, DstT: x.astype(DstT),
         "SelectV2": lambda chosen, a, b: np.where(chosen, a, b),
         "Select": lambda chosen, a, b: np.where(np.expand_dims(chosen, tuple(range(chosen.ndim, a.ndim))), a, b),
-        "ZerosLike": lambda x: np.zeros_like(x),
         "OnesLike": lambda x: np.ones_like(x),
         "StopGradient": lambda x: bind("StopGradient", x),
         "CheckNumerics CheckNumericsV2": lambda x, *, message="": required(x, np.isfinite(x), f"{message}: not finite"),

@@ -8,13 +8,9 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph import windows
-from sparcel.graph.gradients import grad
-from sparcel.graph.sparse import dense
 from sparcel.graph.tensorflow.rules.shapes import channels_last, in_format
-from sparcel.graph.tensorflow.rules.table import RULES, Rule, filled, ints, rule
+from sparcel.graph.tensorflow.rules.table import filled, ints, pulled_back, rule, rules
 from sparcel.graph.types import INDEX, Array
-
-_ATTRS = ("strides", "padding", "dilations", "explicit_paddings", "data_format")
 
 
 class _Geometry:
@@ -85,11 +81,6 @@ def _average_pool(x: Array, ksize: Sequence[int], **attrs: Any) -> Array:
     return at.result(at.pooled(windows.sum_pool, at.x) / at.pooled(windows.sum_pool, np.ones(at.x.shape[2:], x.dtype)))
 
 
-def pulled_back(function: Callable[[Array], Array], x: Array, g: Array) -> Array:
-    """The gradient by `x`, where `g` is that by the function's result."""
-    return dense(grad(lambda x: (function(x) * g).sum())(x))
-
-
 def _by_input(function: Callable[..., Array], shape: Array, w: Array, g: Array, **attrs: Any) -> Array:
     sizes = ints(shape)
     if len(sizes) == g.ndim - 2:
@@ -116,22 +107,22 @@ def _sized_by_inputs(function: Callable[..., Array], *inputs: Array, **attrs: An
     return function(*inputs[:-2], ksize=ints(inputs[-2]), strides=ints(inputs[-1]), **attrs)
 
 
-_FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "Conv2D Conv3D": _convolve,
-    "Conv2DBackpropInput Conv3DBackpropInputV2": partial(_by_input, _convolve),
-    "Conv2DBackpropFilter Conv3DBackpropFilterV2": partial(_by_filter, _convolve),
-    "DepthwiseConv2dNative": _depthwise,
-    "DepthwiseConv2dNativeBackpropInput": partial(_by_input, _depthwise),
-    "DepthwiseConv2dNativeBackpropFilter": partial(_by_filter, _depthwise),
-    "MaxPool MaxPool3D": _max_pool,
-    "MaxPoolV2": partial(_sized_by_inputs, _max_pool),
-    "MaxPoolGrad MaxPool3DGrad": _max_pool_gradient,
-    "MaxPoolGradV2": partial(_sized_by_inputs, _max_pool_gradient),
-    "AvgPool AvgPool3D": _average_pool,
-    "AvgPoolGrad AvgPool3DGrad": _average_pool_gradient,
-}
-RULES.update(
-    {kind: Rule(function, (*_ATTRS, "ksize")) for kinds, function in _FUNCTIONS.items() for kind in kinds.split()}
+rules(
+    {
+        "Conv2D Conv3D": _convolve,
+        "Conv2DBackpropInput Conv3DBackpropInputV2": partial(_by_input, _convolve),
+        "Conv2DBackpropFilter Conv3DBackpropFilterV2": partial(_by_filter, _convolve),
+        "DepthwiseConv2dNative": _depthwise,
+        "DepthwiseConv2dNativeBackpropInput": partial(_by_input, _depthwise),
+        "DepthwiseConv2dNativeBackpropFilter": partial(_by_filter, _depthwise),
+        "MaxPool MaxPool3D": _max_pool,
+        "MaxPoolV2": partial(_sized_by_inputs, _max_pool),
+        "MaxPoolGrad MaxPool3DGrad": _max_pool_gradient,
+        "MaxPoolGradV2": partial(_sized_by_inputs, _max_pool_gradient),
+        "AvgPool AvgPool3D": _average_pool,
+        "AvgPoolGrad AvgPool3DGrad": _average_pool_gradient,
+    },
+    attrs="ksize strides padding dilations explicit_paddings data_format",
 )
 
 

@@ -1,4 +1,4 @@
-"""Resizing and colours. Images are (batch, height, width, channels)."""
+"""Resizing, boxes and colours. Images are (batch, height, width, channels)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,8 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.convolution import pulled_back
-from sparcel.graph.tensorflow.rules.table import FLOAT32, filled, ints, rule, rules, take
+from sparcel.graph.boxes import survivors
+from sparcel.graph.tensorflow.rules.table import (
+    FLOAT32,
+    INT32,
+    filled,
+    ints,
+    known,
+    one,
+    pulled_back,
+    rule,
+    rules,
+    take,
+)
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import INDEX, Array
 
@@ -89,6 +100,21 @@ def _crop(
         before, after = (bind("Gather", x, ids.astype(INDEX), batch=1) for ids in (np.floor(at), np.ceil(at)))
         x = np.moveaxis(before + (after - before) * (at - np.floor(at))[..., None, None], 1, axis)
     return np.where(inside[0][:, :, None, None] & inside[1][:, None, :, None], x, extrapolation_value)
+
+
+@rule("NonMaxSuppressionV2 NonMaxSuppressionV3")
+def _unsuppressed(boxes: Array, scores: Array, most: Array, overlap: Array, least: Array = -np.inf) -> Array:
+    """No primitive computes this, so it is computed while lowering."""
+    corner, opposite = np.split(known(boxes).astype(FLOAT32), 2, 1)
+    return np.array(survivors(corner, opposite, known(scores), one(most), one(overlap), one(least)), INT32)
+
+
+@rule("NonMaxSuppressionV4", "selected_indices valid_outputs")
+def _counted(
+    boxes: Array, scores: Array, most: Array, *limits: Array, pad_to_max_output_size: bool = False
+) -> list[Array]:
+    kept = _unsuppressed(boxes, scores, most, *limits)
+    return [np.pad(kept, (0, one(most) - len(kept) if pad_to_max_output_size else 0)), np.int32(len(kept))]
 
 
 @rule("RGBToHSV")

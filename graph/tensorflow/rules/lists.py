@@ -5,7 +5,8 @@ positions are known, and one array with a row for each element within a loop.
 """
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import reduce
+from itertools import accumulate, starmap
 from typing import Any
 
 import numpy as np
@@ -110,8 +111,9 @@ def _concat(x: Any) -> list[Array]:
     return [np.concatenate(elements), np.array([len(element) for element in elements], INDEX)]
 
 
-def _pieces(x: Array, lengths: Array) -> list[Array]:
-    return list(np.split(x, list(accumulate(ints(lengths)))[:-1]))
+def _split(into: Any, x: Array, lengths: Array, grows: bool = True) -> Any:
+    pieces = list(np.split(x, list(accumulate(ints(lengths)))[:-1]))
+    return _scatter(into, list(range(len(pieces))), pieces, grows)
 
 
 @rule("TensorArrayV3", "handle flow")
@@ -127,9 +129,7 @@ rules(
         "TensorArrayReadV3": lambda grows, position, flow: _read(flow, position),
         "TensorArrayGatherV3": lambda grows, ids, flow, *, element_shape=None: _gather(flow, ids, element_shape),
         "TensorArrayScatterV3": lambda grows, ids, new, flow: _scatter(flow, ints(ids), new, grows),
-        "TensorArraySplitV3": lambda grows, x, lengths, flow: _scatter(
-            flow, list(range(len(lengths))), _pieces(x, lengths), grows
-        ),
+        "TensorArraySplitV3": lambda grows, x, lengths, flow: _split(flow, x, lengths, grows),
         "TensorArraySizeV3": lambda grows, flow: np.int32(_length(flow)),
         "TensorArrayCloseV3": lambda grows: np.True_,
     }
@@ -145,6 +145,29 @@ def _pop(x: Any, shape: Array) -> list[Any]:
     return [replace(_items(x), elements=_items(x).elements[:-1]), _items(x).complete(_stated(shape))[-1]]
 
 
+@rule("ZerosLike")
+def _zeros(x: Any) -> Any:
+    """This and the sum take arrays, and in the gradient of a loop lists too."""
+    if isinstance(x, Items):
+        return replace(x, elements=tuple(None if element is None else _zeros(element) for element in x.elements))
+    return np.zeros_like(x)
+
+
+def _sum(a: Any, b: Any) -> Any:
+    if isinstance(a, Items) or isinstance(b, Items):
+        return replace(_items(a), elements=tuple(starmap(_sum, zip(_items(a).elements, _items(b).elements, strict=True))))
+    return b if a is None else a if b is None else a + b
+
+
+rule("AddN AccumulateNV2")(lambda *xs: reduce(_sum, xs))
+
+
+@rule("TensorListElementShape")
+def _element_shape(x: Any, *, shape_type: np.dtype) -> Array:
+    shape = x.shape if isinstance(x, Items) else dims(x)[1:]
+    return np.array(-1 if shape is None else [-1 if size is None else size for size in shape], shape_type)
+
+
 rule("TensorListConcatV2 TensorListConcat", "tensor lengths")(lambda x, *_: _concat(x))
 rules(
     {
@@ -158,6 +181,10 @@ rules(
             x, position, new, resize_if_index_out_of_bounds
         ),
         "TensorListScatterIntoExistingList": lambda x, new, ids: _scatter(x, ints(ids), new, True),
+        "TensorListSplit": lambda x, shape, lengths: _split(Items((), x.dtype), x, lengths),
+        "TensorListScatterV2": lambda x, ids, shape, length: _scatter(
+            _blank(np.maximum(length, 0), x.dtype, x.shape[1:]), ints(ids), x, True
+        ),
         "TensorListPushBack": lambda x, new: _scatter(x, [_length(x)], [new], True),
         "TensorListLength": lambda x: np.int32(_length(x)),
     }

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.table import Opaque, ints, known, one, rule, rules
+from sparcel.graph.tensorflow.rules.table import INT32, Opaque, ints, known, one, rule, rules
 from sparcel.graph.types import Array
 
 
@@ -100,10 +100,9 @@ rules(
 
 
 def _least_squares(a: Array, b: Array, l2: Array, *, fast: bool = True) -> Array:
-    a, b, ridge = known(a), known(b), one(l2)
     if not fast:
-        return np.linalg.pinv(a) @ b
-    wide, (rows, columns) = a.astype(np.float64), a.shape[-2:]
+        return np.linalg.pinv(known(a)) @ b
+    wide, ridge, (rows, columns) = a.astype(np.float64), l2.astype(np.float64), a.shape[-2:]
     if rows >= columns:
         return np.linalg.solve(wide.mT @ wide + ridge * np.eye(columns), wide.mT @ b).astype(a.dtype)
     return (wide.mT @ np.linalg.solve(wide @ wide.mT + ridge * np.eye(rows), b)).astype(a.dtype)
@@ -111,7 +110,7 @@ def _least_squares(a: Array, b: Array, l2: Array, *, fast: bool = True) -> Array
 
 def _triangular_solve(a: Array, b: Array, *, lower: bool = True, adjoint: bool = False) -> Array:
     triangle: Callable[[Array], Array] = np.tril if lower else np.triu
-    return np.linalg.solve(_turned(triangle(known(a)), adjoint), known(b))
+    return np.linalg.solve(_turned(triangle(a), adjoint), b)
 
 
 def _values_only(values: Array, vectors: bool, count: int) -> list[Array]:
@@ -120,17 +119,32 @@ def _values_only(values: Array, vectors: bool, count: int) -> list[Array]:
     return [values, *[Opaque("a vector that was not computed")] * count]
 
 
-# No primitive computes these, so they are computed while lowering.
-rule("LogMatrixDeterminant", "sign log_abs_determinant")(lambda x: list(np.linalg.slogdet(known(x))))
+# No primitive computes the next three, so they are computed while lowering.
+@rule("Lu", "lu p")
+def _factors(x: Array, *, output_idx_type: np.dtype = INT32) -> list[Array]:
+    lu, orders = np.array(known(x)), np.broadcast_to(np.arange(x.shape[-1]), x.shape[:-1]).astype(output_idx_type, "C")
+    for *which, k in np.ndindex(orders.shape):
+        a, order = lu[*which], orders[*which]
+        best = k + int(np.argmax(np.abs(a[k:, k])))
+        if a[best, k] == 0:
+            raise ValueError("the matrix is singular")
+        a[[k, best]], order[[k, best]] = a[[best, k]], order[[best, k]]
+        a[k + 1 :, k] /= a[k, k]
+        a[k + 1 :, k + 1 :] -= np.outer(a[k + 1 :, k], a[k, k + 1 :])
+    return [lu, orders]
+
+
 rule("Svd", "s u v")(lambda x, *, compute_uv=True: _values_only(np.linalg.svdvals(known(x)), compute_uv, 2))
 rule("SelfAdjointEigV2", "e v")(lambda x, *, compute_v=True: _values_only(np.linalg.eigvalsh(known(x)), compute_v, 1))
+
+rule("LogMatrixDeterminant", "sign log_abs_determinant")(lambda x: list(np.linalg.slogdet(x)))
 rules(
     {
-        "MatrixDeterminant": lambda x: np.linalg.det(known(x)),
-        "MatrixInverse": lambda x, *, adjoint=False: np.linalg.inv(_turned(known(x), adjoint)),
-        "MatrixSolve": lambda a, b, *, adjoint=False: np.linalg.solve(_turned(known(a), adjoint), known(b)),
+        "MatrixDeterminant": lambda x: np.linalg.det(x),
+        "MatrixInverse": lambda x, *, adjoint=False: np.linalg.inv(_turned(x, adjoint)),
+        "MatrixSolve": lambda a, b, *, adjoint=False: np.linalg.solve(_turned(a, adjoint), b),
         "MatrixTriangularSolve": _triangular_solve,
         "MatrixSolveLs": _least_squares,
-        "Cholesky": lambda x: np.linalg.cholesky(known(x)),
+        "Cholesky": lambda x: np.linalg.cholesky(x),
     }
 )

@@ -1,12 +1,13 @@
 """Layers, normalisations and losses."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sparcel.graph.tensorflow.rules.arithmetic import sigmoid
 from sparcel.graph.tensorflow.rules.shapes import channels_last, in_format, pad
-from sparcel.graph.tensorflow.rules.table import one, positions, rule, rules
+from sparcel.graph.tensorflow.rules.table import one, positions, pulled_back, rule, rules
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array
 
@@ -96,6 +97,11 @@ def _local_response(x: Array, *, depth_radius: int = 5, bias: float = 1, alpha: 
     depth, radius = x.shape[-1], min(depth_radius, x.shape[-1])
     squares = pad(x * x, np.array([(0, 0)] * 3 + [(radius, radius)]))
     return x / (bias + alpha * sum(squares[..., k : k + depth] for k in range(2 * radius + 1))) ** beta
+
+
+@rule("LRNGrad", attrs="depth_radius bias alpha beta")
+def _local_response_gradient(g: Array, x: Array, y: Array, **attrs: Any) -> Array:
+    return pulled_back(partial(_local_response, **attrs), x, g)
 
 
 def _lstm_cell(

@@ -52,15 +52,15 @@ def _running(
     return np.moveaxis(accumulate(x, axis=0)[order], 0, one(axis)).astype(x.dtype)
 
 
-def _largest(x: Array, k: int) -> tuple[Array, Array]:
-    ids = bind("TopK", x, k=k)
-    return np.take_along_axis(x, ids, -1), ids
-
-
 @rule("TopKV2 TopK", "values indices")
-def _top_k(x: Array, count: Array = None, *, k: int = 0, index_type: np.dtype = INT32) -> list[Array]:
-    values, ids = _largest(x, k if count is None else one(count))
-    return [values, ids.astype(index_type)]
+def _top_k(
+    x: Array, count: Array = None, *, k: int = 0, sorted: bool = True, index_type: np.dtype = INT32
+) -> list[Array]:
+    k = k if count is None else one(count)
+    if not sorted and k not in (0, 1, x.shape[-1]):
+        raise ValueError("sorted=False is not supported, because the order would differ from TensorFlow's")
+    ids = bind("TopK", x, k=k)
+    return [np.take_along_axis(x, ids, -1), ids.astype(index_type)]
 
 
 @rule("InTopKV2 InTopK")

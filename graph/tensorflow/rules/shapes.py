@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.table import INT32, filled, ints, known, one, partly_known, rule, rules
+from sparcel.graph.tensorflow.rules.table import INT32, filled, ints, known, one, partly_known, pulled_back, rule, rules
 from sparcel.graph.tracer import Tracer, bind, dims, operand
 from sparcel.graph.types import Array
 
@@ -113,6 +113,17 @@ def pad(x: Array, paddings: Array, value: Array = 0) -> Array:
     return x
 
 
+@rule("MirrorPad")
+def _mirrored(x: Array, paddings: Array, *, mode: str) -> Array:
+    return np.pad(x, known(paddings), mode.lower()) if x.ndim else x  # type: ignore[call-overload]
+
+
+@rule("MirrorPadGrad")
+def _mirrored_gradient(g: Array, paddings: Array, *, mode: str) -> Array:
+    x = filled((g.shape - known(paddings).sum(1)).tolist(), 0, g.dtype)
+    return pulled_back(partial(_mirrored, paddings=paddings, mode=mode), x, g)
+
+
 @rule("Roll")
 def _roll(x: Array, shift: Array, axis: Array) -> Array:
     return np.roll(x, ints(shift), ints(axis))
@@ -196,7 +207,6 @@ rules(
         "Empty": lambda shape, *, dtype: filled(ints(shape), 0, dtype),
         "ReverseV2": lambda x, axes: np.flip(x, tuple(ints(axes))),
         "Reverse": lambda x, flags: np.flip(x, tuple(np.flatnonzero(known(flags)).tolist())),
-        "MirrorPad": lambda x, paddings, *, mode: np.pad(x, known(paddings), mode.lower()),
         "SpaceToBatch": lambda x, paddings, *, block_size: _space_to_batch(x, np.full(2, block_size), paddings),
         "BatchToSpace": lambda x, crops, *, block_size: _batch_to_space(x, np.full(2, block_size), crops),
         "SpaceToDepth": partial(_regroup, True),

@@ -13,9 +13,11 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from sparcel.graph.gradients import grad
 from sparcel.graph.ir import Graph, Value
 from sparcel.graph.registry import OPS
 from sparcel.graph.simplify import constant
+from sparcel.graph.sparse import dense
 from sparcel.graph.tracer import Tracer, asarray, bind, dims
 from sparcel.graph.types import INDEX, Array, size_of
 
@@ -44,13 +46,13 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(kinds: str, outputs: str = "", **traits: Any) -> Callable[[F], F]:
-    """`kinds` and `outputs` list names, with spaces between."""
+def rule(kinds: str, outputs: str = "", attrs: str = "", **traits: Any) -> Callable[[F], F]:
+    """`kinds` and `outputs` list names, with spaces between. So does `attrs`, for a function that takes `**attrs`."""
 
     def register(function: F) -> F:
         parameters = () if isinstance(function, np.ufunc) else inspect.signature(function).parameters.values()
-        attrs = tuple(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
-        RULES.update(dict.fromkeys(kinds.split(), Rule(function, attrs, tuple(outputs.split()), **traits)))
+        taken = (*attrs.split(), *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY))
+        RULES.update(dict.fromkeys(kinds.split(), Rule(function, taken, tuple(outputs.split()), **traits)))
         return function
 
     return register
@@ -134,7 +136,7 @@ def partly_known(x: Array) -> np.ndarray:
         return np.full(value.shape, None)
 
     try:
-        return entries(x.value, 12) if isinstance(x, Tracer) else x.astype(object)
+        return entries(x.value, 12) if isinstance(x, Tracer) else np.asarray(x).astype(object)
     except LookupError:
         return np.array(None)
 
@@ -200,3 +202,8 @@ def flat(x: Array, leading: int) -> Array:
     """`x` with its `leading` axes as one."""
     size = size_of(dims(x)[:leading])
     return x.reshape(-1 if size is None else size, *x.shape[leading:])
+
+
+def pulled_back(function: Callable[[Array], Array], x: Array, g: Array) -> Array:
+    """The gradient by `x`, where `g` is that by the function's result."""
+    return dense(grad(lambda x: (function(x) * g).sum())(x))

@@ -13,10 +13,11 @@ from sparcel.graph.sparse import SparseRows
 from sparcel.graph.sparse_apply import sparse_apply
 from sparcel.graph.tensorflow.rules.indexing import scattered, scattered_nd, strided_assign
 from sparcel.graph.tensorflow.rules.segments import last_written
-from sparcel.graph.tensorflow.rules.table import RULES, Cell, Rule, check, filled, flat, positions, rule, rules, walk
+from sparcel.graph.tensorflow.rules.table import RULES, Cell, check, filled, flat, positions, read, rule, rules, walk
 from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import Array, Type, fits
 
+Formula = Callable[..., Sequence[Array]]
 _GRADIENTS: dict[str, tuple[int, int]] = {}  # for each op that adds rows up, which inputs are the rows and their ids
 
 
@@ -30,9 +31,8 @@ def without_merging(node: Node) -> tuple[Sequence[Value], bool]:
     if kind(node) in _GRADIENTS and len(inputs) > max(_GRADIENTS[kind(node)]):
         at_rows, at_ids = _GRADIENTS[kind(node)]
         total, unique = inputs[at_rows].node, inputs[at_ids].node
-        if (kind(total), kind(unique), inputs[at_ids].port) == ("UnsortedSegmentSum", "Unique", 0) and total.inputs[
-            1
-        ] is unique.outputs[1]:
+        merged = (kind(total), kind(unique)) == ("UnsortedSegmentSum", "Unique")
+        if merged and (inputs[at_ids], *total.inputs[1:2]) == unique.outputs:
             inputs[at_rows], inputs[at_ids] = total.inputs[0], unique.inputs[0]
             return inputs, True
     return inputs, False
@@ -46,14 +46,17 @@ def _assign(variable: Cell, new: Array) -> Cell:
     return variable
 
 
-def _on_rows(formula: Callable[..., Sequence[Array]], variables: Sequence[Cell], ids: Array, rows: Array) -> Cell:
+def _assign_all(variables: Sequence[Cell], values: Sequence[Array]) -> Cell:
+    for variable, new in zip(variables, values, strict=True):
+        _assign(variable, new)
+    return variables[0]
+
+
+def _on_rows(formula: Formula, variables: Sequence[Cell], ids: Array, rows: Array) -> Cell:
     """`formula(gradient rows, rows of each variable)`, for checked ids."""
     table = variables[0].value
     rows = bind("Broadcast", rows, bind("Gather", table, ids)) if not rows.ndim else rows
-    updated = sparse_apply(formula, SparseRows._of([(ids, rows)], table), [variable.value for variable in variables])
-    for variable, new in zip(variables, updated, strict=True):
-        _assign(variable, new)
-    return variables[0]
+    return _assign_all(variables, sparse_apply(formula, SparseRows._of([(ids, rows)], table), [*map(read, variables)]))
 
 
 def _scatter(how: str, variable: Cell, ids: Array, rows: Array) -> Cell:
@@ -82,10 +85,8 @@ rules(
     },
     writes=1,
 )
-RULES["StridedSliceAssign"] = RULES["ResourceStridedSliceAssign"] = Rule(
-    lambda variable, *xs, **masks: _assign(variable, strided_assign(variable.value, *xs, **masks)),
-    RULES["StridedSlice"].attrs,
-    writes=1,
+rule("StridedSliceAssign ResourceStridedSliceAssign", attrs=" ".join(RULES["StridedSlice"].attrs), writes=1)(
+    lambda variable, *xs, **masks: _assign(variable, strided_assign(variable.value, *xs, **masks))
 )
 rules(
     {
@@ -101,22 +102,17 @@ def _unusable_variable(*, why: str = "its shape or its dtype is not supported") 
     raise ValueError(f"the variable has no first value: {why}")
 
 
-def _optimiser(name: str, slots: int, sparse: bool = True) -> Callable[..., Any]:
+def _optimiser(name: str, slots: int, sparse: bool = True) -> Callable[[Formula], Formula]:
     """Declare the ops of a formula, which takes their inputs in order and gives the new variable and slots."""
 
-    def declare(formula: Callable[..., Sequence[Array]]) -> None:
+    def declare(formula: Formula) -> Formula:
         parameters = inspect.signature(formula).parameters
         count, at = slots + 1, list(parameters).index("g")
         at_ids = at + 1
-        attrs = tuple(name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY)
+        attrs = " ".join(name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY)
 
         def dense_form(*inputs: Any, **options: Any) -> Cell:
-            variables = inputs[:count]
-            for variable, new in zip(
-                variables, formula(*(v.value for v in variables), *inputs[count:], **options), strict=True
-            ):
-                _assign(variable, new)
-            return variables[0]
+            return _assign_all(inputs[:count], formula(*map(read, inputs), **options))
 
         def sparse_form(*inputs: Any, merges: bool, **options: Any) -> Cell:
             ids, others = positions(inputs[at_ids], inputs[0].value.shape[0]), [*inputs[:at_ids], *inputs[at_ids + 1 :]]
@@ -129,10 +125,11 @@ def _optimiser(name: str, slots: int, sparse: bool = True) -> Callable[..., Any]
             return _on_rows(on_rows, inputs[:count], ids, others[at])
 
         for prefix in ("", "Resource"):
-            RULES[f"{prefix}Apply{name}"] = Rule(dense_form, attrs, writes=count)
+            rule(f"{prefix}Apply{name}", attrs=attrs, writes=count)(dense_form)
             if sparse:
-                RULES[f"{prefix}SparseApply{name}"] = Rule(sparse_form, (*attrs, "merges"), writes=count)
+                rule(f"{prefix}SparseApply{name}", attrs=attrs, writes=count)(sparse_form)
                 _GRADIENTS[f"{prefix}SparseApply{name}"] = (at, at_ids)
+        return formula
 
     return declare
 

@@ -3,12 +3,11 @@
 A case's inputs are placeholders with defaults, so that it can run both on fed values and on constants.
 """
 
-import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
 v1, raw, nn, math, linalg, image = tf.compat.v1, tf.raw_ops, tf.nn, tf.math, tf.linalg, tf.image
 rng = np.random.default_rng(0)
@@ -46,9 +45,7 @@ def with_gradients(name, fn, *inputs):
 
 def each(names, *inputs, make=case, **attrs):
     for name in names.split():
-        op = getattr(raw, name)
-        keys = [argument.name for argument in op_def_registry.get(name).input_arg]
-        make(name, lambda *xs, op=op, keys=keys: op(**dict(zip(keys, xs, strict=False)), **attrs), *inputs)
+        make(name, partial(getattr(raw, name).__wrapped__, **attrs), *inputs)  # which takes inputs by position
 
 
 def arithmetic():
@@ -128,7 +125,7 @@ def shapes():
     each("Pad", x, i([1, 0], [0, 0], [2, 1]), make=with_gradients)
     each("PadV2", x, i([0, 0], [1, 2], [0, 1]), np.float32(7))
     for mode in ("REFLECT", "SYMMETRIC"):
-        each("MirrorPad", x, i([1, 2], [2, 0], [0, 1]), mode=mode)
+        each("MirrorPad", x, i([1, 2], [2, 0], [0, 1]), mode=mode, make=with_gradients)
     each("Fill", i(2, 3), np.float32(4))
     each("Range", np.int32(9), np.int32(1), np.int32(-3))
     each("Range", np.float32(0.1), np.float32(1), np.float32(0.2))
@@ -213,6 +210,7 @@ def matrices():
 
         case("bands", bands, wide)
     each("MatrixInverse MatrixDeterminant LogMatrixDeterminant", square)
+    each("Lu", f(2, 4, 4))
     each("MatrixSolve MatrixTriangularSolve", square, wide, adjoint=True)
     case(
         "factors",
@@ -228,7 +226,7 @@ def networks():
     each("SoftmaxCrossEntropyWithLogits", x, positive(4, 5))
     with_gradients("sparse_entropy", lambda x, y: nn.sparse_softmax_cross_entropy_with_logits(y, x), x, labels)
     each("BiasAdd", f(2, 3, 3), f(3), data_format="NCHW", make=with_gradients)
-    each("LRN", f(2, 2, 2, 5), depth_radius=1, bias=2.0, alpha=0.3, beta=0.75)
+    each("LRN", f(2, 2, 2, 5), depth_radius=1, bias=2.0, alpha=0.3, beta=0.75, make=with_gradients)
     for training in (False, True):
         statistics = [f(2, 2, 3, 3), f(3), f(3), f(3), positive(3)]
         norm = lambda *xs, t=training: raw.FusedBatchNormV3(
@@ -239,17 +237,13 @@ def networks():
         case("batch_norm", norm, *statistics)
         with_gradients("batch_norm_gradient", norm, *statistics)
     for loss in ("huber_loss", "log_loss", "hinge_loss", "sigmoid_cross_entropy", "mean_pairwise_squared_error"):
-        case(
-            loss,
-            getattr(v1.losses, loss),
-            np.round(positive(3, 2)),
-            positive(3, 2),
-            positive(3, 1)[:, 0 if "pair" in loss else slice(1)],
-        )
+        case(loss, getattr(v1.losses, loss), np.round(positive(3, 2)), positive(3, 2), positive(3, 1))
     state = [f(2, 3), f(2, 3), f(5, 12), f(3), f(3), f(3), f(12)]
     each("LSTMBlockCell", f(2, 2), *state, use_peephole=True, cell_clip=0.5)
     each("BlockLSTM BlockLSTMV2", np.int64(3), f(3, 2, 2), *state)
     each("GRUBlockCell", f(2, 2), f(2, 3), f(5, 6), f(5, 3), f(6), f(3))
+    for draw in (tf.random.stateless_uniform, tf.random.stateless_normal):
+        case("stateless", partial(draw, [3, 3]), i(7, -2))
     each("ComputeAccidentalHits", np.int64([[1], [5], [2]]), np.int64([2, 7, 1]), num_true=1)
 
 
@@ -302,6 +296,10 @@ def images():
     each("ResizeArea", x, i(4, 2))
     for method in ("bilinear", "nearest"):
         each("CropAndResize", x, np.float32([[0.1, 0.2, 0.8, 1.3], [0.9, 0, 0.2, 1]]), i(1, 0), i(2, 3), method=method)
+    boxes = positive(12, 4), positive(12), np.int32(9), np.float32(0.1)
+    each("NonMaxSuppressionV2", *boxes)
+    each("NonMaxSuppressionV3", *boxes, np.float32(0.4))
+    each("NonMaxSuppressionV4", *boxes, np.float32(0.4), pad_to_max_output_size=True)
     each("RGBToHSV HSVToRGB", x)
     each("AdjustHue AdjustSaturation AdjustContrastv2", x, np.float32(0.7))
 
@@ -371,5 +369,5 @@ if __name__ == "__main__":
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         with v1.Session(config=config) as session:
             arrays.update(session.run(expected))
-    path = sys.argv[1] if sys.argv[1:] else Path(__file__).with_name("ops.npz")
+    path = Path(__file__).with_name("ops.npz")
     np.savez_compressed(path, graph=np.frombuffer(definition.SerializeToString(), np.uint8), **arrays)

@@ -55,7 +55,10 @@ def assignments(ids, targets):
     ops.append(tf.scatter_nd_add(variable("by_nd", ROWS, ROWS), ids, targets))
     ops.append(variable("sliced", 3, 9)[1, 2:].assign(targets))
     total = variable("total")
-    copy = tf.get_variable("copy", initializer=total.initialized_value() * 2)
+    copy = tf.get_variable(
+        "copy",
+        initializer=tf.cond(tf.is_variable_initialized(total), total.read_value, lambda: total.initial_value) * 2,
+    )
 
     def step(k):
         with tf.control_dependencies([total.assign_add(targets[k])]):
