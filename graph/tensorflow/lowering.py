@@ -130,4 +130,6 @@ class _Lowering(Walk):
 
     def _cell_of(self, x: Any) -> Any:
         """Freezing a graph leaves constants where variables were, and a write to one gives the new value."""
+        if isinstance(x, Tracer) and x.value.node.op != "Const":
+            raise ValueError("which variable it writes to is not known before the graph runs")
         return x if isinstance(x, (Cell, Opaque)) else Cell(x)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,9 @@ Branch = Callable[[], list[Any]]
 
 def _truth(pred: Any) -> Array:
     pred = read(pred)
-    return pred.astype(bool) if not pred.ndim else np.asarray(pred.size > 0)
+    if pred.ndim:
+        return np.asarray(pred.size > 0)
+    return pred if pred.dtype == bool else pred != 0
 
 
 @contextmanager
@@ -60,45 +62,72 @@ def _conditional(pred: Array, if_true: Branch, if_false: Branch) -> list[Any]:
     def decided() -> list[Any]:
         return if_true() if known(pred) else if_false()
 
-    return (
-        _or_while_lowering(partial(_add_if, pred, if_true, if_false), decided)
-        if isinstance(pred, Tracer)
-        else decided()
-    )
+    if not isinstance(pred, Tracer):
+        return decided()
+    return _or_while_lowering(partial(_add_if, pred, if_true, if_false), decided)
+
+
+class _Either(NamedTuple):
+    """What a conditional keeps for its gradient, which is another conditional on the same predicate."""
+
+    pred: Array
+    if_true: Any
+    if_false: Any
+
+
+@rule("OptionalGetValue", counted_by="output_types", passes=True)
+def _kept(optional: Any) -> list[Any]:
+    while isinstance(optional, _Either):
+        side = walk().sides.get(id(optional.pred))
+        optional = optional.if_true if (known(optional.pred) if side is None else side) else optional.if_false
+    return list(optional)
 
 
 def _add_if(pred: Array, *branches: Branch) -> list[Any]:
-    recorders, results, writes = [inner(), inner()], [], []
-    for recorder, run in zip(recorders, branches, strict=True):
-        with _undone() as written, recording(recorder):
-            outputs = run()
-            results.append((outputs, [read(x) for x in outputs]))
+    join, results, writes = _Join(pred), [], []
+    for side, recorder, run in zip((True, False), join.recorders, branches, strict=True):
+        with _undone() as written, recording(recorder), walk().within(pred, side):
+            results.append([(x, read(x)) for x in run()])
         writes.append(written)
-    pairs: list[list[Array]] = []
-
-    def joined(a: Any, b: Any, values: Any = None) -> Callable[[Sequence[Array]], Any]:
-        """What finds the result among the If's outputs. What is the same on both sides need not pass through it."""
-        if a is b and not (isinstance(a, Tracer) and a.recorder in recorders):
-            return lambda made: a
-        if a is _NOTHING or b is _NOTHING:
-            given = b if a is _NOTHING else a
-            if isinstance(given, tuple):
-                parts = [joined(*((a, x) if a is _NOTHING else (x, b))) for x in given]
-                return lambda made: tuple(part(made) for part in parts)
-            if not isinstance(given, (Tracer, Items)) or (
-                isinstance(given, Tracer) and given.recorder not in recorders
-            ):
-                return lambda made: given
-        pairs.append(_as_arrays(values or (a, b), recorders))
-        return itemgetter(len(pairs) - 1)
-
-    (first, first_read), (second, second_read) = results
-    finders = [joined(a, b, values) for a, b, *values in zip(first, second, first_read, second_read, strict=True)]
-    cells = {cell: joined(*(side.get(cell, cell.value) for side in writes)) for cell in writes[0] | writes[1]}
-    made = branch(pred, recorders, list(zip(*pairs, strict=True)), [None] * len(pairs)) if pairs else []
+    finders = [
+        join(a, b) if a is b or a is _NOTHING or b is _NOTHING else join(in_a, in_b)  # a variable stays one if it can
+        for (a, in_a), (b, in_b) in zip(*results, strict=True)
+    ]
+    cells = {cell: join(*(side.get(cell, cell.value) for side in writes)) for cell in writes[0] | writes[1]}
+    made = join.outputs()
     for cell, find in cells.items():
         cell.value = find(made)
     return [find(made) for find in finders]
+
+
+class _Join:
+    """The outputs of an If in the making. What is the same on both sides need not pass through it."""
+
+    def __init__(self, pred: Array) -> None:
+        self.pred, self.recorders = pred, [inner(), inner()]
+        self.pairs: dict[tuple[int, int], list[Array]] = {}
+
+    def __call__(self, a: Any, b: Any) -> Callable[[dict[Any, Array]], Any]:
+        """What finds, among the outputs, the value that is `a` on the true side and `b` on the false one."""
+        given, one_sided = b if a is _NOTHING else a, a is _NOTHING or b is _NOTHING
+        if isinstance(given, tuple) and a is not b:
+            if one_sided:
+                parts = [self(*((a, x) if a is _NOTHING else (x, b))) for x in given]
+            else:
+                parts = [lambda made: self.pred, self(a, _NOTHING), self(_NOTHING, b)]
+            build: Any = tuple if one_sided and type(given) is tuple else _Either._make
+            return lambda made: build(part(made) for part in parts)
+        local = given.recorder in self.recorders if isinstance(given, Tracer) else isinstance(given, Items)
+        if a is b or (one_sided and not local):
+            return lambda made: given
+        if (key := (id(a), id(b))) not in self.pairs:
+            self.pairs[key] = _as_arrays((a, b), self.recorders)
+        return itemgetter(key)
+
+    def outputs(self) -> dict[Any, Array]:
+        sides = list(zip(*self.pairs.values(), strict=True))
+        made = branch(self.pred, self.recorders, sides, [None] * len(self.pairs)) if sides else []
+        return dict(zip(self.pairs, made, strict=True))
 
 
 def _is_array(x: Any) -> bool:
@@ -230,7 +259,6 @@ def _unusable_input(*, dtype: Any = None) -> None:
 rule("Merge", "output value_index", passes=True)(lambda x: [x, np.int32(0)])  # freezing can leave one side only
 rule("IdentityN", counted_by="T", passes=True)(lambda *xs: list(xs))
 rule("PartitionedCall StatefulPartitionedCall", counted_by="Tout", passes=True)(lambda *xs, f: walk().call(f, xs))
-rule("OptionalGetValue", counted_by="output_types", passes=True)(lambda parts: list(parts))
 rules(
     {
         "Identity Print _Retval": lambda x: x,

@@ -149,4 +149,5 @@ def _patches(x: Array, *, ksizes: Any, strides: Any, padding: str, rates: Any = 
 def _dilation(x: Array, w: Array, *, strides: Any, rates: Any, padding: str) -> Array:
     at = _Geometry(x, w.shape[:2], strides, padding, rates)
     heights = w.reshape(-1, w.shape[2]).T[:, None, None]
-    return at.result((at.patches(at.x, windows.lowest(x.dtype)) + heights).max(-1))
+    inside = at.patches(np.ones((1, 1, *at.x.shape[2:]), bool), 0)
+    return at.result(np.where(inside, at.patches(at.x, 0) + heights, windows.lowest(x.dtype)).max(-1))

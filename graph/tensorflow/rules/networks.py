@@ -12,15 +12,19 @@ from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array
 
 
+def _shifted(x: Array) -> Array:
+    return x - bind("StopGradient", x.max(-1, keepdims=True, initial=-np.inf))
+
+
 @rule("LogSoftmax")
 def _log_softmax(x: Array) -> Array:
-    shifted = x - bind("StopGradient", x.max(-1, keepdims=True))
+    shifted = _shifted(x)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 @rule("Softmax")
 def _softmax(x: Array) -> Array:
-    weights = np.exp(x - bind("StopGradient", x.max(-1, keepdims=True)))
+    weights = np.exp(_shifted(x))
     return weights / weights.sum(-1, keepdims=True)
 
 

@@ -33,7 +33,7 @@ def _mean(x: Array, axes: Array, *, keep_dims: bool = False) -> Array:
         count: Any = np.prod([1, *(size for size in (x.shape[k] for k in found) if isinstance(size, int))])
         return np.mean(x, found, keepdims=keep_dims) if count else np.sum(x, found, keepdims=keep_dims) * np.nan
     totals, counts = (np.sum(y, found, INDEX, keepdims=keep_dims) for y in (x, np.ones_like(x)))
-    return divide(totals, counts).astype(x.dtype)
+    return divide(totals, np.maximum(counts, 1)).astype(x.dtype)
 
 
 def _running(

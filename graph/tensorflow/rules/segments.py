@@ -68,7 +68,8 @@ def _segments(how: str, x: Array, ids: Array, count: Array, empty: Any = None) -
         limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
         start = {"Max": limits.min, "Min": limits.max, "Prod": 1}[how] if empty is None or how == "Prod" else empty
         merged, touched = combined(_MERGES[how], rows, ids, size)
-        return np.where(touched, merged, np.asarray(start, x.dtype))
+        first = np.asarray(start, x.dtype)
+        return np.where(touched, _MERGES[how](merged, first) if empty is None else merged, first)
     sums = bind("Scatter", filled([size, *rows.shape[1:]], 0, x.dtype), ids, rows)
     if how == "Sum":
         return sums

@@ -88,11 +88,20 @@ class Walk:
     def __init__(self, static: Callable[[Array], np.ndarray], fixed_sizes: bool) -> None:
         self.static, self.fixed_sizes, self.has_dynamic_sizes = static, fixed_sizes, False
         self.cells: list[Cell] = []
+        self.sides: dict[int, bool] = {}  # of the branches being traced, by the id of their predicate
         self.checks = self.cell(np.array(True))  # every check passes through this, so that none is dropped as unused
 
     def cell(self, value: Array) -> Cell:
         self.cells.append(Cell(value))
         return self.cells[-1]
+
+    @contextmanager
+    def within(self, pred: Array, side: bool) -> Iterator[None]:
+        outer, self.sides = self.sides, {**self.sides, id(pred): side}
+        try:
+            yield
+        finally:
+            self.sides = outer
 
     def call(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
         raise NotImplementedError
