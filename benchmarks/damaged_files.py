@@ -29,7 +29,26 @@ from sparcel.graph.verify import verify
 
 MOST_BYTES, MOST_SECONDS = 256 << 20, 2
 ODDITIES = (
-    *(None, True, False, 0, 1, 2, -1, 65, 10**5, 10**8, 2**31, 2**63 - 1, 2**64 - 1, -(2**63), 0.5, 1.0, np.nan, np.inf),
+    *(
+        None,
+        True,
+        False,
+        0,
+        1,
+        2,
+        -1,
+        65,
+        10**5,
+        10**8,
+        2**31,
+        2**63 - 1,
+        2**64 - 1,
+        -(2**63),
+        0.5,
+        1.0,
+        np.nan,
+        np.inf,
+    ),
     *("", "O", "bool", "float16", "../x", "\x1b[2J", b"", b"\xff" * 8, msgpack.ExtType(1, b""), msgpack.Timestamp(0)),
     *([], [None], [[]], [0, 0], [-1, -1], [2**32, 2**32], [1] * 70, {}, {"dtype": "int8"}, {"graph": {}}),
 )
@@ -199,7 +218,9 @@ def use_imported(graph, path):
 def use_graph(graph, path):
     """It runs to values of the stated types, or says why not. Loops may be endless now, and arrays huge."""
     use_imported(graph, path)
-    if all(node.op != "While" and all((size_of(x.shape or ()) or 0) < 1000 for x in node.outputs) for node in graph.nodes):
+    if all(
+        node.op != "While" and all((size_of(x.shape or ()) or 0) < 1000 for x in node.outputs) for node in graph.nodes
+    ):
         feeds = {x.name: np.zeros([n or 0 for n in x.shape or ()], x.dtype) for x in graph.inputs}
         with suppress(sp.SparcelError):
             for array, value in zip(evaluate(graph, feeds), graph.outputs, strict=True):

@@ -20,7 +20,9 @@ DEARNESS = (0.1, 1, 10)
 
 
 def against_heft(rng):
-    for count, shape, equal, dearness in itertools.product((10, 25, 60, 150, 400, 1000), SHAPES, (True, False), DEARNESS):
+    for count, shape, equal, dearness in itertools.product(
+        (10, 25, 60, 150, 400, 1000), SHAPES, (True, False), DEARNESS
+    ):
         problem = generated(shape, count, int(rng.integers(2, 17)), equal, dearness, rng)
         labels = f"{count} tasks", shape.__name__, "equal" if equal else "unequal", f"transfers x{dearness}"
         yield labels, problem, Reference(problem).heft()

@@ -155,7 +155,9 @@ def _zeros(x: Any) -> Any:
 
 def _sum(a: Any, b: Any) -> Any:
     if isinstance(a, Items) or isinstance(b, Items):
-        return replace(_items(a), elements=tuple(starmap(_sum, zip(_items(a).elements, _items(b).elements, strict=True))))
+        return replace(
+            _items(a), elements=tuple(starmap(_sum, zip(_items(a).elements, _items(b).elements, strict=True)))
+        )
     return b if a is None else a if b is None else a + b
 
 
