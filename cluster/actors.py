@@ -140,7 +140,8 @@ def start_private_ray(folder: str, devices: int) -> None:
         _temp_dir=folder,
     )
     with suppress(AttributeError):  # `init` has no switch for it. It reads every log ten times a second, for nobody
-        ray._private.worker._global_node.kill_log_monitor(check_alive=False)
+        node: Any = ray._private.worker._global_node
+        node.kill_log_monitor(check_alive=False)
 
 
 def stop_private_ray() -> None:

@@ -6,7 +6,7 @@ import numpy as np
 def survivors(
     corner: np.ndarray, opposite: np.ndarray, scores: np.ndarray, most: int, overlap: float, least: float
 ) -> list[int]:
-    """The boxes that score above `least`, best first, but for those that overlap a better one by more than `overlap`."""
+    """The boxes that score above `least`, best first, except those that overlap a better one by over `overlap`."""
     low, high, order = np.minimum(corner, opposite), np.maximum(corner, opposite), np.argsort(-scores, kind="stable")
     kept, candidates, areas = list[int](), order[scores[order] > least], (high - low).prod(-1)
     while len(candidates) and len(kept) < most:

@@ -58,7 +58,7 @@ class Foresight:
 
 def _worth_keeping(nodes: list[Node]) -> list[Value]:
     """The last result of each imported node, as many of the newest as there is room for."""
-    room, found = KEPT_BYTES, []
+    room, found = KEPT_BYTES, list[Value]()
     for node in reversed({node.source: node for node in nodes}.values()):
         room -= sum((size_of(value.shape) or 0) * value.dtype.itemsize for value in node.outputs)
         if room < 0:

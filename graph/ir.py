@@ -100,7 +100,7 @@ class Graph:
         node.op, node.inputs, node.attrs = op, tuple(inputs), attrs or {}
         node.control, node.device, node.source, node.region = tuple(control), device, source, region
         node.name = self._unique(name or f"{op}_{len(self.nodes)}")
-        types = like.outputs if like and _typed_alike(node, like) else infer(node)
+        types: Iterable[Any] = like.outputs if like and _typed_alike(node, like) else infer(node)
         node.outputs = tuple([Value(node, port, type_.shape, type_.dtype) for port, type_ in enumerate(types)])
         self.nodes.append(node)
         self._by_name[node.name] = node

@@ -99,7 +99,7 @@ class Emitter:
             return self.once(value)
         if value not in self._copies:
             lanes, size = self.grid.replicas.all, size_of(value.shape) or 0
-            # Sending it whole to every other replica takes one hop fewer, but with over three, more than twice its size.
+            # Sending it whole to every other replica saves a hop, but with over three it sends over twice its size.
             large = len(lanes) > 2 and size > (1 if len(lanes) > 3 else _REDUCE_IN_PARTS)
             in_parts = large and isinstance(self.lying[value], Partial)
             self._copies[value] = (

@@ -4,7 +4,7 @@ A plan depends on its arguments alone: on no clock, and on no hash order.
 """
 
 import gc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -37,6 +37,7 @@ _MOST_BUILT, _NODE_BUDGET = 4, 20_000  # once either is passed, the best so far 
 _MOST_NODES = 150_000
 _TINY_SECONDS, _TINY_NODES = 1.5e-4, 2000  # so little work is a trial run, and is laid out as a real one would be
 _WORTH_SEARCHING = 1e-3  # seconds of work that is free to move
+_Way = Callable[[], Iterable[Placement]]
 
 
 def make_plan(
@@ -178,8 +179,8 @@ class _Planner:
             return
         pipelined = self._overlapped or candidate.pieces > candidate.replicas
         promising = candidate.replicas < candidate.devices and self._gains_from_spreading(pipelined)
-        simple = [lambda: [placer.beside_neighbours()], placer.by_layers]
-        search = partial(placer.searched, "throughput" if pipelined else "latency")
+        simple: list[_Way] = [lambda: [placer.beside_neighbours()], placer.by_layers]
+        search: _Way = partial(placer.searched, "throughput" if pipelined else "latency")
         if not promising:
             wanted, others = simple[:1], [simple[1], search]
         elif len(placer.graph.nodes) > _NODE_BUDGET:  # too large to build several times over

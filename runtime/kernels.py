@@ -87,7 +87,7 @@ def group(ids: Vector, shards: int) -> tuple[Vector, Vector, Vector]:
         slot = np.uint64(id_) * _GOLDEN >> np.uint64(64 - bits)
         while seen[table[slot]] != id_:
             slot = (slot + np.uint64(1)) & mask
-        new = np.int64(table[slot] == 0)
+        new = int(table[slot] == 0)
         seen[count + 1] = id_
         count += new
         place = table[slot] | (count & -new)

@@ -47,7 +47,8 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     """With a constant count, this is a few moves and no call."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.raw_memcpy(builder, *(builder.inttoptr(arg, _BYTE.as_pointer()) for arg in args[:2]), args[2], 1)
+        to, start = (builder.inttoptr(arg, _BYTE.as_pointer()) for arg in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
 

@@ -66,7 +66,7 @@ def _traffic(plan: Plan) -> dict[str, Any]:
 
 
 def _costliest_lines(timeline: Timeline, sources: Mapping[str, str | None], nodes: Listing) -> list[list[Any]]:
-    """Each with its share of the time, and the number of its slowest node. Work with no line goes under an empty one."""
+    """Each with its share of the time, and the number of its slowest node. Work with no line has an empty one."""
     seconds, slowest = defaultdict[str, float](float), dict[str, tuple[float, int]]()
     for device, spans in timeline.items():
         for name, op, start, stop in spans:

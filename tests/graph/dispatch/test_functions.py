@@ -159,7 +159,8 @@ compress(m, x, 0); x.compress([0, 1], 1); extract(b, x); choose(j[:, 0], [u, 1, 
 n.nonzero(); argwhere(b); flatnonzero(x > 0); unravel_index(argmax(x), x.shape); diagonal(x); x.diagonal(-1)
 diagonal(t, 1, 2, 0); diag(x, 1); diag(v); diag(v, -2); diagflat(j); trace(x); t.trace(1, 1, 2); tril(x); triu(t, 1)
 tril(v, -1); triu(b); q[0][diag_indices_from(q[0])]; x[tril_indices_from(x)]; x[triu_indices_from(x, 1)]
-ravel_multi_index((j[:, 0], k), (3, 2)); add.reduceat(x, [0, 1, 1, 3]); add.reduceat(x, j[:, 0], 1); add.reduceat(n, [2, 0])
+ravel_multi_index((j[:, 0], k), (3, 2)); add.reduceat(x, [0, 1, 1, 3]); add.reduceat(x, j[:, 0], 1)
+add.reduceat(n, [2, 0])
 """
 WRITING = """
 written(x, 1, v); written(x, at[:, 0], u); written(x, at[::2, 1:], s); written(x, ..., v)
@@ -195,7 +196,8 @@ linalg.diagonal(q, offset=1); linalg.solve(q, v); linalg.solve(q, x[..., None]);
 linalg.det(q - 2); linalg.slogdet(q - 2).logabsdet; linalg.slogdet(q)[0]; linalg.cholesky(q @ q.mT + q / 9)
 linalg.cholesky(q @ q.mT, upper=True); linalg.matrix_power(q / 3, 5); linalg.matrix_power(q, -1)
 linalg.matrix_power(q, 0); linalg.inv(n[:3]); linalg.solve(f[:3], f[0]); linalg.eigh(q); linalg.eigvalsh(q, "U")
-linalg.svd(q); linalg.svd(x, False); linalg.svd(t, full_matrices=False).Vh; linalg.svdvals(t); linalg.qr(x); linalg.qr(q).Q
+linalg.svd(q); linalg.svd(x, False); linalg.svd(t, full_matrices=False).Vh; linalg.svdvals(t)
+linalg.qr(x); linalg.qr(q).Q
 linalg.pinv(t); linalg.pinv(x); linalg.norm(x, 2); linalg.norm(t, "nuc", (2, 0), True); linalg.norm(x, -2)
 """
 if hasattr(np, "matvec"):

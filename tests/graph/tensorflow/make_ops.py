@@ -229,11 +229,11 @@ def networks():
     each("LRN", f(2, 2, 2, 5), depth_radius=1, bias=2.0, alpha=0.3, beta=0.75, make=with_gradients)
     for training in (False, True):
         statistics = [f(2, 2, 3, 3), f(3), f(3), f(3), positive(3)]
-        norm = lambda *xs, t=training: raw.FusedBatchNormV3(
-            **dict(zip(("x", "scale", "offset", "mean", "variance"), xs, strict=True)),
-            is_training=t,
-            exponential_avg_factor=0.3,
-        )[: 1 + 2 * t]
+
+        def norm(*xs, training=training):
+            named = dict(zip(("x", "scale", "offset", "mean", "variance"), xs, strict=True))
+            return raw.FusedBatchNormV3(**named, is_training=training, exponential_avg_factor=0.3)[: 1 + 2 * training]
+
         case("batch_norm", norm, *statistics)
         with_gradients("batch_norm_gradient", norm, *statistics)
     for loss in ("huber_loss", "log_loss", "hinge_loss", "sigmoid_cross_entropy", "mean_pairwise_squared_error"):
