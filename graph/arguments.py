@@ -51,15 +51,18 @@ def take_apart(given: Any, name: str) -> Arguments:
     feeds: dict[str, np.ndarray] = {}
     ragged: dict[str, str] = {}
 
-    def keep(path: str, leaf: Any) -> str:
+    def feed(path: str, leaf: Any) -> str:
         if path in feeds:
             raise TraceError(f"two leaves have the path {path!r}; rename one of their keys")
-        if isinstance(leaf, Ragged):
-            same = (known for known in ragged.values() if np.array_equal(feeds[known], leaf.lengths))
-            ragged[path] = next(same, None) or keep(f"{path}/lengths", leaf.lengths)
-            leaf = leaf.values
         feeds[path] = as_leaf(leaf, path)
         return path
+
+    def keep(path: str, leaf: Any) -> str:  # if it called itself, the cycle would keep each batch alive
+        if isinstance(leaf, Ragged):
+            same = (known for known in ragged.values() if np.array_equal(feeds[known], leaf.lengths))
+            ragged[path] = next(same, None) or feed(f"{path}/lengths", leaf.lengths)
+            leaf = leaf.values
+        return feed(path, leaf)
 
     structure = tree.map_paths(keep, given, name)
     bags = frozenset(ragged)

@@ -221,6 +221,8 @@ def rebuild(graph: Graph, rewrite: Rewrite | None = None, outputs: Sequence[Valu
 
 
 def _brief(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_brief, value))}{',' * (len(value) == 1)})"
     if isinstance(value, np.ndarray):
         return str(value.item()) if value.size == 1 else f"<{type_of(value)}>"
     return f"<graph of {len(value.nodes)} nodes>" if isinstance(value, Graph) else str(value)

@@ -6,6 +6,7 @@ import inspect
 import re
 from pathlib import Path
 
+import listings
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -51,6 +52,11 @@ def test_a_pages_links_lead_somewhere(page):
 
 def test_the_readme_leads_to_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose_of(PAGES[0])] == []
+
+
+@pytest.mark.parametrize("page", listings.LISTINGS, ids=lambda page: page.name)
+def test_a_list_of_what_is_supported_is_the_registrys(page):
+    assert page.read_text() == listings.refreshed(page)
 
 
 def api_section(module):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, dims, operand
+from sparcel.graph.tracer import FUNCTIONS, Tracer, dims, operand
 from sparcel.graph.types import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,13 +66,3 @@ def fixed_size(x: Array, axis: int) -> int:
 
 def view(result: Array, base: Array) -> Array:
     return result.as_view(base) if isinstance(result, Tracer) and isinstance(base, Tracer) else result
-
-
-def supported() -> dict[str, list[str]]:
-    """The names of all that can be traced, by kind, for the manual."""
-    functions = {f"{f.__module__.removeprefix('numpy').lstrip('.')}.{f.__name__}".lstrip(".") for f in FUNCTIONS}
-    return {
-        "Functions": sorted(functions),
-        "Ufuncs": sorted(UFUNCS),
-        "Array methods and attributes": sorted(name for name in METHODS if not name.startswith("_")),
-    }

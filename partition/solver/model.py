@@ -100,7 +100,7 @@ class Groups(NamedTuple):
     def merged(self, label: np.ndarray) -> "Groups":
         """Groups with equal labels, which run from 0 without a gap, become one."""
         count = int(label.max(initial=-1)) + 1
-        times = np.stack([np.bincount(label, column, count) for column in self.times.T], 1)
+        times = np.stack([np.bincount(label, column, count) for column in self.times.T], 1, dtype=float)
         merged = self._replace(times=times, memory=np.bincount(label, self.memory, count))
         return merged.wired(self.ends.owners(), label[self.ends.items], self.size)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import recommender
+import recurrent
 import two_tower
 
 import sparcel as sp
@@ -48,9 +49,10 @@ def as_frame(data):
     return pd.DataFrame(data["dense"]).add_prefix("x").assign(**bags, Clicked=data["label"])
 
 
-# Guessing scores 0.5, 0.01 and 0.01.
+# Guessing scores 0.5, 0.01, 0.01 and 0.5.
 @pytest.mark.parametrize(
-    ("example", "size", "least"), [(clicks, 20_000, 0.75), (two_tower, 40_000, 0.4), (knowledge_graph, 16_000, 0.7)]
+    ("example", "size", "least"),
+    [(clicks, 20_000, 0.75), (two_tower, 40_000, 0.4), (knowledge_graph, 16_000, 0.7), (recurrent, 6000, 0.9)],
 )
 def test_an_example_learns_from_a_file(example, size, least, tmp_path):
     as_frame(example.made_up(size)).to_csv(tmp_path / "data.csv", index=False)
@@ -67,3 +69,14 @@ def test_an_example_plans_with_no_fallback_and_gives_the_loss_of_one_device(exam
             losses.append(list(trainer.run([batch] * 2)))
             assert "note:" not in str(trainer.plan)
     np.testing.assert_allclose(*losses, rtol=1e-4)
+
+
+def test_the_recurrent_example_skips_a_step_whose_gradient_is_not_finite():
+    pairs = recurrent.examples(recurrent.made_up(400))
+    with sp.Job(recurrent.step, recurrent.first_state(201), devices=sp.Cluster.inline(2)) as job:
+        params, slots = job.state
+        job.step(pairs)
+        params["target"][pairs["next"][:1]] = np.full((1, recurrent.WIDTH), np.nan)
+        before = np.asarray(params["item"])
+        assert np.isnan(job.step(pairs)) and int(slots["step"]) == 1
+        assert np.array_equal(params["item"], before)

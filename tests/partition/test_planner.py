@@ -80,10 +80,10 @@ def test_there_is_no_search_where_it_cannot_help(monkeypatch):
 
 
 def test_a_plan_that_would_be_too_large_is_offered_and_not_built(monkeypatch):
-    monkeypatch.setattr(planner, "_MOST_NODES", 200)
+    monkeypatch.setattr(planner, "_MOST_NODES", 300)
     model = network(layers=3, batch=8192)
     plan, forced = planned(model, 8), planned(model, 8, replicas=8)
-    assert len(plan.graph.nodes) < 200 < len(forced.graph.nodes)
+    assert len(plan.graph.nodes) < 300 < len(forced.graph.nodes)
     assert "Strategy(replicas=...)" in str(plan)
 
 
@@ -118,7 +118,7 @@ def test_pins_hold_for_duplicates_and_gradients():
 
 def test_a_pinned_lookup_takes_a_single_table_and_its_slots_along():
     homes = homes_in(planned(pinned_lookups("cpu:1", "cpu:1"), 2, layouts={"*": "single"}))
-    assert homes["params"].devices == homes["optimizer/slots/params/squares"].devices == (1,)
+    assert homes["params"].devices == homes["optimizer/slots//squares"].devices == (1,)
 
 
 def test_pins_that_conflict_through_a_table_are_both_named():

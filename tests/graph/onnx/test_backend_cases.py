@@ -22,8 +22,8 @@ MANUAL = Path(__file__).parents[3] / "docs" / "importing.md"
 # These hold the draws of NumPy's generator, so only their types can be compared.
 RANDOM = re.compile(r"test_bernoulli|test_training_dropout(?!_zero)")
 # The first spell out log(1 + tiny) as separate nodes and expect tiny, which the sum has rounded away.
-# The last expects the rounding error of a float32 FFT where the answer is 0.
-ROUNDED = re.compile(r"test_logsoftmax_small_log_probability.*_expanded|test_dft_inverse_opset19")
+# The others expect the rounding error of a float32 FFT where the answer is 0.
+ROUNDED = re.compile(r"test_logsoftmax_small_log_probability.*_expanded|test_dft_inverse(_opset19)?$")
 
 
 @pytest.fixture(scope="module")
