@@ -12,7 +12,7 @@ from sparcel.graph.ragged import Ragged
 
 def as_arrays(data: Any) -> Any:
     """The tree with a dict in place of each frame, and an array or a Ragged in place of each column."""
-    if type(data) is dict and all(type(leaf) is np.ndarray for leaf in data.values()):
+    if type(data) is np.ndarray or (type(data) is dict and {*map(type, data.values())} == {np.ndarray}):
         return data  # the usual batch, which comes at every step
     return tree.map_paths(_converted, data)
 

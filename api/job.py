@@ -112,7 +112,7 @@ class Job(Runner):
 
         def finish(arrays: list[np.ndarray]) -> Any:
             remaining = iter(arrays)
-            return tree.map_leaves(lambda _: next(remaining)[()], shape)
+            return arrays[0][()] if shape == "" else tree.map_leaves(lambda _: next(remaining)[()], shape)
 
         return Computation(recorder.graph, recorder.per_step, finish, is_step)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,8 +35,7 @@ T = TypeVar("T")
 _PIPELINE_DEPTH = 8
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
+class Request(NamedTuple):
     """`applied` gets the result together with the commit, before any checkpoint or interrupt."""
 
     computation: Computation
@@ -247,12 +246,12 @@ class Engine:
             step += flight.request.computation.is_step
 
     def _feeds(self, request: Request, step: int) -> dict[str, np.ndarray]:
-        feeds = {
-            name: np.asarray(schedule(step), np.float64) for name, schedule in request.computation.per_step.items()
-        }
-        if RANDOM_KEY in request.computation.graph:
+        feeds = dict(request.feeds)
+        for name, schedule in request.computation.per_step.items():
+            feeds.setdefault(name, np.asarray(schedule(step), np.float64))
+        if RANDOM_KEY in request.computation.graph and RANDOM_KEY not in feeds:
             feeds[RANDOM_KEY] = np.array(derive_key(self.seed, step))
-        return feeds | dict(request.feeds)
+        return feeds
 
 
 def _unrecoverable(error: DeviceLostError) -> DeviceLostError:

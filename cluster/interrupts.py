@@ -1,6 +1,6 @@
 """Holding Ctrl-C back while a message is half sent or a step is half committed."""
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # `signal` makes enums of results, at ten times the cost
 import threading
 from types import FrameType
 from typing import Any
@@ -14,7 +14,7 @@ class Shield:
         self._handler: Any = None
 
     def __enter__(self) -> None:
-        if not self._depth and threading.current_thread() is threading.main_thread():
+        if not self._depth and threading.get_ident() == threading.main_thread().ident:
             handler = signal.getsignal(signal.SIGINT)
             if callable(handler):
                 signal.signal(signal.SIGINT, self._note)

@@ -1,8 +1,7 @@
 """Trees of arrays as a graph's inputs: the arrays to feed, what a trace depends on, and their stand-ins."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +12,7 @@ from sparcel.graph.tracer import Tracer, current, traced
 from sparcel.graph.types import Typed, is_supported
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(NamedTuple):
     """A tree taken apart. `ragged` maps the name of each array of ragged values to that of its lengths."""
 
     name: str

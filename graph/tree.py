@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from sparcel.graph.errors import TraceError
 
 MAX_DEPTH = 100
@@ -14,6 +16,8 @@ def join(prefix: str, key: object) -> str:
 
 def map_paths(fn: Callable[[str, Any], Any], tree: Any, prefix: str = "", depth: int = 0) -> Any:
     """A tree of the same structure whose leaves are `fn(path, leaf)`."""
+    if type(tree) is np.ndarray:  # the usual leaf, for which the checks below are slow
+        return fn(prefix, tree)
     if depth > MAX_DEPTH:
         raise TraceError(f"a tree is nested more than {MAX_DEPTH} deep, or contains itself")
     if isinstance(tree, (tuple, list)):

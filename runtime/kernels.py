@@ -10,7 +10,7 @@ from sparcel.graph.jit import jit, jit_for
 from sparcel.runtime.pointers import LANES, LINE, add_lanes, copy_bytes, look_ahead, pointer, prefetch
 
 Vector = np.ndarray
-_BYTES = types.Array(types.uint8, 2, "A", readonly=True)
+_INT = types.int64
 _IDS = types.Array(types.int64, 1, "A", readonly=True)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LONG_SUM = 256  # one of more terms is taken in float64, or it would drift
@@ -24,29 +24,26 @@ def _fetch_ahead(addresses: Vector, row: int, size: int) -> None:
         prefetch(line)
 
 
-@jit_for(_BYTES)
-def every_row(rows: np.ndarray) -> Vector:
-    first, stride = np.int64(rows.ctypes.data), rows.strides[0]
-    addresses = np.empty(len(rows), np.int64)
-    for k in range(len(rows)):
+@jit_for(_INT, _INT, _INT)
+def every_row(first: int, stride: int, count: int) -> Vector:
+    addresses = np.empty(count, np.int64)
+    for k in range(count):
         addresses[k] = first + k * stride
     return addresses
 
 
-@jit_for(_BYTES, _IDS, _BYTES)
-def rows_at(rows: np.ndarray, ids: Vector, zeros: np.ndarray) -> Vector:
-    first, stride = np.int64(rows.ctypes.data), rows.strides[0]
+@jit_for(_INT, _INT, _INT, _IDS, _INT)
+def rows_at(first: int, stride: int, count: int, ids: Vector, zeros: int) -> Vector:
     addresses = np.empty(len(ids), np.int64)
     for k in range(len(ids)):
-        if ids[k] >= len(rows):
+        if ids[k] >= count:
             raise IndexError("an id is out of range")
-        addresses[k] = first + ids[k] * stride if ids[k] >= 0 else np.int64(zeros.ctypes.data)
+        addresses[k] = first + ids[k] * stride if ids[k] >= 0 else zeros
     return addresses
 
 
-@jit_for(_IDS, _BYTES)
-def copy_rows(addresses: Vector, target: np.ndarray) -> None:
-    first, stride, size = np.int64(target.ctypes.data), target.strides[0], target.shape[1]
+@jit_for(_IDS, _INT, _INT, _INT)
+def copy_rows(addresses: Vector, first: int, stride: int, size: int) -> None:
     for k in range(len(addresses)):
         _fetch_ahead(addresses, k, size)
         to, source = first + k * stride, addresses[k]
@@ -58,7 +55,7 @@ def copy_rows(addresses: Vector, target: np.ndarray) -> None:
         copy_bytes(to + size - 32, source + size - 32, 32)
 
 
-@jit_for(_IDS, types.int64)
+@jit_for(_IDS, _INT)
 def checked(ids: Vector, size: int) -> tuple[Vector, bool]:
     """A contiguous copy, and whether it needs no more than that: all ids are in `range(size)`."""
     copy, plain = np.empty(len(ids), np.int64), True
@@ -68,7 +65,7 @@ def checked(ids: Vector, size: int) -> tuple[Vector, bool]:
     return copy, plain
 
 
-@jit_for(_IDS, types.int64)
+@jit_for(_IDS, _INT)
 def group(ids: Vector, shards: int) -> tuple[Vector, Vector, Vector]:
     """Each id's place among the distinct ones (-1 for no row), those as rows of their shards, and each shard's start.
 
@@ -153,8 +150,13 @@ def sum_into(addresses: Vector, targets: Vector, counts: Vector, like: np.ndarra
 
 
 @jit
-def merge(addresses: Vector, places: Vector, count: int, like: np.ndarray) -> tuple[Vector, np.ndarray]:
-    """The address of each place's summed row, and the memory of those that took a sum. A lone row is not copied."""
+def merge(ids: Vector, addresses: Vector, shards: int, like: np.ndarray) -> tuple[Vector, Vector, Vector, np.ndarray]:
+    """`group`'s distinct ids and starts; the address of each one's summed row; and the memory of the sums.
+
+    A lone row is not copied.
+    """
+    places, distinct, starts = group(ids, shards)
+    count = len(distinct)
     counts, merged = np.zeros(count + 1, np.int64), np.empty(count + 1, np.int64)  # the last is for no row
     for k in range(len(places)):
         counts[places[k]] += 1
@@ -172,4 +174,4 @@ def merge(addresses: Vector, places: Vector, count: int, like: np.ndarray) -> tu
     sums = sum_into(rows[:terms], targets[:terms], sizes[:repeated], like)
     for k in range(repeated):
         merged[owners[k]] = np.int64(sums.ctypes.data) + k * sums.strides[0]
-    return merged[:count], sums
+    return distinct, starts, merged[:count], sums

@@ -10,6 +10,7 @@ import tempfile
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import msgpack
@@ -21,6 +22,7 @@ from sparcel.runtime.shared_memory import BlockReader, BlockWriter
 _INLINE_BYTES = 4096
 _READ_BYTES = 1 << 16
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(64)
+_nbytes = attrgetter("nbytes")
 
 
 def listen() -> tuple[socket.socket, str]:
@@ -53,10 +55,10 @@ class Sender:
         self._socket.setblocking(False)
 
     def send(self, header: Sequence[Any], arrays: Sequence[Any]) -> None:
-        layout, size = wire.lay_out(arrays)
-        if size <= _INLINE_BYTES:
-            self.backlog.append((self._pack((header, layout, wire.packed(layout, size, arrays))), None))
+        if not arrays or sum(map(_nbytes, arrays)) <= _INLINE_BYTES:
+            self.backlog.append((self._pack((header, arrays and wire.spelled_out(arrays), None)), None))
         else:
+            layout, size = wire.lay_out(arrays)
             block, memory, descriptor = self._blocks.take(size)
             wire.write(memory, layout, arrays)
             self.backlog.append((self._pack((header, layout, (block.segment, block.offset, size))), descriptor))
@@ -111,7 +113,7 @@ class Receiver:
                 self._blocks.attach(descriptor)
         self._frames.feed(data)
         messages: list[Message] = [
-            (header, wire.views(bytearray(block) if type(block) is bytes else self._blocks.borrow(*block), layout))
+            (header, wire.views(self._blocks.borrow(*block), layout) if block else wire.read_back(layout))
             for header, layout, block in self._frames
         ]
         return messages if data else None

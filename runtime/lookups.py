@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from sparcel.graph.ir import Node
 from sparcel.graph.ops.lookup import check_ids, segment_sum
-from sparcel.graph.types import INDEX
+from sparcel.graph.types import INDEX, Shape
 from sparcel.runtime import kernels
 from sparcel.runtime.rows import Rows, as_rows, look_up, zero_row
 
@@ -17,17 +18,24 @@ Kernel = Callable[..., Any]
 SUMMABLE = (np.dtype(np.float32), np.dtype(np.float64))
 
 
-def merged(pairs: Sequence[Any], shards: int = 1) -> tuple[np.ndarray, Rows, list[int]]:
+def merged(pairs: Sequence[Any], shards: int = 1) -> tuple[np.ndarray, Rows, np.ndarray]:
     """The distinct ids of some (ids, rows) pairs, shard by shard; their summed rows; and where each shard starts."""
-    parts = [as_rows(rows, ids.ndim) for ids, rows in zip(pairs[0::2], pairs[1::2], strict=True)]
-    ids = np.concatenate(pairs[0::2], axis=None) if len(parts) > 1 else pairs[0].reshape(-1)
-    addresses = np.concatenate([part.addresses for part in parts]) if len(parts) > 1 else parts[0].addresses
-    if any(len(part.addresses) != mine.size for part, mine in zip(parts, pairs[0::2], strict=True)):
-        raise ValueError("a gradient does not have one row for each id")
-    places, distinct, starts = kernels.group(ids, shards)
-    row, dtype = parts[0].row, parts[0].dtype
-    addresses, sums = kernels.merge(addresses, places, len(distinct), np.empty(math.prod(row), dtype))
-    return distinct, Rows(addresses, distinct.shape, row, dtype, (parts, sums)), starts.tolist()
+    parts, found = [], []
+    for k in range(0, len(pairs), 2):
+        parts.append(part := as_rows(pairs[k + 1], pairs[k].ndim))
+        found.append(part.addresses)
+        if len(part.addresses) != pairs[k].size:
+            raise ValueError("a gradient does not have one row for each id")
+    # A copy of the ids is contiguous and writable, so one compilation serves them all.
+    ids = np.concatenate(pairs[0::2], axis=None) if len(parts) > 1 else pairs[0].flatten()
+    addresses = np.concatenate(found) if len(parts) > 1 else part.addresses
+    ids, starts, addresses, sums = kernels.merge(ids, addresses, shards, _like(part.row, part.dtype))
+    return ids, Rows(addresses, ids.shape, part.row, part.dtype, (parts, sums)), starts
+
+
+@cache
+def _like(row: Shape, dtype: np.dtype) -> np.ndarray:
+    return np.empty(math.prod(row), dtype)
 
 
 def _check_ids(node: Node) -> Kernel | None:
@@ -57,7 +65,7 @@ def _stitch(places: np.ndarray, *replies: Any) -> Rows:
     parts = [as_rows(reply, 1) for reply in replies]
     row, dtype = parts[0].row, parts[0].dtype
     # The zero row goes last, where the place -1 finds it.
-    addresses = np.concatenate([part.addresses for part in (*parts, zero_row(math.prod(row) * dtype.itemsize))])
+    addresses = np.concatenate([part.addresses for part in (*parts, zero_row(_like(row, dtype).nbytes))])
     return Rows(addresses.take(places.reshape(-1)), places.shape, row, dtype, parts)
 
 
@@ -65,7 +73,7 @@ def _deal(node: Node) -> Kernel | None:
     def deal(*pairs: Any) -> list[Any]:
         ids, rows, starts = merged(pairs, shards)
         dealt: list[Any] = []
-        for start, stop in pairwise(starts):
+        for start, stop in pairwise(starts.tolist()):
             dealt += [ids[start:stop], Rows(rows.addresses[start:stop], (stop - start,), rows.row, rows.dtype, rows)]
         return dealt
 
@@ -83,7 +91,7 @@ def _segment_sum(x: Any, counts: np.ndarray) -> np.ndarray:
     rows = as_rows(x, 1)
     if counts.sum() != len(rows.addresses) or counts.min(initial=0) < 0:
         return segment_sum(np.asarray(x), counts)  # which says what is wrong
-    targets, like = np.arange(len(counts)).repeat(counts), np.empty(math.prod(rows.row), rows.dtype)
+    targets, like = np.arange(len(counts)).repeat(counts), _like(rows.row, rows.dtype)
     sums = kernels.sum_into(rows.addresses, targets, np.array(counts), like)
     return sums.reshape(len(counts), *rows.row)
 

@@ -5,11 +5,17 @@ import threading
 from collections.abc import Callable
 from functools import lru_cache
 
+import numpy as np
 from llvmlite import binding
 
 NAME = "loop"
 DATA_OFFSET = object.__basicsize__  # where NumPy's ABI keeps an array's address
 _compiling = threading.Lock()
+
+
+def address_of(array: np.ndarray) -> int:
+    """Several times quicker than `array.ctypes.data`."""
+    return ctypes.c_int64.from_address(id(array) + DATA_OFFSET).value
 
 
 @lru_cache(maxsize=1024)

@@ -20,6 +20,7 @@ from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.runtime.fusion import Chain, chain_kernel, fuse
 from sparcel.runtime.lookups import FAST, GIVES_ROWS, Kernel
+from sparcel.runtime.shortcuts import SHORTCUTS
 from sparcel.runtime.updates import Rule, detached, store
 
 Event = tuple[str, str, str | None, float, float]  # name, kind, the user's line, start, end
@@ -189,7 +190,9 @@ class _Compiler:
             self.lazy.update(node.outputs if node.op in GIVES_ROWS else ())
         if (op.view or node.op in GIVES_ROWS) and not self.borrowed.isdisjoint(reads):
             self.borrowed.update(node.outputs)
-        if kernel is None:
+        if node.op in SHORTCUTS:
+            kernel = SHORTCUTS[node.op](**node.attrs)
+        elif kernel is None:
             assert op.kernel
             kernel = partial(op.kernel, **node.attrs) if node.attrs else op.kernel
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]

@@ -15,6 +15,7 @@ import numpy as np
 from sparcel.graph.ops.lookup import find
 from sparcel.graph.types import Shape
 from sparcel.runtime import kernels
+from sparcel.runtime.native import address_of
 
 
 class Rows:
@@ -22,13 +23,21 @@ class Rows:
 
     __slots__ = ("_array", "addresses", "dtype", "memory", "row", "shape")
 
-    def __init__(self, addresses: np.ndarray, lead: Shape, row: Shape, dtype: np.dtype, memory: object) -> None:
+    def __init__(self, addresses: np.ndarray, lead: Shape, row: Shape, dtype: np.dtype, memory: Any) -> None:
         self.addresses, self.shape, self.row, self.dtype, self.memory = addresses, lead + row, row, dtype, memory
         self._array: np.ndarray | None = None
 
     def write_to(self, target: np.ndarray) -> None:
         """`target` has this shape, and contiguous rows at even strides."""
-        kernels.copy_rows(self.addresses, target.reshape(len(self.addresses), math.prod(self.row)).view(np.uint8))
+        matrix = target.reshape(len(self.addresses), width := math.prod(self.row))
+        kernels.copy_rows(self.addresses, address_of(matrix), matrix.strides[0], width * matrix.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def tobytes(self) -> bytes:
+        return self.__array__().tobytes()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         if self._array is None:
@@ -76,12 +85,10 @@ def zero_row(size: int) -> Rows:
     return as_rows(np.zeros((1, size), np.uint8), 1)
 
 
-def _bytes(array: np.ndarray, lead: int) -> np.ndarray:
-    shape = array.shape
-    matrix = array if len(shape) == 2 and lead == 1 else array.reshape(math.prod(shape[:lead]), math.prod(shape[lead:]))
-    if matrix.strides[1] != matrix.itemsize:
-        matrix = matrix.copy()
-    return matrix.view(np.uint8)
+def _matrix(array: np.ndarray, lead: int) -> np.ndarray:
+    if array.ndim != 2 or lead != 1:
+        array = array.reshape(math.prod(array.shape[:lead]), math.prod(array.shape[lead:]))
+    return array if array.strides[1] == array.itemsize else array.copy()
 
 
 def as_rows(x: Any, lead: int) -> Rows:
@@ -89,14 +96,20 @@ def as_rows(x: Any, lead: int) -> Rows:
     if type(x) is Rows and len(x.shape) - len(x.row) == lead:
         return x
     x = np.asarray(x)
-    matrix = _bytes(x, lead)
-    return Rows(kernels.every_row(matrix), x.shape[:lead], x.shape[lead:], x.dtype, matrix)
+    matrix, shape = _matrix(x, lead), x.shape
+    addresses = kernels.every_row(address_of(matrix), matrix.strides[0], len(matrix))
+    return Rows(addresses, shape[:lead], shape[lead:], x.dtype, matrix)
+
+
+def stored_rows(table: np.ndarray, ids: np.ndarray, no_row: int = 0) -> np.ndarray:
+    """The addresses of rows in a table whose rows are contiguous, as a variable's are."""
+    return kernels.rows_at(address_of(table), table.strides[0], len(table), ids, no_row)
 
 
 def look_up(table: Any, ids: np.ndarray) -> Rows:
     base, layers = table.layers() if type(table) is Pending else (np.asarray(table), ())
-    matrix, flat = _bytes(base, 1), ids.reshape(-1)
-    addresses = kernels.rows_at(matrix, flat, zero_row(matrix.shape[1]).memory)
+    matrix, flat = _matrix(base, 1), ids.reshape(-1)
+    addresses = stored_rows(matrix, flat, address_of(zero_row(matrix.shape[1] * base.itemsize).memory))
     memory: list[object] = [matrix]
     for layer in layers:
         places, newer = find(layer.ids, flat), as_rows(layer.rows, 1)

@@ -14,7 +14,7 @@ from sparcel.graph.ops.update import operands
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import SUMMABLE, merged
 from sparcel.runtime.loops import compile_loop, uniform
-from sparcel.runtime.rows import Pending, as_rows, look_up
+from sparcel.runtime.rows import Pending, as_rows, look_up, stored_rows
 
 
 class Rule:
@@ -37,7 +37,7 @@ class Rule:
             return partial(_write, self.pending(*inputs))
         tables, others, pairs = operands(inputs, self.graph)
         ids, gradient, _ = merged(pairs)
-        rows = [look_up(table, ids).addresses for table in tables]
+        rows = [stored_rows(table, ids) for table in tables]
         arguments = [gradient.addresses, *rows, *map(uniform, others), *self.constants, *rows]
         return partial(_run, self.loop, len(ids), arguments, gradient)
 

@@ -1,6 +1,5 @@
 """Arrays as one block of bytes, and the list of dtypes and shapes that reads them back without a copy."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ def lay_out(arrays: Sequence[Any]) -> tuple[Layout, int]:
     size = 0
     for array in arrays:
         layout.append((_NUMBERS[array.dtype], array.shape, size))
-        size += -(-math.prod(array.shape) * array.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
     return layout, size
 
 
@@ -28,7 +27,8 @@ def views(block: Any, layout: Layout) -> list[np.ndarray]:
 
 
 def write(block: Any, layout: Layout, arrays: Sequence[Any]) -> None:
-    for view, array in zip(views(block, layout), arrays, strict=True):
+    for (_, shape, offset), array in zip(layout, arrays, strict=True):
+        view = np.ndarray(shape, array.dtype, block, offset)
         if hasattr(array, "write_to"):  # looked-up rows go straight from their table
             array.write_to(view)
         else:
@@ -39,3 +39,12 @@ def packed(layout: Layout, size: int, arrays: Sequence[Any]) -> bytearray:
     block = bytearray(size)
     write(block, layout, arrays)
     return block
+
+
+def spelled_out(arrays: Sequence[Any]) -> list[Any]:
+    """Arrays as plain values, which is quicker than a block while they are small."""
+    return [(_NUMBERS[array.dtype], array.shape, array.tobytes()) for array in arrays]
+
+
+def read_back(spelled: Sequence[Any]) -> list[np.ndarray]:
+    return [np.ndarray(shape, _DTYPES[dtype], bytearray(data)) for dtype, shape, data in spelled]

@@ -58,7 +58,11 @@ def as_matmul(left: Labels, right: Labels, out: Labels) -> Callable[[np.ndarray,
         b = b.reshape(*shape[:lead], depth, math.prod(shape[a_cut:]))
         return (a * b if depth == 1 else a @ b).reshape(shape).transpose(out_order)
 
-    return contract
+    def plain(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        x, y = a.transpose(a_order), b.transpose(b_order)
+        return x @ y if x.shape[-1] == len(y) > 1 else contract(a, b)
+
+    return plain if not batch and len(inner) == 1 >= max(len(rows), len(columns)) else contract
 
 
 define(
