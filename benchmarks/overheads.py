@@ -5,14 +5,15 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import workloads
-from speed import race, ratio
+from speed import Contender, race, ratio
 
 import sparcel as sp
 
-ROUNDS = 9
+ROUNDS = 15
 
 
 def seconds(work):
@@ -34,6 +35,20 @@ def actors():
         )
         for contender in large:
             print(f"  with the larger tables a step takes {ratio(contender, two):.2f} times as long")
+        ceiling(workload)
+
+
+def ceiling(workload):
+    """Two cores that share caches and memory may do less than twice the work of one, whatever runs on them."""
+    with ExitStack() as stack:
+        first, second = (Contender(stack, sys.executable, "contender", workload, "{}", 1) for _ in range(2))
+        gains = []
+        for _ in range(ROUNDS):
+            first.time_a_pass()
+            first.start_a_pass(), second.start_a_pass()
+            gains.append(first.times[-1] / first.figure() + first.times[-1] / second.figure())
+        first.process.stdin.close(), second.process.stdin.close()
+    print(f"  two separate jobs of 1 actor do {statistics.median(gains):.2f} times the work of one")
 
 
 def trivial(cluster):

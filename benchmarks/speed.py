@@ -40,8 +40,11 @@ class Contender:
             self.said = line.strip() or self.said
         return None
 
-    def time_a_pass(self):
+    def start_a_pass(self):
         print(file=self.process.stdin, flush=True)
+
+    def time_a_pass(self):
+        self.start_a_pass()
         self.times.append(self.figure())
 
 

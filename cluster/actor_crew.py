@@ -87,7 +87,7 @@ class ActorCrew:
         self.pids, addresses = zip(*self._call("start", self._job, settings), strict=True)
         peers = [*addresses, tuple(mailbox.address)]
         mailbox.meet(peers)
-        self._call("serve", self._job, peers)
+        self._call("serve", self._job, [device.kind for device in devices], peers)
 
     def _end_stopped(self) -> None:
         """They would not hear Ray ask them to end."""

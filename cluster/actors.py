@@ -31,11 +31,11 @@ class SparcelDevice:
         self._mailbox = socket_mailbox.SocketMailbox(**channels, spin=_SPIN_SECONDS if sharing <= cores() else 0)
         return os.getpid(), tuple(self._mailbox.address)
 
-    def serve(self, number: int, peers: Sequence[Sequence[Any]]) -> None:
+    def serve(self, number: int, kind: str, peers: Sequence[Sequence[Any]]) -> None:
         from sparcel.runtime.worker import Worker
 
         self._mailbox.meet(peers)
-        Worker(number, self._mailbox).serve()
+        Worker(number, self._mailbox, kind).serve()
         self._mailbox.close()
         del self._mailbox
 
@@ -89,9 +89,9 @@ class Actors:
                 raise DeviceLostError(f"the devices did not start (every node needs Sparcel): {error}") from None
         raise DeviceLostError(f"the devices did not start in {_START_SECONDS} s")
 
-    def serve(self, name: str, peers: Sequence[Sequence[Any]]) -> None:
+    def serve(self, name: str, kinds: Sequence[str], peers: Sequence[Sequence[Any]]) -> None:
         job = self._jobs[name]
-        job.serving = [job.actors[k].serve.remote(k, peers) for k in range(len(job.actors))]
+        job.serving = [job.actors[k].serve.remote(k, kind, peers) for k, kind in enumerate(kinds)]
 
     def lost(self, name: str, wait: float = 0) -> list[tuple[int, str]]:
         """The devices that no longer serve, each with the cause."""

@@ -42,7 +42,7 @@ class ThreadCrew:
         queues = [queue.SimpleQueue[Message]() for _ in range(count + 1)]
         self.mailbox: Mailbox = ThreadMailbox(DRIVER, queues)
         self.pids: Sequence[int] = [os.getpid()] * count
-        workers = [Worker(k, ThreadMailbox(k, queues)) for k in range(count)]
+        workers = [Worker(k, ThreadMailbox(k, queues), device.kind) for k, device in enumerate(hardware.devices)]
         self._threads = [threading.Thread(target=w.serve, name=f"cpu:{k}", daemon=True) for k, w in enumerate(workers)]
         for thread in self._threads:
             thread.start()

@@ -1,6 +1,6 @@
 """Holding Ctrl-C back while a message is half sent or a step is half committed."""
 
-import _signal as signal  # type: ignore[import-not-found]  # `signal` makes enums of results, at ten times the cost
+import _signal as signal  # `signal` makes enums of results, at ten times the cost
 import threading
 from types import FrameType
 from typing import Any

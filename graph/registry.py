@@ -41,7 +41,6 @@ class Op:
     several: bool = False  # `infer` and `kernel` return sequences
     shape_only: tuple[int, ...] = ()  # inputs whose values are never read
     takes_sparse: bool = False  # `gradient` accepts a SparseRows cotangent
-    scalar_code: str | None = None  # an element-wise op on scalars {0}, {1}, ..., for compiled loops
 
 
 OPS: dict[str, Op] = {}

@@ -11,13 +11,11 @@ from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
-from sparcel.graph.types import Shape
+from sparcel.graph.unwritten import loop_shape
 from sparcel.partition.devices import Host
 from sparcel.partition.sizes import Sizes, distinct, rounds
 
 CACHE_BYTES = 8 << 20
-GIVES_ROWS = ("Gather", "Serve", "Stitch", "Deal", "MergeRows", "Repeat")
-_LOOP_ELEMENTS, _LOOP_WIDTH = 1 << 14, 8  # the least that the runtime compiles a loop for
 
 # For the ops that work by row: the calls that one makes, and how often it handles each of its rows.
 _BY_ROW: dict[str, tuple[float, float]] = {
@@ -110,7 +108,7 @@ class Costs:
         loops, shape, loop, escaping = self.loops, None, 0, set(results(graph))
         members: list[Node] = []
         for node in graph.nodes:
-            mine = _loop_shape(node)
+            mine = loop_shape(node)
             inside = shape and any(loops.get(value.node) == loop for value in node.inputs)
             if mine != shape and (mine or inside or node.op == "Recv"):
                 shape, loop = mine, len(loops) + 1
@@ -122,16 +120,6 @@ class Costs:
             if node.op == "SparseApply":
                 self.unwritten.update(value for value in node.inputs[-2:] if value.node.op == "Concat")
         self.unwritten.update(node.outputs[0] for node in members if node.outputs[0] not in escaping)
-
-
-def _loop_shape(node: Node) -> Shape | None:
-    op = OPS[node.op]
-    if not (op.scalar_code and op.exact) and node.op != "Sum":
-        return None
-    shape = (node.inputs if node.op == "Sum" else node.outputs)[0].shape
-    if len(shape) < 2 or None in shape or (node.op == "Sum" and node.attrs["axes"] != (len(shape) - 1,)):
-        return None
-    return shape if shape[-1] >= _LOOP_WIDTH and math.prod(shape) >= _LOOP_ELEMENTS else None
 
 
 def moving(nbytes: float, host: Host) -> float:

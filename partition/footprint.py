@@ -11,7 +11,8 @@ from sparcel.graph.memory import last_uses
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
-from sparcel.partition.costs import GIVES_ROWS, Costs
+from sparcel.graph.unwritten import GIVES_ROWS
+from sparcel.partition.costs import Costs
 from sparcel.partition.strategy import Home
 
 _LARGEST = 4

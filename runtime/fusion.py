@@ -10,14 +10,10 @@ import numpy as np
 from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
+from sparcel.graph.unwritten import GIVES_ROWS, loop_shape
 from sparcel.runtime.lanes import instructions_for
-from sparcel.runtime.lookups import GIVES_ROWS
 from sparcel.runtime.loops import compile_loop, uniform
 from sparcel.runtime.rows import as_rows
-
-_FEWEST_ELEMENTS = 1 << 14  # below this, a compilation never pays for itself
-_NARROWEST = 8
-_LONGEST_SUM = 4096  # NumPy's pairwise sum is more exact for longer rows
 
 
 @dataclass(eq=False)
@@ -43,7 +39,8 @@ def fuse(nodes: Sequence[Node]) -> Iterator[Node | Chain]:
     """The nodes in an order that is still valid, with chains in place of some. No chain is held over a wait."""
     chain = Chain(())
     for node in nodes:
-        shape, used = _loop_shape(node), [value for value in node.inputs if value in chain.made]
+        shape = loop_shape(node) if instructions_for(node) else None
+        used = [value for value in node.inputs if value in chain.made]
         joins = shape == chain.shape and all(value.shape == shape for value in used)
         if not joins and (shape or used or node.control or node.op == "Recv"):
             yield from chain.closed()
@@ -54,19 +51,6 @@ def fuse(nodes: Sequence[Node]) -> Iterator[Node | Chain]:
         else:
             yield node
     yield from chain.closed()
-
-
-def _loop_shape(node: Node) -> Shape | None:
-    # NumPy's transcendental functions are vectorised, and faster than a compiled scalar loop.
-    if node.control or node.op == "Reshape" or not (OPS[node.op].exact or node.op == "Sum"):
-        return None
-    if not instructions_for(node):
-        return None
-    shape = (node.inputs if node.op == "Sum" else node.outputs)[0].shape
-    if len(shape) < 2 or any(None in value.shape for value in node.inputs):
-        return None
-    along_rows = node.op != "Sum" or (node.attrs["axes"] == (len(shape) - 1,) and shape[-1] <= _LONGEST_SUM)
-    return shape if along_rows and shape[-1] >= _NARROWEST and math.prod(shape) >= _FEWEST_ELEMENTS else None
 
 
 def chain_kernel(chain: Chain, needed: Collection[Value]) -> tuple[Callable[..., list[np.ndarray]], list[Value]]:

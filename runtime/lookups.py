@@ -128,4 +128,3 @@ FAST: dict[str, tuple[Callable[[Node], Kernel | None], slice]] = {
     "SegmentSum": (lambda node: _segment_sum if node.outputs[0].dtype in SUMMABLE else None, slice(1)),
     "Concat": (_concat, slice(None)),
 }
-GIVES_ROWS = ("Gather", "Serve", "Stitch", "Deal", "MergeRows", "Repeat")

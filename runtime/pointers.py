@@ -17,7 +17,8 @@ _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 @extending.register_jitable
 def look_ahead(size: int) -> tuple[int, int]:
     """How many rows of `size` bytes ahead to start loading, so that cache misses overlap, and how much of that row."""
-    return 16 if size <= 2 * LINE else 8, min(size, 8 * LINE)
+    span = min(size, 8 * LINE)
+    return 24 * LINE // max(span, LINE), span
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:

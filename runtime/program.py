@@ -18,8 +18,9 @@ from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.memory import applied_in_place, last_uses
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
+from sparcel.graph.unwritten import GIVES_ROWS
 from sparcel.runtime.fusion import Chain, chain_kernel, fuse
-from sparcel.runtime.lookups import FAST, GIVES_ROWS, Kernel
+from sparcel.runtime.lookups import FAST, Kernel
 from sparcel.runtime.shortcuts import SHORTCUTS
 from sparcel.runtime.updates import Rule, detached, store
 

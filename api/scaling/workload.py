@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -69,7 +69,7 @@ class Workload:
     def _resized(self, k: int, times: int, resize: Callable[[str], np.ndarray]) -> Arguments:
         batch = self.batches[k]
         names = [name for name, x in batch.feeds.items() if name in batch.ragged or x.shape[:1] == (self.examples,)]
-        return batch if times == 1 else replace(batch, feeds=batch.feeds | {name: resize(name) for name in names})
+        return batch if times == 1 else batch._replace(feeds=batch.feeds | {name: resize(name) for name in names})
 
     def _value(self, name: str) -> np.ndarray | Initializer:
         variable = self.origin.variables.all[name]

@@ -51,15 +51,14 @@ def elementwise(name: str, kernel: Callable[..., Any], *rules: Rule, **traits: A
     define(name, infer, kernel, gradient=gradient, axes=broadcast_axes, **traits)
 
 
-def ufunc(name: str, function: np.ufunc, *rules: Rule, code: str | None = None, **traits: Any) -> None:
+def ufunc(name: str, function: np.ufunc, *rules: Rule, **traits: Any) -> None:
     """A NumPy ufunc as an op. Without rules, its gradient is zero."""
     UFUNC_OPS[function.__name__] = (name, function)
-    elementwise(name, function, *(rules or [None] * function.nin), scalar_code=code, **traits)
+    elementwise(name, function, *(rules or [None] * function.nin), **traits)
 
 
 def transcendental(name: str, function: np.ufunc, *rules: Rule) -> None:
-    arguments = ", ".join(f"{{{k}}}" for k in range(function.nin))
-    ufunc(name, function, *rules, code=f"np.{function.__name__}({arguments})", exact=False)
+    ufunc(name, function, *rules, exact=False)
 
 
 def _same(g: Array, *_: Array, **attrs: Any) -> Array:
@@ -106,39 +105,27 @@ def _power_by_base(g: Array, y: Array, a: Array, b: Array) -> Array:
     return g * b * a ** np.where(b == 0, 1, b - 1)
 
 
-ufunc("Add", np.add, _same, _same, code="{0} + {1}", linear=True)
-ufunc("Sub", np.subtract, _same, lambda g, *_: -g, code="{0} - {1}", linear=True)
-ufunc("Neg", np.negative, lambda g, *_: -g, code="-{0}", linear=True)
-ufunc("Mul", np.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, code="{0} * {1}")
-ufunc("Div", np.divide, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b, code="{0} / {1}")
-ufunc("Square", np.square, lambda g, y, x: g * (2 * x), code="{0} * {0}")
-ufunc("Sqrt", np.sqrt, lambda g, y, x: g / (2 * y), code="np.sqrt({0})")
+ufunc("Add", np.add, _same, _same, linear=True)
+ufunc("Sub", np.subtract, _same, lambda g, *_: -g, linear=True)
+ufunc("Neg", np.negative, lambda g, *_: -g, linear=True)
+ufunc("Mul", np.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+ufunc("Div", np.divide, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
+ufunc("Square", np.square, lambda g, y, x: g * (2 * x))
+ufunc("Sqrt", np.sqrt, lambda g, y, x: g / (2 * y))
 ufunc("Reciprocal", np.reciprocal, lambda g, y, x: -g * y * y)
-ufunc("Abs", np.absolute, lambda g, y, x: g * np.sign(x), code="abs({0})")
-ufunc("Sign", np.sign, code="np.sign({0})")
+ufunc("Abs", np.absolute, lambda g, y, x: g * np.sign(x))
+ufunc("Sign", np.sign)
 ufunc("Remainder", np.remainder, _same, lambda g, y, a, b: -g * (a // b))
 ufunc("Fmod", np.fmod, _same, lambda g, y, a, b: -g * np.trunc(a / b))
 ufunc("Copysign", np.copysign, lambda g, y, a, b: g * np.sign(a) * np.sign(y), None)
-ufunc(
-    "Maximum",
-    np.maximum,
-    lambda g, y, a, b: _share(g, a > b, a == b),
-    lambda g, y, a, b: _share(g, b > a, a == b),
-    code="({0} if ({0} > {1}) | ({0} != {0}) else {1})",
-)
-ufunc(
-    "Minimum",
-    np.minimum,
-    lambda g, y, a, b: _share(g, a < b, a == b),
-    lambda g, y, a, b: _share(g, b < a, a == b),
-    code="({0} if ({0} < {1}) | ({0} != {0}) else {1})",
-)
-ufunc("Equal", np.equal, code="{0} == {1}")
-ufunc("NotEqual", np.not_equal, code="{0} != {1}")
-ufunc("Less", np.less, code="{0} < {1}")
-ufunc("LessEqual", np.less_equal, code="{0} <= {1}")
-ufunc("Greater", np.greater, code="{0} > {1}")
-ufunc("GreaterEqual", np.greater_equal, code="{0} >= {1}")
+ufunc("Maximum", np.maximum, lambda g, y, a, b: _share(g, a > b, a == b), lambda g, y, a, b: _share(g, b > a, a == b))
+ufunc("Minimum", np.minimum, lambda g, y, a, b: _share(g, a < b, a == b), lambda g, y, a, b: _share(g, b < a, a == b))
+ufunc("Equal", np.equal)
+ufunc("NotEqual", np.not_equal)
+ufunc("Less", np.less)
+ufunc("LessEqual", np.less_equal)
+ufunc("Greater", np.greater)
+ufunc("GreaterEqual", np.greater_equal)
 for _stepwise in (
     *(np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.isnan, np.isinf, np.isfinite, np.signbit),
     *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
@@ -192,9 +179,8 @@ elementwise(
     None,
     lambda g, y, chosen, a, b: np.where(chosen, g, 0),
     lambda g, y, chosen, a, b: np.where(chosen, 0, g),
-    scalar_code="({1} if {0} else {2})",
 )
-elementwise("Cast", lambda x, *, dtype: x.astype(dtype), _same, scalar_code="{0}")
+elementwise("Cast", lambda x, *, dtype: x.astype(dtype), _same)
 elementwise("StopGradient", lambda x: x, None, view=True, linear=True)
 elementwise(
     "Broadcast",
@@ -203,7 +189,6 @@ elementwise(
     None,
     view=True,
     shape_only=(1,),
-    scalar_code="{0}",
 )
 define(
     "Identity",
