@@ -128,6 +128,9 @@ class Engine:
         if ended is not None and not isinstance(ended, StopIteration):
             raise ended
 
+    def random_key(self, step: int) -> np.ndarray:
+        return np.array(derive_key(self.seed, step))
+
     def read(self, name: str, ids: np.ndarray) -> np.ndarray:
         return self._surviving(partial(self.variables.read, name, ids))
 
@@ -250,7 +253,7 @@ class Engine:
         for name, schedule in request.computation.per_step.items():
             feeds.setdefault(name, np.asarray(schedule(step), np.float64))
         if RANDOM_KEY in request.computation.graph and RANDOM_KEY not in feeds:
-            feeds[RANDOM_KEY] = np.array(derive_key(self.seed, step))
+            feeds[RANDOM_KEY] = self.random_key(step)
         return feeds
 
 

@@ -79,13 +79,14 @@ class Session(Runner):
         wanted = tuple(self._graph.outputs if fetches is None else (find_value(self._graph, f) for f in fetches))
         nodes = [value.node for value in self._graph.inputs if feed_name(value.node) in feeds]
         arrays = {feed_name(node): checked_feed(node, feeds) for node in nodes}
+        arrays.setdefault(RANDOM_KEY, self._engine.random_key(self._engine.steps))  # a draw may decide a shape
         key = (wanted, tuple((name, array.shape) for name, array in arrays.items()))
         baked = tuple((name, arrays[name].tobytes()) for name in sorted(self._baked) if name in arrays)
         computation = self._engine.cached((key, baked), lambda: self._specialized(arrays, wanted))
         if not self._baked & arrays.keys() <= dict(baked).keys():  # the key lacked values that turned out to matter
             return self.run(feeds, fetches)
         for value in computation.graph.inputs:
-            if feed_name(value.node) not in (*arrays, RANDOM_KEY):
+            if feed_name(value.node) not in arrays:
                 checked_feed(value.node, feeds)  # which says what is missing
         return self._engine.run(Request(computation, arrays))
 

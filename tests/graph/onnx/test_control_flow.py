@@ -97,3 +97,11 @@ def test_random_values_follow_their_distribution_and_change(tmp_path):
         (normal, coins), (again, _) = (session.run({"x": np.full(10_000, 0.3)}) for _ in range(2))
     np.testing.assert_allclose([normal.mean(), normal.std(), coins.mean()], [3, 2, 0.3], rtol=0.05)
     assert abs(np.corrcoef(normal, again)[0, 1]) < 0.05
+
+
+def test_a_draw_may_decide_a_shape(tmp_path):
+    text = "g (float[?] x) => (float coins, int64 heads) { coins = Bernoulli (x)  heads = NonZero (coins) }"
+    with sp.Session(loaded(model(text), tmp_path), devices=sp.Cluster.inline(2)) as session:
+        runs = [session.run({"x": np.full(100, 0.5)}) for _ in range(3)]
+    assert all(np.array_equal(heads, np.nonzero(coins)) for coins, heads in runs)
+    assert not np.array_equal(runs[0][0], runs[1][0])
