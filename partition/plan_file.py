@@ -2,9 +2,11 @@
 
 import math
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from sparcel.graph.codec import encode_graph, verified_graph, write_document
+from sparcel.graph.ir import Graph
 from sparcel.partition.description import description_text, parse_description
 from sparcel.partition.estimate import SavedForecast
 from sparcel.partition.explanation import overview
@@ -69,12 +71,28 @@ def decode_plan(body: dict[str, Any]) -> Plan:
     )
     if not {*plan.placement.values()} <= {*names} or any(node.name not in plan.placement for node in plan.graph.nodes):
         raise ValueError("a node is on none of the plan's devices")
+    _check_messages(plan)
     homes_in(plan), overview(plan)  # these read every part, and so fail now if the parts do not agree
     return plan
 
 
+def _check_messages(plan: Plan) -> None:
+    def messages(graph: Graph) -> Iterator[tuple[str, int, int]]:
+        for node in graph.nodes:
+            if node.op in ("Send", "Recv"):
+                yield node.op, node.attrs["key"], node.attrs["peer"]
+            for body in node.attrs.values():
+                yield from messages(body) if isinstance(body, Graph) else ()
+
+    found = [(device, *message) for device, graph in enumerate(plan.subgraphs.values()) for message in messages(graph)]
+    sent = {(key, device, peer) for device, op, key, peer in found if op == "Send"}
+    if sent != {(key, peer, device) for device, op, key, peer in found if op == "Recv"}:
+        raise ValueError("what its devices send is not what they receive")
+
+
 def _footprint(parts: dict[str, Any], largest: Any) -> Footprint:
-    return Footprint({_text(kind): _number(size) for kind, size in parts.items()}, [Item(*item) for item in largest])
+    items = [Item(_number(size), _text(kind), _text(name), line and _text(line)) for size, kind, name, line in largest]
+    return Footprint({_text(kind): _number(size) for kind, size in parts.items()}, items)
 
 
 def _choice(why: Any, costs: dict[str, Any]) -> Choice:

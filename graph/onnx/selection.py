@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.boxes import survivors
 from sparcel.graph.onnx.table import number, op, static, take
 from sparcel.graph.types import INDEX, Array
 
@@ -32,22 +33,11 @@ def _non_max_suppression(
 ) -> Array:
     boxes, scores = static(boxes), static(scores)
     a, b = boxes[..., :2], boxes[..., 2:]
-    low, high = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
+    low, high = (a - b / 2, a + b / 2) if center_point_box else (a, b)
     most, overlap = (0 if x is None else number(x) for x in (most, overlap))
     least = -np.inf if least is None else number(least)
     found = []
     for image, label in np.ndindex(scores.shape[:2]):
-        order = np.argsort(-scores[image, label], kind="stable")
-        candidates = order[scores[image, label, order] > least]
-        found += [(image, label, box) for box in _survivors(low[image], high[image], candidates, most, overlap)]
+        kept = survivors(low[image], high[image], scores[image, label], most, overlap, least)
+        found += [(image, label, box) for box in kept]
     return np.array(found, INDEX).reshape(-1, 3)
-
-
-def _survivors(low: np.ndarray, high: np.ndarray, candidates: np.ndarray, most: int, overlap: float) -> list[int]:
-    kept, areas = list[int](), (high - low).prod(-1)
-    while len(candidates) and len(kept) < most:
-        best, rest = candidates[0], candidates[1:]
-        shared = (np.minimum(high[best], high[rest]) - np.maximum(low[best], low[rest])).clip(0).prod(-1)
-        candidates = rest[~(shared / (areas[best] + areas[rest] - shared) > overlap)]
-        kept.append(best)
-    return kept
