@@ -1,4 +1,4 @@
-"""Cutting a data set into batches. Their order is a function of the seed and the epoch."""
+"""Cutting a data set into batches. Their order is a function of seeds alone."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,8 +11,6 @@ from sparcel.frames import as_arrays
 from sparcel.graph import tree
 from sparcel.graph.errors import TraceError
 from sparcel.graph.ragged import Ragged
-
-__all__ = ["Batches", "as_arrays", "example_count"]
 
 WINDOW_BYTES = 64 << 20  # how much of a streamed data set is shuffled at a time
 
@@ -38,9 +36,9 @@ class Batches:
             self._size = self._size or example_count(self._data)
             self.count = -(-example_count(self._data) // self._size)
 
-    def epoch(self, number: int, start: int = 0) -> Iterable[Any]:
-        """The epoch's batches, but for the first `start`."""
-        rng = np.random.default_rng([self._seed, number]) if self._shuffle else None
+    def epoch(self, number: int, start: int = 0, order: int | None = None) -> Iterable[Any]:
+        """The epoch's batches, but for the first `start`. `order` seeds the shuffle, in place of `number`."""
+        rng = np.random.default_rng([self._seed, number if order is None else order]) if self._shuffle else None
         if _is_dataset(self._data):
             return islice(_streamed(self._data, self._size, rng), start, None)
         if callable(self._data):

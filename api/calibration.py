@@ -73,7 +73,7 @@ def calibrate(
                     progress(" ".join(filter(None, [probe.host or probe.link, " and ".join(probe.rates)])))
                 times[number] += _step_times(job, number, probe, seconds / _ROUNDS)
                 plans[number] = job.plan
-    return fit(hardware, [(probe, plans[k], statistics.median(times[k])) for k, probe in enumerate(probes)])
+    return fitted_rates(hardware, [(probe, plans[k], statistics.median(times[k])) for k, probe in enumerate(probes)])
 
 
 def _step_times(job: Job, number: int, probe: Probe, seconds: float) -> list[float]:
@@ -87,7 +87,7 @@ def _step_times(job: Job, number: int, probe: Probe, seconds: float) -> list[flo
     return [stop - start for start, stop in pairwise(stamps[1:])]
 
 
-def fit(hardware: Hardware, measured: Sequence[tuple[Probe, Plan, float]]) -> Hardware:
+def fitted_rates(hardware: Hardware, measured: Sequence[tuple[Probe, Plan, float]]) -> Hardware:
     """A probe also depends a little on the other rates, so they are all gone over several times."""
     factors = [1.0] * len(measured)
     for _ in range(4):

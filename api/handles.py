@@ -1,13 +1,14 @@
 """Handles on the variables that devices hold."""
 
 import os
-from pathlib import Path
+import warnings
 from typing import Any
 
 import numpy as np
 
 from sparcel.cluster.engine import Engine
 from sparcel.graph.errors import StepError
+from sparcel.graph.folders import written_whole
 from sparcel.graph.ops.lookup import check_ids
 
 
@@ -38,6 +39,15 @@ class Handle:
     def __int__(self) -> int:
         return int(np.asarray(self))
 
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == other
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != other
+
     def __iter__(self) -> Any:
         return iter(np.asarray(self))
 
@@ -60,16 +70,11 @@ class Handle:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.npy` file, a block at a time. It appears whole or not at all."""
-        draft = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
         header = {"descr": self.dtype.str, "fortran_order": False, "shape": self.shape}
-        try:
-            with open(draft, "wb") as file:
-                np.lib.format.write_array_header_1_0(file, header)
-                for block in self._variable.blocks():
-                    file.write(self._read(np.arange(block.start, block.stop)).tobytes())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with written_whole(path) as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            for block in self._variable.blocks():
+                file.write(self._read(np.arange(block.start, block.stop)).tobytes())
 
     def __repr__(self) -> str:
         return f"<handle on {self._name!r}: {self.dtype}{list(self.shape)}>"
@@ -91,3 +96,30 @@ class Handle:
             raise StepError(f"the rows of {self._name!r} are chosen by integers, not by {ids.dtype}")
         distinct, places = np.unique(check_ids(ids, np.asarray(len(self))), return_inverse=True)
         return distinct, (places.reshape(ids.shape)[()], *rest)
+
+
+class _Watched:
+    """`params["w"] = array` looks like a write, and changes only this container."""
+
+    def __setitem__(self: Any, key: Any, value: Any) -> None:
+        if isinstance(self.get(key) if isinstance(self, dict) else self[key], Handle):
+            warnings.warn(f"the devices keep their value; to change it, write [{key!r}][...] = value", stacklevel=2)
+        super().__setitem__(key, value)  # type: ignore[misc]
+
+
+class _Dict(_Watched, dict):
+    pass
+
+
+class _List(_Watched, list):
+    pass
+
+
+def handles(engine: Engine, names: Any) -> Any:
+    """A tree of variables' names, with a handle for each."""
+    if isinstance(names, dict):
+        return _Dict({key: handles(engine, part) for key, part in names.items()})
+    if isinstance(names, (tuple, list)):
+        kind = _List if type(names) is list else getattr(names, "_make", type(names))
+        return kind(handles(engine, part) for part in names)
+    return None if names is None else Handle(engine, names)

@@ -6,24 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.batches import as_arrays
 from sparcel.cluster.cluster import Cluster
-from sparcel.cluster.engine import Engine, Request
+from sparcel.cluster.engine import Engine, Request, checked_seed
 from sparcel.cluster.programs import Computation
 from sparcel.cluster.recovery import Checkpoints
-from sparcel.cluster.session import Runner
+from sparcel.cluster.runner import Runner
 from sparcel.cluster.timeline import write_trace
+from sparcel.frames import as_arrays
 from sparcel.graph import tree
 from sparcel.graph.arguments import Arguments, as_leaf, take_apart, variable
 from sparcel.graph.errors import TraceError
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ir import Value
 from sparcel.graph.recorder import Recorder
+from sparcel.graph.schedules import counts_steps
 from sparcel.graph.sparse import dense
+from sparcel.graph.sparse_apply import kept_sparse
 from sparcel.graph.tracer import asarray, lift
 from sparcel.graph.tracing import check_repeatable, output_values, tracing
 from sparcel.graph.types import type_of
-from sparcel.handles import Handle
+from sparcel.handles import handles
 from sparcel.partition.strategy import Strategy
 
 
@@ -40,10 +42,14 @@ class Job(Runner):
         checkpoints: Checkpoints | None = None,
         seed: int = 0,
     ) -> None:
-        leaves = tree.flatten(state)
+        leaves, seed = tree.flatten(state), checked_seed(seed)
         self._step, self._repeatable = step, False
         self._names = tree.map_paths(lambda path, _: self._name(path), state)
         initial = {self._name(path): _first_value(leaf, self._name(path), seed) for path, leaf in leaves.items()}
+        if len(initial) < len(leaves):
+            names = [*map(self._name, leaves)]
+            raise TraceError(f"two leaves would both be the variable {max(names, key=names.count)!r}; rename one")
+        self._zeros = {name for name, first in initial.items() if not first.shape and not np.asarray(first)}
         self._engine = Engine(initial, devices, strategy, seed, checkpoints)
 
     @property
@@ -54,7 +60,7 @@ class Job(Runner):
     @property
     def state(self) -> Any:
         """The state's tree, with a handle for each leaf."""
-        return tree.map_leaves(lambda name: Handle(self._engine, name), self._names)
+        return handles(self._engine, self._names)
 
     def step(self, batch: Any) -> Any:
         """Apply one step, and give its outputs."""
@@ -62,6 +68,8 @@ class Job(Runner):
 
     def run(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Each step's outputs. It takes one batch ahead, and applies it only when its outputs are asked for."""
+        if isinstance(batches, Mapping):
+            raise TraceError("run takes an iterable of batches; give one batch to step")
         return self._engine.stream(self._request(self._step, batch, is_step=True) for batch in batches)
 
     def apply(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
@@ -85,6 +93,16 @@ class Job(Runner):
 
     def _request(self, fn: Callable[[Any, Any], Any], batch: Any, is_step: bool) -> Request:
         arguments = take_apart(as_arrays(batch), "batch")
+        try:
+            return self._request_for(fn, arguments, is_step)
+        except TraceError:
+            if arguments.ragged.keys() == arguments.bags:
+                raise
+        # An array that has as many entries as a Ragged has values may do so by chance.
+        ragged = {name: lengths for name, lengths in arguments.ragged.items() if name in arguments.bags}
+        return self._request_for(fn, arguments._replace(ragged=ragged), is_step)
+
+    def _request_for(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Request:
         key = (fn, is_step, arguments.signature())
         return Request(self._engine.cached(key, lambda: self._checked_trace(fn, arguments, is_step)), arguments.feeds)
 
@@ -95,9 +113,12 @@ class Job(Runner):
             self._repeatable |= is_step
         return computation
 
-    def _trace(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Computation:
+    def _trace(
+        self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool, in_step: bool = True
+    ) -> Computation:
+        """`in_step` assumes that each optimiser has made as many updates as the job has taken steps."""
         variables = self._engine.variables.all
-        with tracing(Recorder(training=is_step)) as recorder:
+        with tracing(Recorder(training=is_step, counters=[] if in_step else None)) as recorder:
             state = tree.map_leaves(
                 lambda name: variable(name, variables[name], **self._variable_attrs(name)), self._names
             )
@@ -108,6 +129,8 @@ class Job(Runner):
                     raise TraceError("a step function must return a pair: the new state, and its outputs")
                 recorder.graph.updates, outputs = _updates(old, tree.flatten(outputs[0])), outputs[1]
             recorder.graph.outputs = output_values(outputs)
+        if not all(counts_steps(recorder.graph, x) and x.name in self._zeros for x in recorder.counters or ()):
+            return self._trace(fn, arguments, is_step, in_step=False)
         shape = tree.map_paths(lambda path, _: path, outputs)
 
         def finish(arrays: list[np.ndarray]) -> Any:
@@ -129,6 +152,6 @@ def _updates(old: Mapping[str, Value], leaves: Mapping[str, Any]) -> dict[str, V
         after = asarray(dense(leaves[path]))
         if after.dims != before.shape or not np.can_cast(after.dtype, before.dtype, "same_kind"):
             raise TraceError(f"{before.name!r} is {type_of(before)}, and a step cannot make it {type_of(lift(after))}")
-        if (value := lift(after.astype(before.dtype, copy=False))) is not before:
+        if (value := lift(kept_sparse(before, after.astype(before.dtype, copy=False)))) is not before:
             updates[before.name] = value
     return updates

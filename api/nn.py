@@ -81,6 +81,9 @@ def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged
         raise refuse(f"bag takes an sp.Ragged and the mode 'sum', 'mean' or 'max'; got {given}")
     rows, lengths = lookup(table, ragged.values), ragged.lengths
     if weights is not None:
+        if isinstance(weights, Ragged) and weights.lengths is not lengths:
+            same = len(weights) == len(ragged) and np.all(weights.lengths == lengths)
+            weights = bind("Require", weights.values, same, message="a bag's weights need the offsets of its ids")
         weights = operand(weights.values if isinstance(weights, Ragged) else weights)
         if not fits(dims(weights), dims(ragged.values)):
             raise refuse(f"a bag needs a weight for each id, and these weights have the shape {dims(weights)}")

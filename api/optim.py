@@ -11,11 +11,11 @@ import numpy as np
 from sparcel.graph import tree
 from sparcel.graph.errors import TraceError
 from sparcel.graph.recorder import active, refuse
+from sparcel.graph.schedules import scheduled
 from sparcel.graph.slots import slots_for
 from sparcel.graph.sparse import SparseRows, dense, stored_values
 from sparcel.graph.sparse_apply import sparse_apply
 from sparcel.graph.tracer import dims, operand
-from sparcel.graph.tracing import per_step
 from sparcel.graph.types import Array, fits
 from sparcel.partition.strategy import matches
 
@@ -32,7 +32,7 @@ class Optimizer:
         leaves = tree.flatten(params)
         self._check(list(leaves))
         rules = {path: self._rule_for(path, leaf) for path, leaf in leaves.items()}
-        slots = {path: slots_for(rule._init, leaves[path]) for path, rule in rules.items() if rule}
+        slots = {path: slots_for(rule._first_slots, leaves[path]) for path, rule in rules.items() if rule}
         return {"step": np.zeros((), np.int64), "slots": slots}
 
     def update(self, params: Any, grads: Any, slots: Any) -> tuple[Any, Any]:
@@ -61,6 +61,9 @@ class _RowRule(Optimizer):
     def _init(self, param: Array) -> Any:
         return ()
 
+    def _first_slots(self, param: Array) -> Any:
+        return self._init(_widened(param))
+
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
         raise NotImplementedError
 
@@ -76,7 +79,8 @@ class _RowRule(Optimizer):
             raise refuse(f"a gradient of shape {np.shape(grad)} does not fit a parameter of shape {dims(param)}")
 
         def rule(g: Array, old: list[Array]) -> list[Array]:
-            rows, new = self._update(old[0], g, tree.unflatten(slots, dict(zip(flat, old[1:], strict=True))), step)
+            given = tree.unflatten(slots, dict(zip(flat, old[1:], strict=True)))
+            rows, new = self._update(_widened(old[0]), _widened(g), given, step)
             new = tree.flatten(new)
             if new.keys() != flat.keys():
                 raise refuse(f"an update rule was given the slots {list(flat)}, and returned {list(new)}")
@@ -91,6 +95,11 @@ class _RowRule(Optimizer):
         return made[0], tree.unflatten(slots, dict(zip(flat, made[1:], strict=True)))
 
 
+def _widened(x: Array) -> Array:
+    """In float16, `eps` and the square of a small gradient would both be 0."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
 def _like(old: Array, new: Array) -> Array:
     if new.ndim and not fits(dims(new), dims(old)):
         raise refuse(f"an update rule gave the shape {dims(new)} in place of {dims(old)}".replace("None", "rows"))
@@ -100,7 +109,8 @@ def _like(old: Array, new: Array) -> Array:
 def _rate(lr: Rate, step: Array, dtype: Any) -> Array:
     if not callable(lr):
         return float(lr)
-    return per_step(lr).astype(dtype) if active() else float(lr(int(step)))
+    rate = scheduled(lr, step)
+    return rate.astype(dtype) if active() else rate
 
 
 def _require(condition: bool, message: str) -> None:

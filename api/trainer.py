@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import numpy as np
 from sparcel.batches import Batches, example_count
 from sparcel.cluster.checkpoint_file import Position
 from sparcel.cluster.cluster import Cluster
-from sparcel.cluster.engine import Request
+from sparcel.cluster.engine import Request, checked_seed
 from sparcel.cluster.recovery import Checkpoints
-from sparcel.cluster.session import Runner
+from sparcel.cluster.runner import Runner
 from sparcel.graph import tree
 from sparcel.graph.errors import TraceError
+from sparcel.graph.feeds import RANDOM_KEY
 from sparcel.optim import Optimizer
 from sparcel.partition.strategy import Strategy
 from sparcel.positions import position_of
@@ -50,7 +52,11 @@ class Trainer(Runner):
         if not isinstance(optimizer, Optimizer):
             raise TraceError(f"the optimizer must be one of sp.optim's, such as sp.optim.SGD(0.1); got {optimizer!r}")
         self._model = Model(loss, optimizer, clip_norm, has_state=state is not None)
-        whole = {"params": params, "state": state, "optimizer": optimizer.init(described(params, optimizer, seed))}
+        whole = {
+            "params": params,
+            "state": state,
+            "optimizer": optimizer.init(described(params, optimizer, checked_seed(seed))),
+        }
         self._job = TrainingJob(
             self._model.step, whole, devices=devices, strategy=strategy, checkpoints=checkpoints, seed=seed
         )
@@ -112,13 +118,16 @@ class Trainer(Runner):
         """
         if not hasattr(epochs, "__index__") or epochs < 0:
             raise TraceError(f"epochs must be a whole number that is not negative, not {epochs!r}")
+        if not isinstance(callbacks, Iterable) or not all(map(callable, callbacks := list(callbacks))):
+            raise TraceError(f"callbacks must be a list of functions, not {callbacks!r}")
         training = Batches(data, batch_size, shuffle, self._engine.seed)
         held_out = None if validation is None else Batches(validation, batch_size)
         with position_of(self._engine, training, f"{batch_size} {shuffle}") as (position, over):
             history, first = History(list(position.loss), list(position.validation)), position.epoch
             with Progress(training.count and training.count * epochs, epochs, len(history.loss)) as progress:
                 for epoch in range(first, first if over else epochs):
-                    batches = training.epoch(epoch, position.batch)
+                    # The step at which an epoch begins seeds its order, so that another call gets another.
+                    batches = training.epoch(epoch, position.batch, max(0, self.steps - position.batch))
                     for loss, examples in _counted(lambda given: self._tracked(given, position), batches):
                         history.loss.append(float(loss))
                         progress.advance(epoch, float(loss), examples)
@@ -126,7 +135,8 @@ class Trainer(Runner):
                     history.validation += scores
                     progress.end_epoch(*scores)
                     position.epoch, position.batch, position.validation = epoch + 1, 0, position.validation + scores
-                    if any([callback(self, history) for callback in callbacks]):  # noqa: C419 (each one runs)
+                    answers = [callback(self, history) for callback in callbacks]
+                    if any(answer is True or answer is np.True_ for answer in answers):
                         position.stopped = True
                         break
         return history
@@ -139,11 +149,16 @@ class Trainer(Runner):
             position.loss.append(float(loss))
 
         requests = (self._job._request(self._model.step, batch, is_step=True) for batch in batches)
-        return self._engine.stream(Request(request.computation, request.feeds, applied) for request in requests)
+        return self._engine.stream(request._replace(applied=applied) for request in requests)
 
     def _applied(self, fn: Callable[..., Any], batches: Iterable[Any]) -> Iterator[Any]:
         reading = Reading(fn, self._model.has_state)
-        return self._engine.stream(self._job._request(reading, batch, is_step=False) for batch in batches)
+
+        def request(number: int, batch: Any) -> Request:
+            made = self._job._request(reading, batch, is_step=False)
+            return made._replace(feeds={**made.feeds, RANDOM_KEY: self._engine.random_key(self.steps, number)})
+
+        return self._engine.stream(starmap(request, enumerate(batches)))
 
     def _mean_loss(self, batches: Iterable[Any]) -> float:
         found = list(_counted(lambda given: self._applied(self._model.loss_only, given), batches))

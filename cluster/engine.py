@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -24,10 +25,11 @@ from sparcel.cluster.recovery import Checkpoints, Recovery, warn
 from sparcel.cluster.timeline import Events
 from sparcel.cluster.variables import Variables, first_sources
 from sparcel.graph.codec import unpack
-from sparcel.graph.errors import DeviceLostError, SparcelError, StepError
+from sparcel.graph.errors import DeviceLostError, FormatError, SparcelError, StepError
 from sparcel.graph.feeds import RANDOM_KEY
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ops.random import derive_key
+from sparcel.graph.schedules import rate_at
 from sparcel.partition.plan import Plan
 from sparcel.partition.strategy import Strategy, check_patterns
 
@@ -61,11 +63,12 @@ class Engine:
         seed: int,
         checkpoints: Checkpoints | None = None,
     ) -> None:
-        self.strategy, self.seed = strategy or Strategy(), int(seed)
+        self.strategy, self.seed = strategy or Strategy(), checked_seed(seed)
         check_patterns(self.strategy, initial)
         self.steps = 0
         self.plan: Plan | None = None
-        self.events: Events = {}  # of the last timed step
+        self._lock = threading.RLock()  # threads take turns, a request at a time
+        self._resumed = False  # from the job's own folder, with no step since
         self.positions: list[Position] = []  # of the calls of `fit` so far
         self.resumable: deque[Position] = deque()  # of those that a checkpoint knows, and that are still to come
         self.recovery: Recovery | None = None
@@ -80,14 +83,15 @@ class Engine:
             self.variables = Variables(self.dispatcher, initial)
             self._programs = Programs(self.dispatcher, self.variables, self.strategy)
             if self.recovery and (newest := self.recovery.newest()):
-                self._adopt(newest, grow=False)
+                self._resume(newest)
             self.close = weakref.finalize(self, held.pop_all().close)
 
     def cached(self, key: Hashable, make: Callable[[], Computation]) -> Computation:
-        self._computations[key] = self._computations.pop(key) if key in self._computations else make()
-        if len(self._computations) > KEPT_PROGRAMS:
-            self._computations.popitem(last=False)
-        return self._computations[key]
+        with self._lock:
+            self._computations[key] = found = self._computations.pop(key, None) or make()
+            if len(self._computations) > KEPT_PROGRAMS:
+                self._computations.popitem(last=False)
+        return found
 
     def run(self, request: Request) -> Any:
         return self._advance([_Flight(request)])
@@ -95,13 +99,12 @@ class Engine:
     def timed(self, request: Request) -> tuple[Any, Events]:
         """Like `run`, with what each device did and when."""
         flight = _Flight(request, timed=True)
-        result = self._advance([flight])
-        assert flight.loaded
-        answers = self.dispatcher.finish(
-            self.dispatcher.submit("events", dict.fromkeys(flight.loaded.inputs, ((), ())))
-        )
-        self.events = {self.dispatcher.names[k]: list(unpack(answers[k][0].tobytes())) for k in sorted(answers)}
-        return result, self.events
+        with self._lock:
+            result = self._advance([flight])
+            assert flight.loaded
+            ticket = self.dispatcher.submit("events", dict.fromkeys(flight.loaded.inputs, ((), ())))
+            answers = self.dispatcher.finish(ticket)
+        return result, {self.dispatcher.names[k]: list(unpack(answers[k][0].tobytes())) for k in sorted(answers)}
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Any]:
         """Like `run` on each, but the next is fed while this one runs.
@@ -128,16 +131,19 @@ class Engine:
         if ended is not None and not isinstance(ended, StopIteration):
             raise ended
 
-    def random_key(self, step: int) -> np.ndarray:
-        return np.array(derive_key(self.seed, step))
+    def random_key(self, step: int, part: int = 0) -> np.ndarray:
+        """`part` numbers the batches that are read between two steps."""
+        return np.array(derive_key(self.seed, step, part) if part else derive_key(self.seed, step))
 
     def read(self, name: str, ids: np.ndarray) -> np.ndarray:
         return self._surviving(partial(self.variables.read, name, ids))
 
     def write(self, name: str, ids: np.ndarray, rows: np.ndarray) -> None:
-        if self.recovery:  # first, since writing twice does no harm
-            self.recovery.journal.add(name, {"ids": ids, "rows": rows})
-        self._surviving(partial(self.variables.write, name, ids, rows))
+        self._warn_if_resumed()
+        with self._lock:
+            if self.recovery:  # first, since writing twice does no harm
+                self.recovery.journal.add(name, {"ids": ids, "rows": rows})
+            self._surviving(partial(self.variables.write, name, ids, rows))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         if self.recovery and Path(path).resolve() == self.recovery.folder.path:
@@ -148,11 +154,13 @@ class Engine:
     def checkpoint(self) -> None:
         """Save to the job's own folder, which a recovery then starts from."""
         assert self.recovery
-        path = self._publish(self.recovery.folder, self.recovery.options.keep)
-        with self.dispatcher.shield:
-            self.recovery.rebase(path)
+        with self._lock:
+            path = self._publish(self.recovery.folder, self.recovery.options.keep)
+            with self.dispatcher.shield:
+                self.recovery.rebase(path)
 
     def restore(self, path: str | os.PathLike[str], grow: bool) -> None:
+        self._warn_if_resumed()
         self._adopt(open_checkpoint(path), grow)
         # Only a job that starts from its own folder is the same script, run again.
         self.resumable = deque(position for position in self.resumable if not position.ended)
@@ -160,9 +168,23 @@ class Engine:
             self.recovery.due = True  # or a restart would go back to the state before this one
             self.checkpoint_if_due()
 
+    def _resume(self, file: CheckpointFile) -> None:
+        try:
+            self._adopt(file, grow=False)
+        except FormatError as error:
+            raise FormatError(
+                f"{error}. A changed model needs a new folder in checkpoints=, and then restore()"
+            ) from None
+        self._resumed = self.steps > 0
+
+    def _warn_if_resumed(self) -> None:
+        if self._resumed:
+            self._resumed = False
+            warn(f"this overwrites state that was resumed at step {self.steps}; put set-up under `if not job.steps:`")
+
     def _adopt(self, file: CheckpointFile, grow: bool) -> None:
         sources, record = self.variables.sources_in(file, grow), file.record
-        with self.dispatcher.shield:
+        with self._lock, self.dispatcher.shield:
             if isinstance(self.dispatcher.broken, DeviceLostError):
                 self.dispatcher.restart()
             self._programs.reset(sources)
@@ -182,25 +204,23 @@ class Engine:
         return self._surviving(publish)
 
     def _surviving(self, work: Callable[[], T]) -> T:
-        if self.recovery:
-            return self.recovery.surviving(self._programs, work)
-        try:
-            return work()
-        except DeviceLostError as error:
-            raise _unrecoverable(error) from None
+        with self._lock:
+            if self.recovery:
+                return self.recovery.surviving(self._programs, work)
+            try:
+                return work()
+            except DeviceLostError as error:
+                way_out = "restore() a saved one, or give the job checkpoints="
+                raise DeviceLostError(f"{error}. Its state is gone: {way_out}") from None
 
     def _advance(self, window: Sequence[_Flight]) -> Any:
         """The result of the first request. Those behind it are started."""
-        recovery = self.recovery
-        if recovery is None:
-            try:
-                return self._attempt(window)
-            except DeviceLostError as error:
-                raise _unrecoverable(error) from None
-        if window[0].request.computation.is_step and (recovery.due or recovery.journal.full):
+        recovery = self.recovery if window[0].request.computation.is_step else None
+        if recovery and (recovery.due or recovery.journal.full):
             self.checkpoint()
-        result = recovery.surviving(self._programs, partial(self._attempt, window))
-        if window[0].request.computation.is_step:
+        result = self._surviving(partial(self._attempt, window))
+        if recovery:
+            self._resumed = False
             self.checkpoint_if_due()
         return result
 
@@ -215,6 +235,8 @@ class Engine:
     def _attempt(self, window: Sequence[_Flight]) -> Any:
         self._launch(window)
         flight = window[0]
+        if flight.ticket and not self.dispatcher.is_open(flight.ticket):  # a later step's schedule read the state
+            self._launch([flight])
         request, loaded, computation = flight.request, flight.loaded, flight.request.computation
         assert loaded and flight.ticket and flight.feeds is not None
         with self.dispatcher.shield:  # the commit and all that records it go together
@@ -251,11 +273,13 @@ class Engine:
     def _feeds(self, request: Request, step: int) -> dict[str, np.ndarray]:
         feeds = dict(request.feeds)
         for name, schedule in request.computation.per_step.items():
-            feeds.setdefault(name, np.asarray(schedule(step), np.float64))
+            feeds.setdefault(name, np.array(rate_at(schedule, step)))
         if RANDOM_KEY in request.computation.graph and RANDOM_KEY not in feeds:
             feeds[RANDOM_KEY] = self.random_key(step)
         return feeds
 
 
-def _unrecoverable(error: DeviceLostError) -> DeviceLostError:
-    return DeviceLostError(f"{error}. Its state is gone: restore() a saved one, or give the job checkpoints=")
+def checked_seed(seed: Any) -> int:
+    if not hasattr(seed, "__index__"):
+        raise SparcelError(f"seed must be a whole number, not {seed!r}")
+    return int(seed)

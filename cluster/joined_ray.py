@@ -12,7 +12,7 @@ from ray.util.placement_group import PlacementGroup
 
 from sparcel.cluster.actors import Actors
 from sparcel.graph.errors import PlacementError
-from sparcel.partition.devices import format_bytes
+from sparcel.partition.quantities import format_bytes
 
 _CONNECT_SECONDS, _SHRUNK_SECONDS = 5, 3
 

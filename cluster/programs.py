@@ -17,7 +17,7 @@ from sparcel.graph.codec import encode_graph, pack
 from sparcel.graph.errors import PlacementError
 from sparcel.graph.feeds import fed_part
 from sparcel.graph.ir import Graph, Node
-from sparcel.partition.plan import Plan, homes_in
+from sparcel.partition.plan import Plan, following, homes_in
 from sparcel.partition.planner import make_plan
 from sparcel.partition.strategy import Home, Strategy
 
@@ -51,6 +51,7 @@ class Programs:
         self.loaded: OrderedDict[Computation, Loaded] = OrderedDict()
         self.inherited = Choices()  # from before the variables lost their homes
         self._numbers = count()
+        self._first: Plan | None = None  # which gave the variables their homes
         self._before: tuple[list[int | None], dict[str, Home], dict[Computation, Plan], bool] | None = None
 
     def load(self, computation: Computation) -> Loaded:
@@ -61,6 +62,10 @@ class Programs:
         # Homes that were chosen only for reading need not bind training.
         moving = bool(computation.graph.updates) and self.variables.can_move()
         plan = self._plan(computation.graph, moving)
+        if moving:
+            self._first = plan
+        elif self._first and plan.graph.updates:
+            plan = following(plan, self._first)
         self._unload(keep=0 if moving else KEPT_PROGRAMS - 1)
         if moving:
             self.variables.unsettle()

@@ -1,8 +1,7 @@
 """Running a graph on devices."""
 
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -10,43 +9,12 @@ from sparcel.cluster.cluster import Cluster
 from sparcel.cluster.engine import Engine, Request
 from sparcel.cluster.programs import Computation
 from sparcel.cluster.recovery import Checkpoints
-from sparcel.graph.errors import GraphError, SparcelError, StepError
+from sparcel.cluster.runner import Runner
+from sparcel.graph.errors import GraphError, StepError
 from sparcel.graph.feeds import RANDOM_KEY, checked_feed, feed_name
 from sparcel.graph.ir import Graph, Value, find_value
 from sparcel.graph.specialize import specialize
-from sparcel.partition.plan import Plan
 from sparcel.partition.strategy import Strategy
-
-
-class Runner:
-    """What a Session, a Job and a Trainer have in common."""
-
-    _engine: Engine
-
-    @property
-    def plan(self) -> Plan:
-        """The plan of the last step."""
-        if self._engine.plan is None:
-            raise SparcelError("there is no plan before the first step, because a plan depends on the batch's shapes")
-        return self._engine.plan
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint to the folder `path`. It replaces those in it, once it is whole."""
-        self._engine.save(path)
-
-    def restore(self, path: str | os.PathLike[str], *, grow: bool = False) -> None:
-        """Take on the state in a checkpoint, or in a folder's newest. With `grow`, tables may have gained rows."""
-        self._engine.restore(path, grow)
-
-    def close(self) -> None:
-        """Stop the devices. Their state is gone afterwards."""
-        self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class Session(Runner):
@@ -61,6 +29,8 @@ class Session(Runner):
         checkpoints: Checkpoints | None = None,
         seed: int = 0,
     ) -> None:
+        if not isinstance(graph, Graph):
+            raise GraphError(f"a Session runs a graph from sp.trace or sp.load, not a {type(graph).__name__}")
         self._graph, self._baked = graph, frozenset[str]()
         self._inputs = {feed_name(value.node) for value in graph.inputs}
         variables = [node for node in graph.nodes if node.op == "Variable"]
@@ -73,6 +43,8 @@ class Session(Runner):
 
     def run(self, feeds: Mapping[str, Any], fetches: Sequence[Value | str] | None = None) -> list[np.ndarray]:
         """The graph's outputs, or the named values, for a dict from input names to arrays."""
+        if not isinstance(feeds, Mapping) or isinstance(fetches, str | Value):
+            raise StepError("run takes a dict from input names to arrays, and perhaps a list of fetches")
         if unknown := feeds.keys() - self._inputs:
             inputs = sorted(self._inputs - {RANDOM_KEY})
             raise StepError(f"the graph has no input named {min(unknown, key=str)!r}; its inputs are {inputs}")

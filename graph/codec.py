@@ -16,6 +16,7 @@ import msgpack
 import numpy as np
 
 from sparcel.graph.errors import FormatError, SparcelError, printable
+from sparcel.graph.folders import written_whole
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ir import Graph, Value, add_node
 from sparcel.graph.types import DTYPES
@@ -143,15 +144,9 @@ def unpack_untrusted(data: bytes) -> Any:
 
 
 def write_document(path: str | os.PathLike[str], kind: str, body: Any) -> None:
-    """The file appears whole or not at all."""
-    data, draft = pack(body), Path(f"{os.fspath(path)}.{os.getpid()}.partial")
-    try:
-        draft.write_bytes(
-            pack({"sparcel": kind, "version": VERSIONS[kind], "crc32": zlib.crc32(data), "body": _chunks(data)})
-        )
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    data = pack(body)
+    with written_whole(path) as file:
+        file.write(pack({"sparcel": kind, "version": VERSIONS[kind], "crc32": zlib.crc32(data), "body": _chunks(data)}))
 
 
 def is_document(head: bytes) -> bool:

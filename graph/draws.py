@@ -26,10 +26,15 @@ def draw(shape: Any, dtype: Any, normal: bool = False) -> Array:
     return values if sizes else values[0]
 
 
+def fresh_key() -> Array:
+    """For draws outside any job."""
+    return _untraced.integers(2**63)
+
+
 def _next_key() -> Array:
     recorder = active()
     if recorder is None:
-        return _untraced.integers(2**63)
+        return fresh_key()
     recorder.root.draws += 1
     key = root_input(RANDOM_KEY, INDEX) ^ np.int64(recorder.root.draws * _STRIDE % 2**63)
     while recorder:

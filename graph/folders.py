@@ -1,7 +1,10 @@
-"""Where Sparcel keeps compiled kernels."""
+"""Where Sparcel keeps compiled kernels, and how it writes a file."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 CACHE_VARIABLE = "SPARCEL_CACHE"
 
@@ -17,3 +20,15 @@ def cache_folder() -> Path | None:
         return None
     private = status.st_uid == os.getuid() and not status.st_mode & 0o022
     return folder if private and os.access(folder, os.W_OK) else None
+
+
+@contextmanager
+def written_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that appears whole or not at all."""
+    draft = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
+    try:
+        with open(draft, "wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -9,7 +9,9 @@ import numpy as np
 
 from sparcel.graph import tree
 from sparcel.graph.arguments import as_leaf
+from sparcel.graph.draws import fresh_key
 from sparcel.graph.errors import GraphError, TraceError, at
+from sparcel.graph.feeds import RANDOM_KEY
 from sparcel.graph.interpreter import evaluate
 from sparcel.graph.ir import Graph, Node, Value, find_value, read_inputs, truncate
 from sparcel.graph.ops.elementwise import full_like
@@ -60,10 +62,17 @@ def varying_with(nodes: Sequence[Node], xs: Iterable[Value]) -> set[Value]:
     return varying
 
 
+_WITHOUT_GRADIENT = {
+    "SparseApply": "to differentiate through a sparse update, write it out, as in table - rate * gradient",
+    **dict.fromkeys(("Switch", "Merge", "Exit"), "call functionalize on the graph first"),
+}
+
+
 def _pull_back(node: Node, gs: list[Any], wanted: list[bool]) -> Sequence[Any]:
     op = OPS[node.op]
     if op.gradient is None:
-        raise TraceError(f"{node.op} has no gradient; wrap its result in sp.stop_gradient{at(node.source)}")
+        way_out = _WITHOUT_GRADIENT.get(node.op, "wrap its result in sp.stop_gradient")
+        raise TraceError(f"{node.op} has no gradient; {way_out}{at(node.source)}")
     gs = gs if op.takes_sparse else [dense(g) for g in gs]
     return op.gradient(gs, [*map(traced, node.outputs)], [*map(traced, node.inputs)], wanted, **node.attrs)
 
@@ -204,7 +213,7 @@ def _indexable(leaf: Any) -> Any:
 
 def _on_plain_arrays(fn: Callable[[Any], Any], params: Any) -> Any:
     """Trace `fn` and evaluate it at once."""
-    feeds: dict[str, np.ndarray] = {}
+    feeds: dict[str, np.ndarray] = {RANDOM_KEY: fresh_key()}
 
     def stand_in(path: str, leaf: Any) -> Tracer:
         feeds[path] = array = leaf if type(leaf) is np.ndarray and leaf.dtype.kind == "f" else as_leaf(leaf, path)

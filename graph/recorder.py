@@ -41,6 +41,7 @@ class Recorder:
     training: bool = True
     captures: dict[Value, Value] = field(default_factory=dict)  # the parent's value -> the input here
     per_step: dict[str, Callable[[int], Any]] = field(default_factory=dict)  # inputs computed from the step
+    counters: list[Value] | None = None  # what those stand for the step of; None if they may not
     draws: int = 0
     iteration: Value | None = None  # in a loop, the number of rounds before this one
     refusal: TraceError | None = None  # kept, because NumPy replaces errors raised during its conversions

@@ -1,4 +1,4 @@
-"""What is declared about an op. Nothing else in the core knows any single op."""
+"""What is declared about an op."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

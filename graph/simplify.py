@@ -15,7 +15,7 @@ from sparcel.graph.types import size_of
 _SMALL = 64
 
 
-def simplify(graph: Graph, outputs: Sequence[Value] | None = None) -> Graph:
+def simplify(graph: Graph) -> Graph:
     seen: dict[Hashable, Sequence[Value]] = {}
 
     def rewrite(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
@@ -36,7 +36,7 @@ def simplify(graph: Graph, outputs: Sequence[Value] | None = None) -> Graph:
             seen[key] = (folded(new, node, inputs) or copy_node(new, node, inputs)).outputs
         return seen[key]
 
-    return rebuild(rebuild(graph, rewrite, outputs))
+    return rebuild(rebuild(graph, rewrite))
 
 
 def constant(value: Value) -> np.ndarray | None:

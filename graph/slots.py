@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph import tree
+from sparcel.graph.errors import TraceError
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ir import Value
 from sparcel.graph.recorder import Recorder, compact
@@ -20,7 +21,11 @@ def slots_for(init: Callable[[Any], Any], param: Any) -> Any:
     with tracing(Recorder()):
         slots = init(traced(current().add("Input", shape=param.shape, dtype=param.dtype).outputs[0]))
     recipes = {path: _recipe(slot) for path, slot in tree.flatten(slots).items()}
-    return init(np.asarray(param)) if None in recipes.values() else tree.unflatten(slots, recipes)
+    if None not in recipes.values():
+        return tree.unflatten(slots, recipes)
+    if param.kind in ("normal", "uniform") and not param.key:
+        raise TraceError("slots read a random initialiser, whose values only a job decides; pass np.asarray of it")
+    return init(np.asarray(param))
 
 
 def _recipe(slot: Any) -> Initializer | None:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from sparcel.graph import tree
-from sparcel.graph.tracer import Tracer, bind, dims, operand
+from sparcel.graph.recorder import Recorder, active
+from sparcel.graph.tracer import bind, dims, operand
 from sparcel.graph.types import Array, Shape
 
 Pair = tuple[Array, Array]
@@ -22,9 +23,10 @@ class SparseRows(NDArrayOperatorsMixin):
     Sums of these, and products with a scalar, stay sparse. Any other use makes it dense.
     """
 
-    handles_tracers = True
+    _handles_tracers = True
     _pairs: tuple[Pair, ...]  # unmerged, so that a sum costs nothing
     _like: Array  # the table, of which only the shape and the split matter
+    _kept: tuple[Recorder | None, Sequence[Array]] | None = None
 
     def __init__(self, indices: Array, values: Array, shape: Shape) -> None:
         values = operand(values)
@@ -58,9 +60,12 @@ class SparseRows(NDArrayOperatorsMixin):
         """The row at each of `indices`."""
         return self._merged[1]
 
-    @cached_property
+    @property
     def _merged(self) -> Sequence[Array]:
-        return bind("MergeRows", *flat_pairs(self))
+        """Kept for the trace that made it, since another branch cannot use it."""
+        if self._kept is None or self._kept[0] is not active():
+            self._kept = active(), bind("MergeRows", *flat_pairs(self))
+        return self._kept[1]
 
     def astype(self, dtype: Any) -> SparseRows:
         """The same rows in another dtype."""
@@ -126,7 +131,3 @@ def dense(x: Any) -> Array:
 def stored_values(x: Array) -> Array:
     """The entries that may be nonzero, each once and in no set order: enough for a norm."""
     return bind("MergeRows", *flat_pairs(x), ordered=False)[1] if isinstance(x, SparseRows) else x
-
-
-def is_traced(x: Any) -> bool:
-    return any(isinstance(part, Tracer) for part in (flat_pairs(x) if isinstance(x, SparseRows) else [x]))

@@ -39,6 +39,8 @@ def kept_sparse(table: Value, new: Array) -> Array:
     A SparseApply has no gradient, so this is for a step that is otherwise complete.
     """
     last, size = lift(new), len(current().graph.nodes)
+    if table.dtype.kind == "b":
+        return new
     terms, pairs, bases = [(last, 1)], [], []
     for value, sign in terms:
         node = value.node

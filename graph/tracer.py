@@ -80,7 +80,7 @@ class Tracer(NDArrayOperatorsMixin):
         return len(self.dims)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if any(getattr(arg, "handles_tracers", False) for arg in args):
+        if any(getattr(arg, "_handles_tracers", False) for arg in args):
             return NotImplemented
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         where = kwargs.pop("where", True) if method == "__call__" else True
@@ -94,7 +94,7 @@ class Tracer(NDArrayOperatorsMixin):
         return tuple(map(_store, out, result))
 
     def __array_function__(self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        if any(getattr(kind, "handles_tracers", False) for kind in types):
+        if any(getattr(kind, "_handles_tracers", False) for kind in types):
             return NotImplemented
         out = kwargs.pop("out", None)
         result = _call(FUNCTIONS.get(func), f"{func.__module__}.{func.__name__}", args, kwargs)
@@ -241,7 +241,7 @@ def bind(op: str, /, *args: Array, **attrs: Any) -> Any:
 
 def operand(x: Any) -> Array:
     """`x` as an array: traced if it is, or holds, a traced value."""
-    if getattr(x, "handles_tracers", False):
+    if getattr(x, "_handles_tracers", False):
         return x[...]
     if isinstance(x, (list, tuple)) and any(isinstance(item, (Tracer, list, tuple)) for item in x):
         return np.stack([operand(item) for item in x])

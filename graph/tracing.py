@@ -14,9 +14,10 @@ from sparcel.graph.arguments import take_apart, variable
 from sparcel.graph.errors import SparcelError, TraceError, at
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ir import Graph, Value
+from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import Recorder, active, is_users, recording, scope
 from sparcel.graph.sparse import dense
-from sparcel.graph.tracer import Tracer, current, lift, traced
+from sparcel.graph.tracer import Tracer, current, lift
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> Graph:
@@ -51,7 +52,10 @@ def tracing(recorder: Recorder) -> Iterator[Recorder]:
 
 
 def output_values(outputs: Any) -> list[Value]:
-    return [lift(dense(leaf)) for leaf in tree.flatten(outputs).values()]
+    leaves = tree.flatten(outputs).values()
+    if any(isinstance(leaf, Ragged) for leaf in leaves):
+        raise TraceError("a traced function cannot return a Ragged; return its .values and its .lengths")
+    return [lift(dense(leaf)) for leaf in leaves]
 
 
 def check_repeatable(first: Graph, second: Graph) -> None:
@@ -108,11 +112,3 @@ def root_input(name: str, dtype: Any) -> Tracer:
     if name not in root.graph:
         root.add("Input", (), name, shape=(), dtype=np.dtype(dtype))
     return Tracer(root, root.graph[name].outputs[0])
-
-
-def per_step(schedule: Callable[[int], float]) -> Tracer:
-    """A float that Python computes from the number of steps taken."""
-    known = current().root.per_step
-    name = next((name for name in known if known[name] is schedule), f"$schedule_{len(known)}")
-    known[name] = schedule
-    return traced(lift(root_input(name, np.float64)))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.ops.movement import along
+from sparcel.graph.ops.reduction import limits
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array, with_size
 
@@ -118,7 +119,7 @@ def _pool(x: Array, ufunc: np.ufunc, whole: Callable[..., Array], *geometry: Siz
 
 
 def lowest(dtype: np.dtype) -> Any:
-    return -np.inf if dtype.kind == "f" else np.iinfo(dtype).min
+    return limits(dtype)[0]
 
 
 def max_pool(x: Array, kernel: Sizes, strides: Sizes, pads: Pads, dilations: Sizes) -> Array:

@@ -11,6 +11,7 @@ from sparcel.partition.distribution import Lane
 from sparcel.partition.duplicate import FREE
 from sparcel.partition.emitter import Duplicated, device_number
 from sparcel.partition.strategy import Home
+from sparcel.partition.union_find import UnionFind
 
 
 class Conflict(PlacementError):
@@ -37,23 +38,6 @@ class Constraints:
     bound: dict[str, int] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     open: list[Group] = field(default_factory=list)
-
-
-class UnionFind:
-    def __init__(self) -> None:
-        self._parent: dict[Hashable, Hashable] = {}
-
-    def __contains__(self, item: Hashable) -> bool:
-        return item in self._parent
-
-    def find(self, item: Hashable) -> Hashable:
-        while (parent := self._parent.setdefault(item, item)) != item:
-            self._parent[item] = self._parent[parent]
-            item = parent
-        return item
-
-    def union(self, first: Hashable, second: Hashable) -> None:
-        self._parent[self.find(first)] = self.find(second)
 
 
 def constraints(duplicated: Duplicated, devices: int, homes: Mapping[str, Home]) -> Constraints:

@@ -81,16 +81,3 @@ def parse_bytes(size: float | str | None) -> int | None:
     if not match or match[2] not in _UNITS or not float(match[1]):
         raise PlacementError(f'memory is a positive number of bytes or a size such as "2GiB", not {size!r}')
     return int(float(match[1]) * _UNITS[match[2]])
-
-
-def format_seconds(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-4 else ("us", 1e6)
-    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
-
-
-def format_bytes(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from sparcel.graph.errors import GraphError, at, printable
 from sparcel.graph.ir import Graph, Node
 from sparcel.partition import insight
-from sparcel.partition.devices import format_bytes, format_seconds
 from sparcel.partition.duplicate import FREE
 from sparcel.partition.plan import Plan, homes_in
-from sparcel.partition.rationale import counted
+from sparcel.partition.quantities import counted, format_bytes, format_seconds
 from sparcel.partition.simulator import message_seconds
 from sparcel.partition.sizes import Sizes
 from sparcel.partition.strategy import LAYOUTS

@@ -19,6 +19,7 @@ _LARGEST = 4
 _KEPT_ALIVE = 64  # more owners than this are not followed, so that a long chain of values takes linear time
 _ADDRESS_BYTES = 8
 _LOADING_BYTES = 16 << 20  # first values arrive in blocks, whose buffers a device keeps
+PARTS = ("variables", "slots", "constants", "values", "buffers")
 _TAKES_ROWS = (*GIVES_ROWS, "Send", "Concat", "SegmentSum", "SparseApply", "Carry", "Leave", "Choose")
 _HELD_ELSEWHERE = ("Variable", "Const", "Input", "Recv")
 
@@ -66,7 +67,7 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
     items.append(Item(2 * sum(map(nbytes, graph.inputs)), "buffers", "two batches"))
     items.append(Item(sum(map(nbytes, graph.outputs)), "buffers", "outputs"))
     items.append(Item(min(_LOADING_BYTES, sum(item.nbytes for item in resident) // 32), "buffers", "loading"))
-    parts = dict.fromkeys(("variables", "slots", "constants", "values", "buffers"), 0)
+    parts = dict.fromkeys(PARTS, 0)
     for item in items:
         parts[item.kind] += item.nbytes
     return Footprint(parts, heapq.nlargest(_LARGEST, items, key=lambda item: item.nbytes))

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from sparcel.partition.devices import format_bytes, format_seconds
 from sparcel.partition.plan import Plan
-from sparcel.partition.rationale import TOO_LARGE, counted
+from sparcel.partition.quantities import counted, format_bytes, format_seconds
+from sparcel.partition.rationale import TOO_LARGE
 from sparcel.partition.simulator import Span
 
 _MUCH = 0.3  # of a step

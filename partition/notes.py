@@ -33,7 +33,8 @@ def _copied(graph: Graph) -> Iterator[str]:
 
 
 def _widened(graph: Graph) -> Iterator[str]:
-    if all(node.outputs[0].dtype != np.float64 for node in graph.nodes if node.op == "Variable"):
+    # A scalar is float64 if it was given as a Python number.
+    if all(x.dtype != np.float64 or not x.shape for node in graph.nodes if node.op == "Variable" for x in node.outputs):
         for node in graph.nodes:
             if node.op == "Cast" and (node.inputs[0].dtype, node.outputs[0].dtype) == (np.float32, np.float64):
                 yield f"float32 turns float64{at(node.source)}"

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from sparcel.graph.errors import at, printable
-from sparcel.partition.devices import Device, format_bytes
+from sparcel.partition.devices import Device
 from sparcel.partition.estimate import Forecast
 from sparcel.partition.footprint import Footprint
+from sparcel.partition.quantities import format_bytes
 from sparcel.partition.strategy import Strategy
 
 _KINDS = {"variables": "variable", "slots": "optimiser slot", "constants": "constant", "values": "value"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -63,6 +63,16 @@ class Plan:
         from sparcel.partition.explanation import overview
 
         return overview(self)
+
+
+def following(plan: Plan, first: Plan) -> Plan:
+    """`plan`, with the reasons for the homes that it took over from `first`."""
+    own, earlier = plan._rationale, first._rationale
+    choices = {
+        name: own.choices[name]._replace(why=earlier.choices.get(name, own.choices[name]).why) for name in own.choices
+    }
+    why = f"it keeps the layouts of the first step. There {earlier.why}"
+    return replace(plan, _rationale=own._replace(why=why, choices=choices, options=earlier.options))
 
 
 def homes_in(plan: Plan) -> dict[str, Home]:

@@ -10,8 +10,8 @@ from sparcel.graph.ir import Graph
 from sparcel.partition.description import description_text, parse_description
 from sparcel.partition.estimate import SavedForecast
 from sparcel.partition.explanation import overview
-from sparcel.partition.footprint import Footprint, Item
-from sparcel.partition.plan import Plan, homes_in
+from sparcel.partition.footprint import PARTS, Footprint, Item
+from sparcel.partition.plan import Plan, find_homes, homes_in
 from sparcel.partition.rationale import Choice, Option, Rationale
 from sparcel.partition.simulator import Simulation, Span
 from sparcel.partition.strategy import LAYOUTS, Candidate
@@ -72,6 +72,7 @@ def decode_plan(body: dict[str, Any]) -> Plan:
     if not {*plan.placement.values()} <= {*names} or any(node.name not in plan.placement for node in plan.graph.nodes):
         raise ValueError("a node is on none of the plan's devices")
     _check_messages(plan)
+    find_homes(plan._candidate, [plan.graph])
     homes_in(plan), overview(plan)  # these read every part, and so fail now if the parts do not agree
     return plan
 
@@ -92,12 +93,16 @@ def _check_messages(plan: Plan) -> None:
 
 def _footprint(parts: dict[str, Any], largest: Any) -> Footprint:
     items = [Item(_number(size), _text(kind), _text(name), line and _text(line)) for size, kind, name, line in largest]
-    return Footprint({_text(kind): _number(size) for kind, size in parts.items()}, items)
+    return Footprint({kind: _number(parts[kind]) for kind in PARTS}, items)
 
 
 def _choice(why: Any, costs: dict[str, Any]) -> Choice:
     return Choice(
-        _text(why), {name: (_number(costs[name][0]), costs[name][1] and _number(costs[name][1])) for name in LAYOUTS}
+        _text(why),
+        {
+            name: (_number(costs[name][0]), None if costs[name][1] is None else _number(costs[name][1]))
+            for name in LAYOUTS
+        },
     )
 
 

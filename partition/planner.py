@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from sparcel.graph.errors import PlacementError, at
-from sparcel.graph.ir import Graph, Node, Value
+from sparcel.graph.ir import Graph, Node
 from sparcel.graph.simplify import simplify
 from sparcel.partition.aggregate import aggregate
 from sparcel.partition.candidates import candidates
@@ -45,14 +45,13 @@ def make_plan(
     hardware: Hardware,
     strategy: Strategy,
     homes: Mapping[str, Home] | None = None,
-    outputs: Sequence[Value] | None = None,
 ) -> Plan:
-    """`homes` says where variables already live; `outputs` stands in for the graph's own."""
+    """`homes` says where variables already live."""
     with _no_collection():
         variables = {node.name: node for node in graph.nodes if node.op == "Variable"}
         if any(node.op in ("If", "While") for node in graph.nodes):
-            graph, outputs = open_regions(graph, outputs), None
-        flat = simplify(graph, outputs)
+            graph = open_regions(graph)
+        flat = simplify(graph)
         _check_pins(flat, hardware)
         return _Planner(flat, variables, hardware, strategy, homes or {}).plan()
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sparcel.partition.candidates import LARGEST_MIRRORED
-from sparcel.partition.devices import format_bytes
 from sparcel.partition.families import Family
+from sparcel.partition.quantities import counted, format_bytes
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import LAYOUTS, Candidate, Home
 
@@ -33,10 +33,6 @@ class Rationale(NamedTuple):
     reasons: Mapping[str, str]  # by node
     choices: Mapping[str, Choice]  # by variable
     options: Sequence[Option]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def summary(candidate: Candidate, sketch: Sketch) -> str:

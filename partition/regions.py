@@ -45,7 +45,7 @@ def enclosing(node: Node) -> Iterator[Construct]:
         region = region[0].region
 
 
-def open_regions(graph: Graph, outputs: Sequence[Value] | None = None) -> Graph:
+def open_regions(graph: Graph) -> Graph:
     def inline(
         new: Graph, body: Graph, arguments: Sequence[Value], name: str, region: Region, pin: str | None
     ) -> list[Value]:
@@ -103,7 +103,7 @@ def open_regions(graph: Graph, outputs: Sequence[Value] | None = None) -> Graph:
     def rewrite(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         return opened(new, node, inputs, node.name, None, node.device) if node.op in ("If", "While") else None
 
-    return rebuild(graph, rewrite, outputs)
+    return rebuild(graph, rewrite)
 
 
 def close_regions(flat: Graph) -> Graph:

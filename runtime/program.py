@@ -22,7 +22,7 @@ from sparcel.graph.unwritten import GIVES_ROWS
 from sparcel.runtime.fusion import Chain, chain_kernel, fuse
 from sparcel.runtime.lookups import FAST, Kernel
 from sparcel.runtime.shortcuts import SHORTCUTS
-from sparcel.runtime.updates import Rule, detached, store
+from sparcel.runtime.updates import CompiledRule, detached, store
 
 Event = tuple[str, str, str | None, float, float]  # name, kind, the user's line, start, end
 _ROUNDS_UNWATCHED = 16
@@ -222,7 +222,7 @@ class _Compiler:
         return ()
 
     def _apply(self, node: Node) -> Instruction:
-        rule = Rule(node.attrs["rule"])
+        rule = CompiledRule(node.attrs["rule"])
         tables, others, pairs = operands(node.inputs, rule.graph)
         if joined := self._joined(node):
             pairs = [part for pair in zip(joined[0].node.inputs, joined[1].node.inputs, strict=True) for part in pair]

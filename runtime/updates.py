@@ -17,7 +17,7 @@ from sparcel.runtime.loops import compile_loop, uniform
 from sparcel.runtime.rows import Pending, as_rows, look_up, stored_rows
 
 
-class Rule:
+class CompiledRule:
     """A rule graph as one compiled loop, if its ops allow that; if not, NumPy runs it on the touched rows."""
 
     def __init__(self, graph: Graph) -> None:

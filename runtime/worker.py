@@ -16,7 +16,7 @@ from sparcel.graph.codec import decode_graph, pack, unpack
 from sparcel.graph.errors import DeviceLostError, SparcelError
 from sparcel.graph.ir import Graph
 from sparcel.runtime.mailbox import CUT, DRIVER, Mailbox, Message
-from sparcel.runtime.program import Program
+from sparcel.runtime.program import Event, Program
 from sparcel.runtime.store import Store
 
 # The compiler for each kind of device: from a subgraph and its peers to something with `run`.
@@ -37,7 +37,7 @@ class Worker:
         self._values: dict[tuple[int, int], deque[Sequence[np.ndarray]]] = {}  # by ticket and key
         self._ticket = self._committed = self._cancelled = 0
         self._stopped = False
-        self._events: list[tuple[str, str, str | None, float, float]] = []  # of the last timed step
+        self._events: list[Event] = []  # of the last timed step
 
     def serve(self) -> None:
         with np.errstate(all="ignore"):

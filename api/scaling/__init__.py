@@ -1,5 +1,3 @@
 """Scaling tests: how a model's step speeds up with more devices."""
 
-from sparcel.scaling.sweep import scale
-
-__all__ = ["scale"]
+from sparcel.scaling.sweep import scale as scale

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sparcel.graph.errors import printable
-from sparcel.partition.devices import format_bytes, format_seconds
+from sparcel.partition.quantities import format_bytes, format_seconds
 from sparcel.scaling.chart import Series, chart
 
 VERSION = 1

@@ -12,8 +12,9 @@ from sparcel.cluster.cluster import Cluster
 from sparcel.cluster.options import cores
 from sparcel.graph.errors import GraphError, PlacementError, SparcelError, StepError, TraceError
 from sparcel.partition import insight
-from sparcel.partition.devices import MAX_DEVICES, Hardware, format_bytes
+from sparcel.partition.devices import MAX_DEVICES, Hardware
 from sparcel.partition.plan import Plan
+from sparcel.partition.quantities import format_bytes
 from sparcel.partition.strategy import Strategy
 from sparcel.scaling import measuring
 from sparcel.scaling.bottleneck import bottleneck

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.batches import Batches, as_arrays, example_count
+from sparcel.batches import Batches, example_count
 from sparcel.cluster.cluster import Cluster
 from sparcel.cluster.engine import Engine, Request
 from sparcel.cluster.programs import Computation
 from sparcel.cluster.session import Session
+from sparcel.frames import as_arrays
 from sparcel.graph.arguments import Arguments, take_apart
 from sparcel.graph.errors import GraphError, TraceError
 from sparcel.graph.feeds import RANDOM_KEY, checked_feed, feed_name

@@ -48,7 +48,10 @@ def _extreme(
     if initial is None and (where is not True or any(dims(a)[k] == 0 for k in axes_of(a, axis))):
         raise ValueError("an extreme of what may be no values needs `initial`")
     if initial is None:
-        return _reduce(op, a, axis, keepdims)
+        best = _reduce(op, a, axis, keepdims)
+        for k in (k for k in axes_of(a, axis) if dims(a)[k] is None):
+            best = bind("Require", best, a.shape[k] > 0, message="an extreme of no values needs `initial`")
+        return best
     initial = cast(initial, a.dtype)
     best = _reduce(op, a if where is True else np.where(where, a, initial), axis, keepdims)
     return (np.maximum if op == "Max" else np.minimum)(best, initial)

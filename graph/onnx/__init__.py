@@ -15,7 +15,5 @@ from sparcel.graph.onnx import (  # noqa: F401 (they fill the table of ops)
     shapes,
     spectra,
 )
-from sparcel.graph.onnx.lowering import lower
-from sparcel.graph.onnx.reader import read
-
-__all__ = ["lower", "read"]
+from sparcel.graph.onnx.lowering import lower as lower
+from sparcel.graph.onnx.reader import read as read

@@ -11,7 +11,7 @@ from sparcel.graph.registry import Axes, define, each
 from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import Array, Shape, Type, Typed, broadcast_shapes, type_of
 
-Rule = Callable[..., Array] | None
+GradientRule = Callable[..., Array] | None
 UFUNC_OPS: dict[str, tuple[str, np.ufunc]] = {}  # a ufunc's name -> its op, and a ufunc with its promotion
 
 
@@ -31,7 +31,7 @@ def unbroadcast(g: Array, x: Array) -> Array:
     return g.sum(stretched, keepdims=True) if stretched else g
 
 
-def elementwise(name: str, kernel: Callable[..., Any], *rules: Rule, **traits: Any) -> None:
+def elementwise(name: str, kernel: Callable[..., Any], *rules: GradientRule, **traits: Any) -> None:
     """Declare an op from its kernel and, for each input, the cotangent `(g, y, *xs)` before unbroadcasting."""
 
     @lru_cache(maxsize=1024)  # each pass infers every node again
@@ -44,20 +44,20 @@ def elementwise(name: str, kernel: Callable[..., Any], *rules: Rule, **traits: A
     def infer(*xs: Typed, **attrs: Any) -> Type:
         return result_type(*[(x.shape, x.dtype) for x in xs], **attrs)
 
-    def fitted(k: int, rule: Rule) -> Rule:
+    def fitted(k: int, rule: GradientRule) -> GradientRule:
         return rule and (lambda g, y, *xs, **attrs: unbroadcast(rule(g, y, *xs, **attrs), xs[k]))
 
     gradient = each(*(fitted(k, rule) for k, rule in enumerate(rules)))
     define(name, infer, kernel, gradient=gradient, axes=broadcast_axes, **traits)
 
 
-def ufunc(name: str, function: np.ufunc, *rules: Rule, **traits: Any) -> None:
+def ufunc(name: str, function: np.ufunc, *rules: GradientRule, **traits: Any) -> None:
     """A NumPy ufunc as an op. Without rules, its gradient is zero."""
     UFUNC_OPS[function.__name__] = (name, function)
     elementwise(name, function, *(rules or [None] * function.nin), **traits)
 
 
-def transcendental(name: str, function: np.ufunc, *rules: Rule) -> None:
+def transcendental(name: str, function: np.ufunc, *rules: GradientRule) -> None:
     ufunc(name, function, *rules, exact=False)
 
 

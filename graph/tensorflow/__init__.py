@@ -1,6 +1,4 @@
 """TensorFlow's GraphDef and MetaGraphDef files, read with the protos that TensorBoard ships."""
 
-from sparcel.graph.tensorflow.lowering import lower
-from sparcel.graph.tensorflow.reader import read
-
-__all__ = ["lower", "read"]
+from sparcel.graph.tensorflow.lowering import lower as lower
+from sparcel.graph.tensorflow.reader import read as read

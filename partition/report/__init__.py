@@ -1,5 +1,3 @@
 """A plan as one web page that needs no other file and no network."""
 
-from sparcel.partition.report.document import fragment, page
-
-__all__ = ["fragment", "page"]
+from sparcel.partition.report.document import fragment as fragment, page as page

@@ -29,6 +29,7 @@ def page(plan: Plan, timeline: str | os.PathLike[str] | None = None, room: int =
         # The browser runs these two and nothing else, and fetches nothing, whatever a name holds.
         policy=f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'",
         style=style,
+        overview=html.escape(str(plan)),
         script=script,
         content=json.dumps(content(plan, measured, room), separators=(",", ":")).replace("<", r"\u003c"),
     )

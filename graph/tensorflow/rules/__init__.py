@@ -16,6 +16,4 @@ from sparcel.graph.tensorflow.rules import (  # noqa: F401
     stateless,
     updates,
 )
-from sparcel.graph.tensorflow.rules.table import RULES
-
-__all__ = ["RULES"]
+from sparcel.graph.tensorflow.rules.table import RULES as RULES

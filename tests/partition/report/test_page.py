@@ -11,7 +11,7 @@ from browser import start_browser
 import sparcel as sp
 from sparcel.graph.ir import add_node
 from sparcel.partition import insight
-from sparcel.partition.devices import format_bytes
+from sparcel.partition.quantities import format_bytes
 from sparcel.partition.report import page
 
 MARKUP = "</script><img src=x onerror=\"document.title='taken'\"><!--$style&amp;"

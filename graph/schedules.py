@@ -1,0 +1,66 @@
+"""Learning rates that are functions of an optimiser's step count, which only the devices hold.
+
+Where that count is the job's own, the driver knows it, calls the function and feeds the result. Where updates are
+skipped or repeated, the function is traced.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.errors import StepError, printable
+from sparcel.graph.ir import Graph, Value
+from sparcel.graph.recorder import active
+from sparcel.graph.tracer import Tracer, asarray, current, lift, traced
+from sparcel.graph.tracing import root_input
+from sparcel.graph.types import Array
+
+Schedule = Callable[[Any], Any]
+
+
+def scheduled(schedule: Schedule, step: Array) -> Array:
+    """A float64 while tracing, and else a Python float."""
+    if active() is None:
+        return rate_at(schedule, int(step))
+    root, step = current().root, asarray(step)
+    if root.counters is not None:
+        root.counters.append(lift(step))
+        return _fed(schedule)
+    try:
+        rate = schedule(step.astype(np.float64))
+    except Exception as error:
+        root.refusal = None
+        warning = "a schedule cannot be traced, so it gets the job's step count, which is not the optimiser's here"
+        logging.getLogger("sparcel").warning(printable(f"{warning}: {error}"))
+        return _fed(schedule)
+    return rate.astype(np.float64) if isinstance(rate, Tracer) else _fed(schedule)
+
+
+def rate_at(schedule: Schedule, step: int) -> float:
+    rate = np.asarray(given := schedule(step))[()]
+    if not (isinstance(rate, Real) and 0 <= float(rate) < math.inf):
+        raise StepError(f"a schedule must give a number that is not negative, and gave {given!r} for step {step}")
+    return float(rate)
+
+
+def counts_steps(graph: Graph, counter: Value) -> bool:
+    """Whether it is a variable to which each step adds one."""
+    if counter.node.op != "Variable" or counter.name not in graph.updates:
+        return False
+    after = graph.updates[counter.name].node
+    return (
+        after.op == "Add"
+        and after.inputs[0] is counter
+        and np.array_equal(after.inputs[1].node.attrs.get("value", 0), 1)
+    )
+
+
+def _fed(schedule: Schedule) -> Tracer:
+    known = current().root.per_step
+    name = next((name for name in known if known[name] is schedule), f"$schedule_{len(known)}")
+    known[name] = schedule
+    return traced(lift(root_input(name, np.float64)))

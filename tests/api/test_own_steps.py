@@ -1,0 +1,140 @@
+"""Steps that users write themselves, and the ways in which they drive a job."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import sparcel as sp
+
+IDS, ONES = np.array([4, 1, 4, -1]), np.ones(4, np.float32)
+
+
+def falling(step):
+    return 1 / (1 + step)
+
+
+def squares(w, x):
+    return np.mean((w * x) ** 2)
+
+
+def subtracted(table, ids):
+    return table - 0.5 * sp.grad(lambda t: (t[ids] ** 2).sum())(table), ()
+
+
+def added_at(table, ids):
+    table = table.copy()
+    np.add.at(table, ids, np.ones((len(ids), 2), table.dtype))
+    return table, ()
+
+
+@pytest.mark.parametrize("layout", ["single", "mirrored", "rows"])
+@pytest.mark.parametrize(("step", "dtype"), [(subtracted, float), (added_at, float), (added_at, np.int32)])
+def test_a_hand_written_update_stays_sparse(step, dtype, layout):
+    table = np.arange(14).reshape(7, 2).astype(dtype)
+    with sp.Job(step, table, devices=sp.Cluster.inline(3), strategy=sp.Strategy(3, layouts={"*": layout})) as job:
+        job.step(IDS)
+        np.testing.assert_array_equal(job.state, step(table, IDS)[0])
+        assert "Scatter" not in {node.op for node in job.plan.graph.nodes}
+
+
+@pytest.mark.parametrize("how", ["once", "twice", "skipping", "late"])
+def test_a_schedule_follows_the_optimisers_own_count(how):
+    sgd = sp.optim.SGD(falling)
+
+    def step(state, flag):
+        def update(state):
+            return sgd.update(state[0], np.ones(()), state[1])
+
+        if how == "skipping":
+            return sp.cond(flag, update, lambda same: same, state), ()
+        return update(update(state)) if how == "twice" else update(state), ()
+
+    state = np.zeros(()), sgd.init(np.zeros(())) | {"step": np.array(5 * (how == "late"))}
+    with sp.Job(step, state) as job:
+        for flag in True, False, True:
+            job.step(flag)
+            state, _ = step(state, flag)
+        assert float(job.state[0]) == pytest.approx(state[0])
+
+
+def test_a_schedule_may_read_the_state_and_must_give_a_number():
+    rates = []
+
+    def rate(step):
+        rates.append(float(trainer.params) / 10 if step < 3 else None)
+        return rates[-1]
+
+    with sp.Trainer(lambda w, x: w * x.sum(), 1.0, sp.optim.SGD(rate)) as trainer:
+        list(trainer.run([np.ones(1)] * 3))
+        with pytest.raises(sp.StepError, match="gave None for step 3"):
+            trainer.step(np.ones(1))
+        assert float(trainer.params) == pytest.approx(0.9**3)
+
+
+def test_threads_take_turns():
+    with sp.Trainer(squares, ONES, sp.optim.SGD(0.01), devices=sp.Cluster.inline(2)) as trainer:
+        with ThreadPoolExecutor(2) as pool:
+            reading = pool.submit(lambda: [trainer.params[0] for _ in range(100)])
+            list(trainer.run([ONES] * 100))
+        assert sorted(reading.result(), reverse=True) == reading.result()
+        np.testing.assert_allclose(trainer.params, ONES * 0.995**100, rtol=1e-5)
+
+
+def test_float16_parameters_survive_adam():
+    with sp.Trainer(lambda t, i: 1e-4 * t[i].sum(), np.ones((5, 2), np.float16), sp.optim.Adam(0.25)) as trainer:
+        trainer.step(IDS)
+        np.testing.assert_allclose(trainer.params[:, 0], [1, 0.75, 1, 1, 0.75], rtol=1e-3)
+
+
+def test_two_calls_of_fit_shuffle_as_one_of_two_epochs_does():
+    def losses(calls, epochs):
+        with sp.Trainer(squares, np.float32(1), sp.optim.SGD(0)) as trainer:
+            fits = [trainer.fit(np.arange(40.0), batch_size=4, epochs=epochs, callbacks=[lambda *_: 7]) for _ in calls]
+            return [loss for history in fits for loss in history.loss]
+
+    found = losses("ab", 1)
+    assert found == losses("a", 2) and found[:10] != found[10:]
+
+
+def test_each_batch_of_predict_and_each_plain_gradient_has_its_own_draws():
+    with sp.Trainer(squares, ONES, sp.optim.SGD(0)) as trainer:
+        assert len({*trainer.predict(lambda w, x: sp.random.normal(x.shape), np.ones(8), batch_size=2)}) == 8
+    gradient = sp.grad(lambda w: sp.nn.dropout(w, 0.5).sum())
+    assert not np.array_equal(gradient(np.ones(100)), gradient(np.ones(100)))
+
+
+def test_an_array_may_be_as_long_as_a_ragged_one_by_chance():
+    def step(table, batch):
+        return table, sp.nn.bag(table, batch["bags"]).sum() / len(batch["other"])
+
+    with sp.Job(step, np.ones(9)) as job:
+        for count in 4, 5:
+            assert job.step({"bags": sp.Ragged(np.arange(count), [0, 1, count]), "other": np.ones(5)}) == count / 5
+
+
+def test_what_would_silently_do_nothing_or_harm_says_so(tmp_path, caplog):
+    for _ in range(2):
+        with sp.Trainer(
+            lambda p, x: squares(p["w"], x), {"w": ONES}, sp.optim.SGD(0.1), checkpoints=sp.Checkpoints(tmp_path)
+        ) as trainer:
+            assert "overwrites" not in caplog.text
+            trainer.params["w"][:] = 2
+            trainer.fit(ONES[None], epochs=2)
+            with pytest.warns(UserWarning, match="keep their value"):
+                trainer.params["w"] = ONES
+    assert "overwrites state that was resumed at step 2" in caplog.text
+    with pytest.raises(sp.TraceError, match="both be the variable 'state'"):
+        sp.Trainer(squares, {"state": ONES}, sp.optim.SGD(0.1), state=ONES)
+    with pytest.raises(sp.StepError, match="offsets"):
+        sp.nn.bag(ONES, sp.Ragged.from_lists([[0], [1, 2]]), weights=sp.Ragged.from_lists([[1, 2], [3]]))
+    with sp.Job(lambda s, x: (s, x[x > 1].max()), 0.0) as job, pytest.raises(sp.StepError, match="no values"):
+        job.step(ONES)
+
+
+def test_a_short_last_batch_keeps_the_plans_reasons():
+    with sp.Trainer(lambda t, i: t[i].sum(), np.ones((9, 2)), sp.optim.SGD(1), devices=sp.Cluster.inline(2)) as trainer:
+        trainer.step(IDS)
+        first = trainer.plan.explain("params").splitlines()
+        trainer.step(IDS[:3])
+        assert {first[0], first[-1]} <= {*trainer.plan.explain("params").splitlines()}
