@@ -28,7 +28,7 @@ def scheduled(schedule: Schedule, step: Array) -> Array:
         return rate_at(schedule, int(step))
     root, step = current().root, asarray(step)
     if root.counters is not None:
-        root.counters.append(lift(step))
+        root.counters.append(step.value)
         return _fed(schedule)
     try:
         rate = schedule(step.astype(np.float64))

@@ -61,9 +61,9 @@ def test_a_traced_graph_becomes_a_function_again():
     fn, params = sp.as_function(graph)
     params = {name: np.asarray(value) for name, value in params.items()}
     np.testing.assert_allclose(fn(params, feeds), evaluate(graph, feeds))
-    gradient = sp.grad(lambda p: fn(p, feeds)[0])(params)["table"]
-    np.testing.assert_array_equal(gradient.indices, [1, 3])
-    assert np.vdot(np.asarray(gradient), params["table"]) == pytest.approx(evaluate(graph, feeds)[0], rel=1e-5)
+    value, gradients = sp.value_and_grad(lambda p: fn(p, feeds)[0])(params)
+    np.testing.assert_array_equal(gradients["table"].indices, [1, 3])
+    assert np.vdot(np.asarray(gradients["table"]), params["table"]) == pytest.approx(value, abs=1e-5)
 
 
 def test_bad_feeds(tmp_path):

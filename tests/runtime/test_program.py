@@ -6,7 +6,7 @@ import pytest
 import sparcel as sp
 from sparcel.graph.simplify import simplify
 from sparcel.runtime.fusion import Chain, fuse
-from sparcel.runtime.updates import Rule
+from sparcel.runtime.updates import CompiledRule
 
 RNG = np.random.default_rng(0)
 X, ROW, COLUMN = (RNG.normal(size=shape).astype(np.float32) for shape in ((40, 30, 17), (17,), (40, 1, 1)))
@@ -108,7 +108,9 @@ def test_a_users_rule_is_one_loop_and_equals_numpy(width):
     weights, rule = RNG.normal(size=(3000, width)).astype(np.float32) / 9, sp.optim.Rule(lambda p: p[:, 0] * 0, update)
     with sp.Trainer(lambda t, b: (t[b[0]] * b[1]).sum(), table, rule) as trainer:
         trainer.step((ids, weights))
-        assert [bool(Rule(n.attrs["rule"]).loop) for n in trainer.plan.graph.nodes if n.op == "SparseApply"] == [True]
+        assert [
+            bool(CompiledRule(n.attrs["rule"]).loop) for n in trainer.plan.graph.nodes if n.op == "SparseApply"
+        ] == [True]
         gradient = np.zeros(table.shape)
         np.add.at(gradient, ids, weights)
         np.testing.assert_allclose(trainer.params, update(table, gradient, 0, 0)[0], atol=1e-5)
