@@ -33,6 +33,8 @@ _OPTIMIZER = Adagrad(0.01)
 _IDS = 8192
 _ROUNDS, _BATCHES = 3, 32
 _FACTORS = (1 / 8, 4096.0)  # how much faster and slower than at first a rate may turn out
+# A probe that repeats one op keeps its code and data in the caches. A model does not, so one decides these.
+_COOLED = ("row_seconds", "op_seconds", "cache_bandwidth")
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,10 @@ def calibrate(
                     progress(" ".join(filter(None, [probe.host or probe.link, " and ".join(probe.rates)])))
                 times[number] += _step_times(job, number, probe, seconds / _ROUNDS)
                 plans[number] = job.plan
-    return fitted_rates(hardware, [(probe, plans[k], statistics.median(times[k])) for k, probe in enumerate(probes)])
+    measured = [(probe, plans[k], statistics.median(times[k])) for k, probe in enumerate(probes)]
+    for last in False, True:
+        hardware = fitted_rates(hardware, [found for found in measured if (found[0].rates == _COOLED) == last])
+    return hardware
 
 
 def _step_times(job: Job, number: int, probe: Probe, seconds: float) -> list[float]:
@@ -104,8 +109,8 @@ def fitted_rates(hardware: Hardware, measured: Sequence[tuple[Probe, Plan, float
 
 def slowed(hardware: Hardware, probe: Probe, factor: float) -> Hardware:
     def scaled(rates: Any) -> Any:
-        power = -1 if probe.rates[0].endswith(("flops", "bandwidth")) else 1
-        return replace(rates, **{name: float(f"{getattr(rates, name) * factor**power:.4g}") for name in probe.rates})
+        factors = {name: 1 / factor if name.endswith(("flops", "bandwidth")) else factor for name in probe.rates}
+        return replace(rates, **{name: float(f"{getattr(rates, name) * by:.4g}") for name, by in factors.items()})
 
     if probe.host:
         return replace(hardware, hosts={**hardware.hosts, probe.host: scaled(hardware.hosts.get(probe.host, Host()))})
@@ -122,6 +127,7 @@ def _probes(hardware: Hardware) -> Iterator[Probe]:
         together = names[: max(1, cores // hardware.devices[0].threads) if cores else None]
         for rate, work in _COMPUTING.items():
             yield Probe((rate,), _on_each(work), together, host=host)
+        yield Probe(_COOLED, _on_each(_small_model), together, host=host)
     pairs = {"within_host": max(by_host.values(), key=len)[:2], "between_hosts": [n[0] for n in by_host.values()][:2]}
     for link, pair in pairs.items():
         if len(pair) == 2:
@@ -132,7 +138,11 @@ def _probes(hardware: Hardware) -> Iterator[Probe]:
 def _device_state() -> State:
     """A device allocates only those that a probe reads."""
     shapes = {"tiny": (16,), "cached": (1 << 19,), "large": (1 << 22,), "rows": (1024, 512), "weights": (512, 256)}
-    tables = {"small_table": init.normal((4096, 16), std=0.1), "large_table": init.normal((1 << 19, 48), std=0.1)}
+    tables: State = {
+        "small_table": init.normal((4096, 16), std=0.1),
+        "large_table": init.normal((1 << 19, 48), std=0.1),
+    }
+    tables["model"] = [init.normal(shape, std=0.1) for shape in [(20_000, 24)] * 8 + [(8 * 24, 24)]]
     return {name: init.uniform(shape, 0.5, 1) for name, shape in shapes.items()} | {
         name: (table, _OPTIMIZER.init(table)) for name, table in tables.items()
     }
@@ -181,12 +191,24 @@ def _training(name: str) -> Callable[[State, Array], Array]:
     return work
 
 
+def _small_model(mine: State, ids: Array) -> Array:
+    def loss(params: list[Array]) -> Array:
+        *tables, weights = params
+        rows = [table[part] for table, part in zip(tables, np.split(ids % 20_000, len(tables)), strict=True)]
+        hidden = np.maximum(np.concatenate(rows, 1) @ weights, 0)
+        return np.mean(((hidden - hidden.mean(0)) * rows[0] + rows[1] * rows[2]).sum(-1) ** 2)
+
+    params, slots = mine["model"]
+    mine["model"] = _OPTIMIZER.update(params, grad(loss)(params), slots)
+    return ids
+
+
 _COMPUTING = {
     "op_seconds": _repeated("tiny", 100, lambda x, y: (x * 0.5 + y) / y.size + x.sum() / 64),
     "flops": lambda mine, ids: mine["rows"].T @ ((mine["rows"] @ mine["weights"]) @ mine["weights"].T)[:, :256],
     "cache_bandwidth": _repeated("cached", 12, lambda x, y: y - x),
     "bandwidth": _repeated("large", 3, lambda x, y: y - x),
-    "math_seconds": _repeated("cached", 2, lambda x, y: np.tanh(np.log1p(np.exp(x)))),
+    "math_seconds": _repeated("cached", 3, lambda x, y: np.log(np.exp(x))),
     "row_seconds": _training("small_table"),
     "miss_seconds": _training("large_table"),
 }

@@ -1,11 +1,13 @@
 """Sparcel against itself: more actors, larger tables, a trivial model, `fit`, and the first step."""
 
 import os
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import workloads
@@ -81,6 +83,9 @@ def fit(cluster):
 def first_step():
     loss, params, batches = workloads.clicks()
     with tempfile.TemporaryDirectory() as os.environ["SPARCEL_CACHE"], sp.Cluster.local(2) as cluster:
+        sp.Job(lambda state, batch: (state, ()), 0.0, devices=cluster).close()  # which brings Ray up
+        for kernels in Path(os.environ["SPARCEL_CACHE"]).iterdir():
+            shutil.rmtree(kernels)
         for cache in ("cold", "warm"):
             start = time.perf_counter()
             with sp.Trainer(loss, params, sp.optim.Adagrad(0.05), devices=cluster) as trainer:

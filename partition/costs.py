@@ -30,7 +30,9 @@ _BY_ROW: dict[str, tuple[float, float]] = {
     "SparseApply": (8, 1.0),
 }
 # Functions of one element, in units of `math_seconds`, where one is too few.
-_MATH = {"Random": 6, "Expit": 4, "Erf": 8, "LogAddExp": 12, "Scatter": 6, "TopK": 4, "ArgSort": 30, "CumSum": 2}
+_MATH = {"Log1p": 6, "Expm1": 6, "Pow": 6, "Tanh": 2, "Remainder": 6, "FloorDivide": 6}
+_MATH |= {"Random": 6, "Expit": 4, "Erf": 8, "LogAddExp": 12, "Scatter": 6, "TopK": 4, "ArgSort": 30, "CumSum": 2}
+_RULE_FLOPS = 40  # what a root and a division for each element are worth, in a product's time
 
 
 class Costs:
@@ -69,14 +71,14 @@ class Costs:
             moved = [v for v in node.inputs if self.loops.get(v.node) != loop and not op.view]
             moved += [v for v in node.outputs if v not in self.unwritten and not op.view]
             rows = sum(math.prod(value.shape[:-1]) for value in moved)
-            return host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * host.row_seconds / 5
+            return host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * host.row_seconds / 2
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
         result, read = node.outputs[0], [v for k, v in enumerate(node.inputs) if k not in op.shape_only]
         seconds = moving(sum(map(nbytes, read)) + sum(map(nbytes, node.outputs)), host)
         if op.flops:
             flops = op.flops(*map(self.sizes.type_of, node.inputs), **node.attrs) * max(1, result.dtype.itemsize // 4)
-            return 3 * host.op_seconds + max(seconds, flops / (host.flops * threads))
+            return 2 * host.op_seconds + seconds + flops / (host.flops * threads)
         largest = max(node.outputs[0], *read, key=self.sizes.count) if read else result
         if node.op in _MATH or (not op.exact and op.axes is broadcast_axes):
             seconds += self.sizes.count(largest) * _MATH.get(node.op, 1) * host.math_seconds
@@ -134,7 +136,7 @@ def row_bytes(table: Value) -> int:
 
 def applying(ids: float, tables: Sequence[Value], host: Host, shards: int = 1) -> float:
     """An update rule on the rows that `ids` touch, in one of `shards` shares of a table and its slots."""
-    rows, each = tables[0].shape[0] / shards, math.prod(tables[0].shape[1:]) * host.math_seconds
+    rows, each = tables[0].shape[0] / shards, math.prod(tables[0].shape[1:]) * _RULE_FLOPS / host.flops
     for table in tables:
         far = rows * row_bytes(table) > CACHE_BYTES
         each += (host.miss_seconds if far else host.row_seconds) + 2 * row_bytes(table) / host.cache_bandwidth

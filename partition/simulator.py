@@ -17,6 +17,8 @@ from sparcel.graph.ir import Graph, Value
 from sparcel.partition.costs import Costs
 from sparcel.partition.devices import Hardware
 
+_COLD_SLOWDOWN, _COOLING_SECONDS = 4, 1e-3
+
 
 class Span(NamedTuple):
     """When a node runs, in seconds from the start of the step. The ops Feed, Commit and Report are no nodes."""
@@ -94,7 +96,18 @@ class _Programs:
             programs[device] = [*first, *self._nodes(device), report]
             feeds.append(feed)
             reports.append(reported)
-        return [*programs, [*commits, _Task("batch", "Batch", self.hardware.driver_seconds), *feeds, *reports]]
+        driver = [*commits, _Task("batch", "Batch", self.hardware.driver_seconds), *feeds, *reports]
+        slower = self._driver_slowdown(programs)
+        return [*programs, [task._replace(seconds=task.seconds * slower) for task in driver]]
+
+    def _driver_slowdown(self, programs: Sequence[Sequence[_Task]]) -> float:
+        """A driver with no core of its own finds that a device's step has emptied that core's caches."""
+        devices, cores = self.hardware.devices, self.hardware.host(0).cores
+        near = [(d, mine) for d, mine in zip(devices, programs, strict=True) if mine and d.host == devices[0].host]
+        if not cores or sum(device.threads for device, _ in near) < cores:
+            return 1
+        work = max(sum(task.seconds for task in mine) for _, mine in near)
+        return 1 + (_COLD_SLOWDOWN - 1) * min(1, work / _COOLING_SECONDS)
 
     def _message(self, op: str, values: Sequence[Value], source: int, target: int) -> tuple[_Task, _Task]:
         key, nbytes = (op, source, target), sum(map(self.costs.sizes.nbytes, values))

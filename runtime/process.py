@@ -3,8 +3,15 @@
 import ctypes
 import gc
 from contextlib import suppress
+from typing import cast
 
+import numpy as np
 from threadpoolctl import threadpool_limits
+
+from sparcel.graph.simplify import simplify
+from sparcel.graph.tracing import trace
+from sparcel.runtime.lookups import merged
+from sparcel.runtime.program import Peers, Program
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
 
@@ -16,4 +23,13 @@ def dedicate(threads: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
+    _warm_up()
     gc.freeze()  # the libraries' objects are not worth scanning again
+
+
+def _warm_up() -> None:
+    """Load what nearly every step needs, so that the libraries' memory is the idle device's and not the plan's."""
+    table, ids = np.ones((512, 512), np.float32), np.zeros(512, np.int64)
+    graph = trace(lambda table, ids: np.sqrt(np.maximum(table[ids] @ table, 0) / 2 + table).sum(-1), table, ids)
+    Program(simplify(graph), cast(Peers, None))(table, ids)
+    merged([ids, table])

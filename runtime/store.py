@@ -13,7 +13,7 @@ from sparcel.graph.initializers import row_blocks
 from sparcel.graph.types import DTYPES, shard_shape
 
 _HUGE_PAGE = 2 << 20
-_BLOCK_ELEMENTS = 1 << 20
+_BLOCK_ELEMENTS = 1 << 17
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
