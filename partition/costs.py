@@ -21,13 +21,13 @@ CACHE_BYTES = 8 << 20
 _BY_ROW: dict[str, tuple[float, float]] = {
     "CheckIds": (1, 0.1),
     "Gather": (2, 0.6),
-    "Serve": (0, 0.2),
-    "Stitch": (1, 0.6),
-    "Route": (1, 0.9),
-    "Deal": (4, 1.2),
-    "MergeRows": (4, 1.2),
+    "Serve": (2, 0.3),
+    "Stitch": (3, 0.9),
+    "Route": (3, 1.5),
+    "Deal": (7, 2.0),
+    "MergeRows": (7, 1.6),
     "Repeat": (2, 0.5),
-    "SparseApply": (8, 1.0),
+    "SparseApply": (10, 1.2),
 }
 # Functions of one element, in units of `math_seconds`, where one is too few.
 _MATH = {"Log1p": 6, "Expm1": 6, "Pow": 6, "Tanh": 2, "Remainder": 6, "FloorDivide": 6}

@@ -37,7 +37,7 @@ class Host:
     row_seconds: float = 1.2e-8  # to find one row by its id
     miss_seconds: float = 4e-8  # to reach one row of a table too large for the cache
     math_seconds: float = 1e-9  # for one element of a function such as exp
-    op_seconds: float = 2e-6  # to start any op
+    op_seconds: float = 3e-6  # to start any op
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ class Sketch:
             ids = sizes.count(lookup.inputs[1])
             if layout == "rows":
                 served = distinct(ids / pieces, family.rows) * pieces / shards
-                mine = waves * (4 + 2 * shards + 3 * replicas) * op + ids / replicas * 1.5 * row
+                mine = waves * (10 + 2 * shards + 3 * replicas) * op + ids / replicas * 2.4 * row
                 mine += served * (reach - 0.4 * row) + self._wire(served * size, shards)
             elif layout == "single" and replicas > 1:
                 mine = 2 * waves * op + (5 * pieces * op + ids * reach + self._wire(ids * size, replicas)) / owners
@@ -99,10 +99,10 @@ class Sketch:
             ids = sum(map(sizes.count, pairs[0::2]))
             dealt = distinct(ids / pieces, family.rows) * waves if pieces * shards > 1 else ids
             arriving, targets = dealt * replicas / shards, {"rows": shards, "mirrored": replicas}.get(layout, 1)
-            merging = (10 + 3 * pieces) * op + arriving * row + applying(arriving, tables, host, shards)
+            merging = (12 + 3 * pieces) * op + arriving * 1.2 * row + applying(arriving, tables, host, shards)
             seconds += merging / (owners if layout == "single" else 1)
             if pieces * shards > 1:
-                seconds += waves * (6 + 3 * targets) * op + ids / replicas * 1.2 * row
+                seconds += waves * (9 + 3 * targets) * op + ids / replicas * 1.8 * row
                 seconds += self._wire(dealt * size * max(1, targets - 1 if shards == 1 else 1), max(shards, replicas))
         return seconds
 

@@ -14,7 +14,8 @@ from sparcel.partition.planner import make_plan
 from sparcel.runtime import worker
 
 SIZE = 1024
-PRODUCT_SECONDS, MATRIX_BYTES = 2 * SIZE**3 / Host().flops, 4 * SIZE**2
+MATRIX_BYTES = 4 * SIZE**2
+PRODUCT_SECONDS = 2 * SIZE**3 / Host().flops + 3 * MATRIX_BYTES / Host().cache_bandwidth
 
 
 def routes(*ways):
