@@ -1,5 +1,6 @@
 """Sparcel against itself: more actors, larger tables, a trivial model, `fit`, and the first step."""
 
+import logging
 import os
 import shutil
 import statistics
@@ -97,6 +98,7 @@ def first_step():
 
 
 if __name__ == "__main__":
+    logging.getLogger("sparcel").setLevel(logging.WARNING)
     actors()
     with sp.Cluster.local(2) as two:
         trivial(two)

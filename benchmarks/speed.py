@@ -26,11 +26,18 @@ class Contender:
         path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
         command = [python, str(HERE / f"{script}.py"), workload, arguments, str(count)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self.process = stack.enter_context(
+        self.open = lambda: stack.enter_context(
             subprocess.Popen(command, text=True, env=os.environ | {"PYTHONPATH": path}, **pipes)
         )
-        self.times, self.said = [], ""
-        self.loss = self.figure()
+        # Gloo now and then corrupts its heap while it reduces many sparse gradients.
+        self.times, self.said, self.tries = [], "", 4 if script.endswith("ddp") else 1
+        self.start()
+
+    def start(self):
+        self.loss = None
+        while self.loss is None and self.tries:
+            self.process, self.tries = self.open(), self.tries - 1
+            self.loss = self.figure()
 
     def figure(self):
         """None if the process ends first."""
@@ -45,7 +52,12 @@ class Contender:
 
     def time_a_pass(self):
         self.start_a_pass()
-        self.times.append(self.figure())
+        if (figure := self.figure()) is not None:
+            return self.times.append(figure)
+        self.start()
+        if self.loss is None:
+            sys.exit(f"{self.process.args[1]} ended: {self.said}")
+        self.time_a_pass()
 
 
 def race(entries, rounds):

@@ -15,8 +15,8 @@ class Mailbox(Protocol):
     def send(self, peer: int, header: Sequence[Any], arrays: Sequence[Any] = ()) -> None:
         """Never blocks, and is done with the arrays on return. Messages to one peer arrive in order."""
 
-    def poll(self, timeout: float) -> list[Message]:
-        """What has arrived, after waiting at most `timeout` seconds for something."""
+    def poll(self, timeout: float, spin: bool = True) -> list[Message]:
+        """What has arrived, after waiting at most `timeout` seconds for something: at first awake, if `spin`."""
 
     def close(self) -> None: ...
 
@@ -30,7 +30,7 @@ class ThreadMailbox:
     def send(self, peer: int, header: Sequence[Any], arrays: Sequence[Any] = ()) -> None:
         self._queues[peer].put((header, [np.array(array, order="C") for array in arrays]))
 
-    def poll(self, timeout: float) -> list[Message]:
+    def poll(self, timeout: float, spin: bool = True) -> list[Message]:
         try:
             first = self._inbox.get(timeout=timeout)
         except queue.Empty:

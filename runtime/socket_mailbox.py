@@ -77,14 +77,14 @@ class SocketMailbox:
         if sender.backlog:
             self._backlogged.add(sender)
 
-    def poll(self, timeout: float) -> list[Message]:
+    def poll(self, timeout: float, spin: bool = True) -> list[Message]:
         if self._backlogged:
             for sender in self._backlogged:
                 sender.flush()
             self._backlogged = {sender for sender in self._backlogged if sender.backlog}
             timeout = min(timeout, _BACKLOG_SECONDS)
         messages: list[Message] = []
-        for source, _ in self._wait(timeout):
+        for source, _ in self._wait(timeout) if spin and self._spin else self._poller.poll(timeout * 1000):
             if source in self._receivers:
                 messages += self._read(source)
             elif source == self._listener.fileno():

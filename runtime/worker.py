@@ -22,6 +22,7 @@ from sparcel.runtime.store import Store
 # The compiler for each kind of device: from a subgraph and its peers to something with `run`.
 COMPILERS: dict[str, Callable[..., Program]] = {"cpu": Program}
 _IDLE_SECONDS = 1.0
+_BRIEF_SECONDS = 0.001  # after a longer step a device sleeps until the commit, and the driver takes its core
 
 
 class Cancelled(BaseException):
@@ -66,8 +67,8 @@ class Worker:
         if self._stopped or self._cancelled >= self._ticket:
             raise Cancelled
 
-    def _collect(self, timeout: float) -> None:
-        for message in self._mailbox.poll(timeout):
+    def _collect(self, timeout: float, spin: bool = True) -> None:
+        for message in self._mailbox.poll(timeout, spin):
             match message[0]:
                 case "values", ticket, key:
                     self._values.setdefault((ticket, key), deque()).append(message[1])
@@ -105,7 +106,7 @@ class Worker:
                 self._answer(lambda: getattr(self._store, request)(*arguments, *arrays))
 
     def _step(self, number: int, updates: bool, timed: bool, feeds: Sequence[np.ndarray]) -> None:
-        commits = []
+        commits, began = [], time.time()
         options: dict[str, Any] = {}
         if timed:
             options["events"] = self._events = []
@@ -120,7 +121,7 @@ class Worker:
                 answered = time.time()
                 while self._committed != self._ticket:  # a commit counts even if a cancel came right behind it
                     self._check()
-                    self._collect(_IDLE_SECONDS)
+                    self._collect(_IDLE_SECONDS, spin=answered - began < _BRIEF_SECONDS)
                 allowed = time.time()
                 commits[0]()
                 if timed:
