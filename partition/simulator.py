@@ -17,7 +17,7 @@ from sparcel.graph.ir import Graph, Value
 from sparcel.partition.costs import Costs
 from sparcel.partition.devices import Hardware
 
-_COLD_SLOWDOWN, _COOLING_SECONDS = 4, 1e-3
+_COLD_SLOWDOWN, _COOLING_SECONDS = 7, 1e-3
 
 
 class Span(NamedTuple):
@@ -72,6 +72,20 @@ def message_seconds(arrays: float, nbytes: float, hardware: Hardware, source: in
     return overhead + nbytes / hardware.within_host.bandwidth, overhead
 
 
+def driver_slowdown(hardware: Hardware, work: Sequence[float]) -> float:
+    """A driver with no core of its own finds the caches emptied by a step, and stalls that device's peers too.
+
+    `work` has the seconds of the first so many devices.
+    """
+    devices, cores = hardware.devices, hardware.host(0).cores
+    near = [
+        (d.threads, seconds) for d, seconds in zip(devices, work, strict=False) if seconds and d.host == devices[0].host
+    ]
+    if not cores or sum(threads for threads, _ in near) < cores:
+        return 1
+    return 1 + (_COLD_SLOWDOWN - 1) * min(1, max(seconds for _, seconds in near) / _COOLING_SECONDS)
+
+
 class _Programs:
     """The driver's program is the last."""
 
@@ -97,17 +111,9 @@ class _Programs:
             feeds.append(feed)
             reports.append(reported)
         driver = [*commits, _Task("batch", "Batch", self.hardware.driver_seconds), *feeds, *reports]
-        slower = self._driver_slowdown(programs)
+        work = [sum(task.seconds for task in program) for program in programs]
+        slower = driver_slowdown(self.hardware, work)
         return [*programs, [task._replace(seconds=task.seconds * slower) for task in driver]]
-
-    def _driver_slowdown(self, programs: Sequence[Sequence[_Task]]) -> float:
-        """A driver with no core of its own finds that a device's step has emptied that core's caches."""
-        devices, cores = self.hardware.devices, self.hardware.host(0).cores
-        near = [(d, mine) for d, mine in zip(devices, programs, strict=True) if mine and d.host == devices[0].host]
-        if not cores or sum(device.threads for device, _ in near) < cores:
-            return 1
-        work = max(sum(task.seconds for task in mine) for _, mine in near)
-        return 1 + (_COLD_SLOWDOWN - 1) * min(1, work / _COOLING_SECONDS)
 
     def _message(self, op: str, values: Sequence[Value], source: int, target: int) -> tuple[_Task, _Task]:
         key, nbytes = (op, source, target), sum(map(self.costs.sizes.nbytes, values))

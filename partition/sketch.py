@@ -11,6 +11,7 @@ from sparcel.partition.devices import Hardware
 from sparcel.partition.distribution import Distribution, Partial
 from sparcel.partition.families import Family
 from sparcel.partition.propagation import grid_for, propagate
+from sparcel.partition.simulator import driver_slowdown
 from sparcel.partition.sizes import distinct
 from sparcel.partition.strategy import Candidate
 
@@ -72,7 +73,9 @@ class Sketch:
         link, stages = self.hardware.link(0, active - 1), 1 + 2 * bool({"rows", "single"} & {*layouts})
         messages = stages * waves * (link.latency + (active - 1) * 2 * link.overhead) * (active > 1)
         driver = self.hardware.driver_seconds + 3 * active * link.overhead
-        return dense * self._crowding(replicas) + (sparse + messages) * self._crowding(active) + driver
+        work = dense * self._crowding(replicas) + (sparse + messages) * self._crowding(active)
+        slower = driver_slowdown(self.hardware, [work] * active)
+        return work + driver * (1 + (slower - 1) / (self.host.cores or 1))  # the cores share that
 
     def table_seconds(self, family: Family, layout: str, candidate: Candidate) -> float:
         """What a table's lookups and updates add to each device's step."""

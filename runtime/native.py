@@ -3,14 +3,15 @@
 import ctypes
 import threading
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache
+from itertools import count
 
 import numpy as np
 from llvmlite import binding
 
 NAME = "loop"
 DATA_OFFSET = object.__basicsize__  # where NumPy's ABI keeps an array's address
-_compiling = threading.Lock()
+_compiling, _numbers = threading.Lock(), count()
 
 
 def address_of(array: np.ndarray) -> int:
@@ -18,19 +19,25 @@ def address_of(array: np.ndarray) -> int:
     return ctypes.c_int64.from_address(id(array) + DATA_OFFSET).value
 
 
-@lru_cache(maxsize=1024)
+@cache
+def _engine() -> binding.ExecutionEngine:
+    """One for all functions, since an engine takes far more memory than their code."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_default_triple().create_target_machine(
+        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=1, jit=True
+    )
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+
+
+@cache
 def compiled(module: str, arrays: int) -> Callable[..., None]:
     """The module's function, which takes a count and then arrays. It runs without the GIL."""
     with _compiling:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        machine = binding.Target.from_default_triple().create_target_machine(
-            binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=1, jit=True
-        )
-        parsed = binding.parse_assembly(module)
+        parsed, name = binding.parse_assembly(module), f"{NAME}_{next(_numbers)}"
         parsed.verify()
-        engine = binding.create_mcjit_compiler(parsed, machine)
-        engine.finalize_object()
-    function = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.py_object] * arrays)(engine.get_function_address(NAME))
-    function.engine = engine  # type: ignore[attr-defined]  # which owns the machine code
-    return function
+        parsed.get_function(NAME).name = name
+        _engine().add_module(parsed)
+        _engine().finalize_object()
+        address = _engine().get_function_address(name)
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.py_object] * arrays)(address)
