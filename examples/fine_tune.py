@@ -1,6 +1,6 @@
 """Fine-tune an ONNX sentence encoder under a new head: python examples/fine_tune.py FOLDER [--devices 1 2]
 
-FOLDER holds onnx/model.onnx and tokenizer.json, as this leaves them (pip install huggingface_hub tokenizers):
+FOLDER holds onnx/model.onnx and tokenizer.json, as this leaves them (pip install huggingface_hub 'tokenizers>=1'):
 
     hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json --local-dir FOLDER
 
@@ -62,7 +62,7 @@ def sentences(tokenizer, part):
 
 
 def main():
-    from tokenizers import Tokenizer
+    from tokenizers import Padding, Tokenizer
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -70,7 +70,8 @@ def main():
     args = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
-    tokenizer.enable_padding()  # to the longest sentence
+    tokenizer.padding = Padding()  # to the longest sentence
+    tokenizer = tokenizer.compile()
     train, test = sentences(tokenizer, slice(6)), sentences(tokenizer, slice(6, None))
     graph, runs = sp.load(args.folder / "onnx" / "model.onnx"), []
     for devices in args.devices:
