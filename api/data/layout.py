@@ -99,6 +99,8 @@ def _separator(text: bytes) -> str:
                 numbers = sum(is_number(cell) for row in even for cell in row.cells) / (len(even) * width)
                 scores[separator] = len(even), numbers
     most = max((count for count, _ in scores.values()), default=0)
+    if "," in scores and scores[","][0] < scores.get(";", (0,))[0]:  # decimal commas, which the header lacks
+        del scores[","]
     best = max((each for each in scores if scores[each][0] >= 0.6 * most), key=lambda each: scores[each][1], default="")
     if best in ("", ",") and (spaced := _spaced(text)):
         only_numbers = all(is_number(cell) and cell[-1] != "," for row in spaced[1:] for cell in row.cells)

@@ -262,3 +262,9 @@ read_table("a.csv")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "[0 1 0]\n" and "SparcelError: read_table needs the `data` extra" in done.stderr
+
+
+@pytest.mark.parametrize("end", ["", "Total;;9,5\n"])
+def test_a_decimal_comma_in_every_row_is_not_the_separator(tmp_path, end):
+    (tmp_path / "table").write_text("user;item;y\nann;Heat;4,5\nbob;Up;3,5\ncy;Up;1,5\n" + end)
+    assert read_table(tmp_path / "table")["y"].tolist() == [4.5, 3.5, 1.5]
