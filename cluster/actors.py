@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from sparcel.cluster.options import cores
 from sparcel.graph.errors import DeviceLostError, PlacementError
+from sparcel.graph.memory import no_collection
 
 _START_SECONDS, _LEAVE_SECONDS, _SPIN_SECONDS = 240, 5, 0.002
 _STOPPED = "it stopped"
@@ -24,10 +25,10 @@ class SparcelDevice:
 
     def open(self, threads: int, sharing: int, channels: dict[str, Any]) -> tuple[int, Sequence[Any]]:
         """`sharing` devices are on this machine. They wait awake only if each has a core."""
-        from sparcel.runtime import process, socket_mailbox, worker  # noqa: F401 (loading the kernels takes a while)
+        with no_collection():
+            from sparcel.runtime import process, socket_mailbox, worker  # noqa: F401 (which loads the kernels)
 
-        gc.collect()  # the tables of the worker before, if there was one
-        process.dedicate(threads)
+            process.dedicate(threads)
         self._mailbox = socket_mailbox.SocketMailbox(**channels, spin=_SPIN_SECONDS if sharing <= cores() else 0)
         return os.getpid(), tuple(self._mailbox.address)
 
@@ -38,6 +39,7 @@ class SparcelDevice:
         Worker(number, self._mailbox, kind).serve()
         self._mailbox.close()
         del self._mailbox
+        gc.collect()  # the worker's tables
 
 
 @dataclass

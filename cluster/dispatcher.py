@@ -1,7 +1,8 @@
 """The driver's side of the workers' protocol: tickets out, answers in, and an eye on who is alive."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from sparcel.cluster.interrupts import Shield
 from sparcel.graph.errors import DeviceLostError, SparcelError, StepError
 from sparcel.runtime.mailbox import CUT
 
+Work = Mapping[int, tuple[Sequence[Any], Sequence[Any]]]  # each device's arguments and arrays
 _POLL_SECONDS, _WATCH_SECONDS = 0.05, 0.25
 
 
@@ -48,8 +50,7 @@ class Dispatcher:
         with self.shield:
             self.crew.mailbox.send(device, header, arrays)
 
-    def submit(self, kind: str, work: Mapping[int, tuple[Sequence[Any], Sequence[Any]]]) -> Ticket:
-        """`work` holds each device's arguments and arrays."""
+    def submit(self, kind: str, work: Work) -> Ticket:
         self.check()
         with self.shield:
             self._last += 1
@@ -81,10 +82,21 @@ class Dispatcher:
                     self.crew.mailbox.send(device, ("cancel", self._last))
                 self._open.clear()
 
-    def ask(self, requests: Mapping[int, tuple[Sequence[Any], Sequence[Any]]]) -> dict[int, Sequence[np.ndarray]]:
+    def ask(self, requests: Work) -> dict[int, Sequence[np.ndarray]]:
         """Requests to the devices' stores. A step that was started ahead gives way."""
         self.cancel()
         return self.finish(self.submit("store", requests))
+
+    def ask_in_turn(self, requests: Iterable[Work], ahead: int) -> None:
+        """Like `ask` on each, but with so many under way while the next is made."""
+        self.cancel()
+        tickets = deque[Ticket]()
+        for work in requests:
+            if len(tickets) == ahead:
+                self.finish(tickets.popleft())
+            tickets.append(self.submit("store", work))
+        for ticket in tickets:
+            self.finish(ticket)
 
     def check(self) -> None:
         if self.broken:

@@ -3,19 +3,21 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
 
 from sparcel.cluster.checkpoint_file import CheckpointFile
-from sparcel.cluster.dispatcher import Dispatcher
+from sparcel.cluster.dispatcher import Dispatcher, Work
 from sparcel.graph.codec import encode_attr
 from sparcel.graph.errors import FormatError
 from sparcel.graph.initializers import Initializer, row_blocks
 from sparcel.graph.types import Shape, type_of
 from sparcel.partition.strategy import Home
 
-BLOCK_BYTES = 8 << 20  # bulk data moves in blocks, so that no process holds a second table
+BLOCK_BYTES = 2 << 20  # bulk data moves in blocks, so that no process holds a second table
+_BLOCKS_AHEAD = 2
 _SHOWN = 8
 
 
@@ -36,6 +38,11 @@ class Variable:
     @property
     def rows(self) -> int:
         return self.shape[0] if self.shape else 1
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether its devices can make its rows. A file is read by the driver, since their hosts may not have it."""
+        return isinstance(self.source, Initializer) and self.source.kind != "file"
 
     def blocks(self, count: int | None = None) -> Iterator[slice]:
         return row_blocks(
@@ -109,24 +116,12 @@ class Variables:
 
     def settle(self, homes: Mapping[str, Home]) -> None:
         """Put variables that are on no device yet where a plan wants them."""
-        for name, home in homes.items():
-            variable = self.all[name]
-            if variable.home is None:
-                # A file is read here, since the devices' hosts may not have it.
-                computed = isinstance(variable.source, Initializer) and variable.source.kind != "file"
-                recipe = encode_attr(variable.source) if computed else None
-                shards = len(home.devices) if home.layout == "rows" else 1
-                pieces = {
-                    device: (("create", (name, variable.shape, variable.dtype.name, k % shards, shards, recipe)), ())
-                    for k, device in enumerate(home.devices)
-                }
-                self._dispatcher.ask(pieces)
-                for block in variable.blocks() if recipe is None else ():
-                    ids = np.arange(block.start, block.stop)
-                    self._send(name, home, ids, variable.source[ids])
-                for ids, rows in variable.edits:
-                    self._send(name, home, ids, rows)
-                variable.home = home
+        new = {name: home for name, home in homes.items() if self.all[name].home is None}
+        if new:
+            self._dispatcher.ask_in_turn(starmap(self._creation, new.items()), ahead=len(new))
+            self._dispatcher.ask_in_turn(chain(*starmap(self._filling, new.items())), _BLOCKS_AHEAD)
+        for name, home in new.items():
+            self.all[name].home = home
 
     def unsettle(self) -> None:
         """Take every variable off its devices. Only while they `can_move`."""
@@ -166,14 +161,28 @@ class Variables:
         if variable.source is not None:
             variable.edits.append((ids.copy(), rows.copy()))
         if variable.home:
-            self._send(name, variable.home, ids, rows)
+            self._dispatcher.ask_in_turn(self._writes(name, variable.home, ids, rows), _BLOCKS_AHEAD)
 
-    def _send(self, name: str, home: Home, ids: np.ndarray, rows: np.ndarray) -> None:
+    def _creation(self, name: str, home: Home) -> Work:
+        variable, shards = self.all[name], len(home.devices) if home.layout == "rows" else 1
+        recipe = encode_attr(variable.source) if variable.is_computed else None
+        return {
+            device: (("create", (name, variable.shape, variable.dtype.name, k % shards, shards, recipe)), ())
+            for k, device in enumerate(home.devices)
+        }
+
+    def _filling(self, name: str, home: Home) -> Iterator[Work]:
+        variable = self.all[name]
+        for block in () if variable.is_computed else variable.blocks():
+            ids = np.arange(block.start, block.stop)
+            yield from self._writes(name, home, ids, variable.source[ids])
+        for ids, rows in variable.edits:
+            yield from self._writes(name, home, ids, rows)
+
+    def _writes(self, name: str, home: Home, ids: np.ndarray, rows: np.ndarray) -> Iterator[Work]:
         for block in self.all[name].blocks(len(ids)):
             owned = _owners(home, ids[block])
-            self._dispatcher.ask(
-                {d: (("write", (name,)), [local, rows[block][places]]) for d, (places, local) in owned}
-            )
+            yield {device: (("write", (name,)), [local, rows[block][places]]) for device, (places, local) in owned}
 
 
 def _owners(home: Home, ids: np.ndarray) -> list[tuple[int, tuple[Any, np.ndarray]]]:

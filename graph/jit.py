@@ -16,6 +16,7 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 from sparcel.graph.folders import cache_folder
 
@@ -34,7 +35,9 @@ class _LockedCache(FunctionCache):
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         with suppress(OSError), self._locked():
             try:
-                return super().load_overload(sig, target_context)
+                # Numba would first load its whole compiler, and SciPy. Compiled code needs only the allocator.
+                rtsys.initialize(target_context)
+                return self._load_overload(sig, target_context)
             except Exception:
                 self.flush()
         return None

@@ -1,6 +1,8 @@
 """When values die. The runtime frees by this, and the planner estimates peak memory by it."""
 
-from collections.abc import Iterable, Sequence
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.registry import OPS
@@ -39,3 +41,15 @@ def applied_in_place(nodes: Sequence[Node], updates: dict[str, Value], outputs: 
             for old, new in zip(node.inputs, node.outputs, strict=False)
         )
     }
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """For work that makes many objects and frees few, which Python's collector would only scan again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

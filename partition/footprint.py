@@ -18,7 +18,7 @@ from sparcel.partition.strategy import Home
 _LARGEST = 4
 _KEPT_ALIVE = 64  # more owners than this are not followed, so that a long chain of values takes linear time
 _ADDRESS_BYTES = 8
-_LOADING_BYTES = 16 << 20  # first values arrive in blocks, whose buffers a device keeps
+_LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
 _TAKES_ROWS = (*GIVES_ROWS, "Send", "Concat", "SegmentSum", "SparseApply", "Carry", "Leave", "Choose")
 _HELD_ELSEWHERE = ("Variable", "Const", "Input", "Recv")

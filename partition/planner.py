@@ -3,14 +3,13 @@
 A plan depends on its arguments alone: on no clock, and on no hash order.
 """
 
-import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from sparcel.graph.errors import PlacementError, at
 from sparcel.graph.ir import Graph, Node
+from sparcel.graph.memory import no_collection
 from sparcel.graph.simplify import simplify
 from sparcel.partition.aggregate import aggregate
 from sparcel.partition.candidates import candidates
@@ -47,25 +46,13 @@ def make_plan(
     homes: Mapping[str, Home] | None = None,
 ) -> Plan:
     """`homes` says where variables already live."""
-    with _no_collection():
+    with no_collection():
         variables = {node.name: node for node in graph.nodes if node.op == "Variable"}
         if any(node.op in ("If", "While") for node in graph.nodes):
             graph = open_regions(graph)
         flat = simplify(graph)
         _check_pins(flat, hardware)
         return _Planner(flat, variables, hardware, strategy, homes or {}).plan()
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Passes make many objects and free few, so the collector would only scan them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _check_pins(graph: Graph, hardware: Hardware) -> None:
