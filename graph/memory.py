@@ -1,4 +1,4 @@
-"""When values die. The runtime frees by this, and the planner estimates peak memory by it."""
+"""Where values lie, and when they die. The runtime frees by this, and the planner estimates memory by it."""
 
 import gc
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.registry import OPS
+
+GIVES_ROWS = ("Gather", "Serve", "Stitch", "Deal", "MergeRows", "Repeat")  # as the address of each row
 
 
 def last_uses(steps: Sequence[tuple[Iterable[Value], Iterable[Value]]], kept: Iterable[Value]) -> list[list[Value]]:

@@ -7,11 +7,11 @@ update's concat nodes where they lie. What it never writes out costs neither tim
 import math
 from collections.abc import Sequence
 
+from sparcel.graph.chains import Chain, chained
 from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
-from sparcel.graph.unwritten import loop_shape
 from sparcel.partition.devices import Host
 from sparcel.partition.sizes import Sizes, distinct, rounds
 
@@ -40,7 +40,7 @@ class Costs:
 
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self.sizes = Sizes(graphs)
-        self.loops: dict[Node, int] = {}  # the compiled loop that a node is part of
+        self.loops: dict[Node, Chain] = {}  # the compiled loop that a node is part of
         self.unwritten: set[Value] = set()
         self.rounds = rounds(graphs)
         for graph in graphs:
@@ -106,22 +106,15 @@ class Costs:
         return calls * host.op_seconds + ids * passes * host.row_seconds + extra
 
     def _find_loops(self, graph: Graph) -> None:
-        """A loop takes in element-wise nodes of one shape until something else needs one of its values."""
-        loops, shape, loop, escaping = self.loops, None, 0, set(results(graph))
-        members: list[Node] = []
+        chains = [item for item in chained(graph.nodes) if isinstance(item, Chain)]
+        self.loops |= {node: chain for chain in chains for node in chain.nodes}
+        loop, escaping = self.loops.get, set(results(graph))
         for node in graph.nodes:
-            mine = loop_shape(node)
-            inside = shape and any(loops.get(value.node) == loop for value in node.inputs)
-            if mine != shape and (mine or inside or node.op == "Recv"):
-                shape, loop = mine, len(loops) + 1
-            if mine:
-                loops[node] = loop
-                members.append(node)
-            if members:
-                escaping.update([value for value in node.inputs if loops.get(value.node) != loops.get(node)])
+            if chains:
+                escaping.update([value for value in node.inputs if loop(value.node) is not loop(node)])
             if node.op == "SparseApply":
                 self.unwritten.update(value for value in node.inputs[-2:] if value.node.op == "Concat")
-        self.unwritten.update(node.outputs[0] for node in members if node.outputs[0] not in escaping)
+        self.unwritten.update(value for chain in chains for value in chain.made - escaping)
 
 
 def moving(nbytes: float, host: Host) -> float:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import last_uses
+from sparcel.graph.memory import GIVES_ROWS, last_uses
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
-from sparcel.graph.unwritten import GIVES_ROWS
 from sparcel.partition.costs import Costs
 from sparcel.partition.strategy import Home
 

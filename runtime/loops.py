@@ -44,7 +44,7 @@ def compile_loop(
                 _fetch_ahead(b, addresses, k, count, value.dtype.itemsize * (width if is_wide(value) else 1))
                 row.read(value, _word(b, addresses, k), is_wide(value))
         for node in nodes:
-            row.compute(node)
+            row.compute(node, sums=node.op == "Sum" and is_wide(node.inputs[0]))
         targets = [(value, _word(b, to, k)) for value, to in zip(outputs, data[len(inputs) :], strict=True)]
         row.write_wide([target for target in targets if is_wide(target[0])])
         for value, address in targets:
@@ -73,13 +73,13 @@ class _Row:
         else:
             self.narrow[value] = _load(self.b, address, _WORD(0), value.dtype, 1)
 
-    def compute(self, node: Node) -> None:
-        if not any(value in self.wide for value in read_inputs(node)):
-            self.narrow[node.outputs[0]] = self._emit(node, self.narrow.__getitem__)
-        elif node.op == "Sum":
+    def compute(self, node: Node, sums: bool) -> None:
+        if sums:
             self.narrow[node.outputs[0]] = self._sum(node.inputs[0])
-        else:
+        elif any(value in self.wide for value in read_inputs(node)):
             self.wide[node.outputs[0]] = None
+        else:
+            self.narrow[node.outputs[0]] = self._emit(node, self.narrow.__getitem__)
 
     def write_wide(self, targets: Sequence[tuple[Value, Any]]) -> None:
         for start, lanes in self._blocks() if targets else ():

@@ -12,14 +12,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from sparcel.graph.chains import Chain, chained
 from sparcel.graph.errors import StepError
 from sparcel.graph.interpreter import failure
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import applied_in_place, last_uses
+from sparcel.graph.memory import GIVES_ROWS, applied_in_place, last_uses
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
-from sparcel.graph.unwritten import GIVES_ROWS
-from sparcel.runtime.fusion import Chain, chain_kernel, fuse
+from sparcel.runtime.fusion import chain_kernel
+from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import FAST, Kernel
 from sparcel.runtime.shortcuts import SHORTCUTS
 from sparcel.runtime.updates import CompiledRule, detached, store
@@ -148,7 +149,7 @@ class _Compiler:
 
     def instructions(self) -> Iterator[Instruction]:
         absorbed = {value.node for node in self.graph.nodes if node.op == "SparseApply" for value in self._joined(node)}
-        for item in fuse([node for node in self.graph.nodes if not self._settled(node)]):
+        for item in chained([node for node in self.graph.nodes if not self._settled(node)], instructions_for):
             if item not in absorbed:
                 yield self._chain(item) if isinstance(item, Chain) else self._single(item)
 

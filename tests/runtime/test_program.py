@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import sparcel as sp
+from sparcel.graph.chains import Chain, chained
 from sparcel.graph.simplify import simplify
-from sparcel.runtime.fusion import Chain, fuse
 from sparcel.runtime.updates import CompiledRule
 
 RNG = np.random.default_rng(0)
@@ -18,6 +18,8 @@ CHAINS = {
     "a sum along the row": lambda x, row, column: (x * x[::-1]).sum(-1),
     "strided operands": lambda x, row, column: x[:, ::-1, ::-1] / (abs(x.swapaxes(0, 1).reshape(x.shape)) + 1),
     "a sum used again": lambda x, row, column: x - (x * row).sum(-1, keepdims=True) * 2,
+    "a sum of a broadcast": lambda x, row, column: (np.broadcast_to(column, x.shape).sum(-1, keepdims=True) + x) * 2,
+    "a lone choice": lambda x, row, column: np.where(np.tanh(row) > 0, x, column),
     "a cast": lambda x, row, column: np.sqrt(abs(x)).astype(np.float64) - column,
 }
 
@@ -25,13 +27,37 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_fused_chain_equals_numpy(name):
     graph = sp.trace(CHAINS[name], X, ROW, COLUMN)
-    assert any(isinstance(item, Chain) for item in fuse(simplify(graph).nodes))
+    assert any(isinstance(item, Chain) for item in chained(simplify(graph).nodes))
     with sp.Session(graph) as session:
         found = session.run({"x": X, "row": ROW, "column": COLUMN})
     wanted = CHAINS[name](X, ROW, COLUMN)
     for ours, numpys in zip(found, wanted if isinstance(wanted, tuple) else [wanted], strict=True):
         assert ours.dtype == numpys.dtype
         np.testing.assert_allclose(ours, numpys, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_work_on_row_sums_stays_in_the_loop_and_equals_numpy(seed):
+    shape = [(130, 130), (26, 26, 26), (1, 4096, 8), (2100, 1, 9), (900, 21)][seed % 5]  # equal sizes hide a wrong axis
+    rng = np.random.default_rng(seed)
+    arrays = [rng.normal(size=size) for size in (shape, shape[:-1], shape[-2:-1], shape[-1:])]
+
+    def chain(x, each, last, row):
+        pick, found = np.random.default_rng(seed).choice, []
+        for _ in range(6):
+            narrow = pick(BINARY[:3])((x * row).sum(-1), [each, last, 0.5][pick(3)]) / shape[-1]
+            found += [narrow.mean(), np.tanh(narrow), narrow > each][: pick(4)]
+            across = [narrow[..., None], np.tanh(narrow)[..., None], narrow if shape[-2] == shape[-1] else row]
+            x = pick(BINARY[:3])(x, across[pick(3)])
+        return x, *found
+
+    graph = sp.trace(chain, *arrays)
+    loops = [item for item in chained(simplify(graph).nodes) if isinstance(item, Chain)]
+    assert any(node.op == "Div" and not loop.is_wide(node.outputs[0]) for loop in loops for node in loop.nodes)
+    with sp.Session(graph) as session:
+        found = session.run({value.name: array for value, array in zip(graph.inputs, arrays, strict=True)})
+    for ours, numpys in zip(found, chain(*arrays), strict=True):
+        np.testing.assert_allclose(ours, numpys, rtol=1e-8, atol=1e-8)
 
 
 def test_a_hot_ids_sum_does_not_drift():
@@ -91,7 +117,7 @@ def test_a_random_chain_has_numpys_bits(seed):
         return x, chosen
 
     graph = sp.trace(chain, *arrays)
-    assert any(isinstance(item, Chain) for item in fuse(simplify(graph).nodes))
+    assert any(isinstance(item, Chain) for item in chained(simplify(graph).nodes))
     with sp.Session(graph) as session, np.errstate(all="ignore"):
         found = session.run({value.name: array for value, array in zip(graph.inputs, arrays, strict=True)})
         for ours, numpys in zip(found, chain(*arrays), strict=True):
