@@ -17,11 +17,15 @@ _LONG_SUM = 256  # one of more terms is taken in float64, or it would drift
 
 
 @jit
-def _fetch_ahead(addresses: Vector, row: int, size: int) -> None:
-    rows, span = look_ahead(size)
-    address = addresses[min(row + rows, len(addresses) - 1)]
+def _fetch(address: int, span: int) -> None:
     for line in range(address & -LINE, address + span, LINE):
         prefetch(line)
+
+
+@jit
+def _fetch_ahead(addresses: Vector, row: int, size: int) -> None:
+    rows, span = look_ahead(size)
+    _fetch(addresses[min(row + rows, len(addresses) - 1)], span)
 
 
 @jit_for(_INT, _INT, _INT)
@@ -42,17 +46,34 @@ def rows_at(first: int, stride: int, count: int, ids: Vector, zeros: int) -> Vec
     return addresses
 
 
-@jit_for(_IDS, _INT, _INT, _INT)
-def copy_rows(addresses: Vector, first: int, stride: int, size: int) -> None:
+@jit
+def _copy_row(to: int, source: int, size: int) -> None:
+    if size < 32:
+        copy_bytes(to, source, size)
+        return
+    for start in range(0, size - 32, 32):
+        copy_bytes(to + start, source + start, 32)
+    copy_bytes(to + size - 32, source + size - 32, 32)
+
+
+@jit_for(_IDS, _INT, _INT)
+def copy_rows(addresses: Vector, to: int, size: int) -> None:
     for k in range(len(addresses)):
         _fetch_ahead(addresses, k, size)
-        to, source = first + k * stride, addresses[k]
-        if size < 32:
-            copy_bytes(to, source, size)
-            continue
-        for start in range(0, size - 32, 32):
-            copy_bytes(to + start, source + start, 32)
-        copy_bytes(to + size - 32, source + size - 32, 32)
+        _copy_row(to + k * size, addresses[k], size)
+
+
+@jit_for(_IDS, _INT, _IDS)
+def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
+    """Like `copy_rows` for several parts side by side, whose addresses follow one another."""
+    rows = len(addresses) // len(sizes)
+    ahead, span = look_ahead(sizes.sum())
+    for row in range(rows):
+        later = min(row + ahead, rows - 1)
+        for part in range(len(sizes)):
+            _fetch(addresses[part * rows + later], min(sizes[part], span))
+            _copy_row(to, addresses[part * rows + row], sizes[part])
+            to += sizes[part]
 
 
 @jit_for(_IDS, _INT)

@@ -12,6 +12,7 @@ from sparcel.graph.ir import Node
 from sparcel.graph.ops.lookup import check_ids, segment_sum
 from sparcel.graph.types import INDEX, Shape
 from sparcel.runtime import kernels
+from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, look_up, zero_row
 
 Kernel = Callable[..., Any]
@@ -100,19 +101,17 @@ def _concat(node: Node) -> Kernel | None:
     """Looked-up rows go straight to their columns of the result."""
 
     def concat(*xs: Any) -> np.ndarray:
-        result, start = np.empty(shape, dtype), 0
-        for x in xs:
-            columns = result[:, start : start + x.shape[1]]
-            start += x.shape[1]
-            if type(x) is Rows and len(x.row) == len(shape) - 1:
-                x.write_to(columns)
-            else:
-                columns[...] = x
+        if Rows not in map(type, xs):
+            return np.concatenate(xs, 1)
+        parts, result = [as_rows(x, 1) for x in xs], np.empty(shape, dtype)
+        kernels.join_rows(np.concatenate([part.addresses for part in parts]), address_of(result), sizes)
         return result
 
     shape, dtype = node.outputs[0].shape, node.outputs[0].dtype
-    fixed = all(None not in value.shape for value in node.inputs)
-    return concat if fixed and node.attrs["axis"] == 1 else None
+    if node.attrs["axis"] != 1 or any(None in value.shape or value.dtype != dtype for value in node.inputs):
+        return None
+    sizes = np.array([math.prod(value.shape[1:]) * dtype.itemsize for value in node.inputs])
+    return concat
 
 
 # For each op: what makes a node's kernel, or None for NumPy's; the inputs that may be Rows or Pending tables.

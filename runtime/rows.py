@@ -28,9 +28,8 @@ class Rows:
         self._array: np.ndarray | None = None
 
     def write_to(self, target: np.ndarray) -> None:
-        """`target` has this shape, and contiguous rows at even strides."""
-        matrix = target.reshape(len(self.addresses), width := math.prod(self.row))
-        kernels.copy_rows(self.addresses, address_of(matrix), matrix.strides[0], width * matrix.itemsize)
+        """`target` is contiguous, and has this shape and dtype."""
+        kernels.copy_rows(self.addresses, address_of(target), math.prod(self.row) * target.itemsize)
 
     @property
     def nbytes(self) -> int:
