@@ -8,7 +8,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from itertools import cycle, pairwise
 from typing import Any
@@ -31,7 +31,7 @@ from sparcel.partition.strategy import Strategy
 State = dict[str, Any]
 _OPTIMIZER = Adagrad(0.01)
 _IDS = 8192
-_ROUNDS, _BATCHES = 3, 32
+_ROUNDS, _BATCHES = 7, 32
 _FACTORS = (1 / 8, 4096.0)  # how much faster and slower than at first a rate may turn out
 # A probe that repeats one op keeps its code and data in the caches. A model does not, so one decides these.
 _COOLED = ("row_seconds", "op_seconds", "cache_bandwidth")
@@ -53,32 +53,46 @@ def calibrate(
 ) -> Hardware:
     """Each probe runs for about `seconds`. A device needs 512 MiB, and the machines should be otherwise idle."""
     cluster = as_cluster(devices)
-    state = {"count": np.zeros(()), **{d.name: _device_state() for d in cluster.devices}}
-    probes: list[Probe] = []
+    with nullcontext() if cluster is devices else cluster, closing(Probing(cluster)) as probing:
+        return probing.fitted([probing.measure(seconds / _ROUNDS, None if k else progress) for k in range(_ROUNDS)])
 
-    def step(state: State, batch: Mapping[str, Array]) -> tuple[State, Any]:
-        ((number, ids),) = batch.items()
-        probe = probes[int(number)]
-        outputs = probe.work(state, ids, probe.devices)
-        return state | {"count": state["count"] + 1}, outputs
 
-    strategy = Strategy(replicas=1, layouts={"*": "single"})
-    with nullcontext() if cluster is devices else cluster, Job(step, state, devices=cluster, strategy=strategy) as job:
-        probes.append(Probe(("driver_seconds",), lambda state, ids, names: ids[0], ()))
-        job.step({"0": np.zeros(1, int)})
-        hardware = job.plan._hardware  # only now is it known where the devices are
-        probes += _probes(hardware)
-        times, plans = [list[float]() for _ in probes], dict[int, Plan]()
-        for round_ in range(_ROUNDS):  # interleaved, so that a disturbance does not fall on one rate alone
-            for number, probe in enumerate(probes):
-                if progress and not round_:
-                    progress(" ".join(filter(None, [probe.host or probe.link, " and ".join(probe.rates)])))
-                times[number] += _step_times(job, number, probe, seconds / _ROUNDS)
-                plans[number] = job.plan
-    measured = [(probe, plans[k], statistics.median(times[k])) for k, probe in enumerate(probes)]
-    for last in False, True:
-        hardware = fitted_rates(hardware, [found for found in measured if (found[0].rates == _COOLED) == last])
-    return hardware
+class Probing:
+    """The probes, ready to run in rounds. That way a disturbance does not fall on one rate alone."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        state = {"count": np.zeros(()), **{d.name: _device_state() for d in cluster.devices}}
+        self.probes = probes = [Probe(("driver_seconds",), lambda state, ids, names: ids[0], ())]
+        self.plans: dict[int, Plan] = {}
+
+        def step(state: State, batch: Mapping[str, Array]) -> tuple[State, Any]:
+            ((number, ids),) = batch.items()
+            probe = probes[int(number)]
+            outputs = probe.work(state, ids, probe.devices)
+            return state | {"count": state["count"] + 1}, outputs
+
+        self._job = Job(step, state, devices=cluster, strategy=Strategy(replicas=1, layouts={"*": "single"}))
+        self.close = self._job.close
+        self._job.step({"0": np.zeros(1, int)})
+        self.hardware = self._job.plan._hardware  # only now is it known where the devices are
+        probes += _probes(self.hardware)
+
+    def measure(self, seconds: float, progress: Callable[[str], None] | None = None) -> list[float]:
+        """Each probe's seconds a step."""
+        found = []
+        for number, probe in enumerate(self.probes):
+            if progress:
+                progress(" ".join(filter(None, [probe.host or probe.link, " and ".join(probe.rates)])))
+            found.append(statistics.median(_step_times(self._job, number, probe, seconds)))
+            self.plans[number] = self._job.plan
+        return found
+
+    def fitted(self, rounds: Sequence[Sequence[float]]) -> Hardware:
+        hardware, times = self.hardware, map(statistics.median, zip(*rounds, strict=True))
+        measured = list(zip(self.probes, self.plans.values(), times, strict=True))
+        for last in False, True:
+            hardware = fitted_rates(hardware, [found for found in measured if (found[0].rates == _COOLED) == last])
+        return hardware
 
 
 def _step_times(job: Job, number: int, probe: Probe, seconds: float) -> list[float]:

@@ -1,17 +1,18 @@
 """On 2 Ray actors: the planner's own choice beside forced strategies, and its estimates beside measurements.
 
 The choice is made at the default rates. Step times are estimated at calibrated ones, and measured as the median
-of interleaved passes. Memory is each actor's peak above what it held when idle.
+of passes that are interleaved with one another and with the calibration. Memory is each actor's peak above what it held when idle.
 """
 
 import argparse
 import statistics
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +20,11 @@ import workloads
 from resident import peak, resident
 
 import sparcel as sp
-from sparcel.calibration import calibrate
-from sparcel.partition.description import write_description
+from sparcel.calibration import Probing
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 OWN, MIB = "own choice", 1 << 20
+WARM, STEPS = 8, 24
 
 
 def workload(name):
@@ -33,7 +34,7 @@ def workload(name):
 
 def example(name):
     *model, batch = import_module(name).workload()
-    return *model, [batch] * 8
+    return *model, [batch]
 
 
 def recommender(users=200_000, items=100_000, batch=2048):
@@ -61,16 +62,16 @@ def forced(tables):
 
 
 def step_seconds(trainer, batches):
-    steps = trainer.run(batches[-3:] + batches)
-    for _ in range(3):  # the others have just had the caches
+    steps = trainer.run(islice(cycle(batches), WARM + STEPS))
+    for _ in range(WARM):  # the others have just had the caches
         next(steps)
     start = time.perf_counter()
     list(steps)
-    return (time.perf_counter() - start) / len(batches)
+    return (time.perf_counter() - start) / STEPS
 
 
-def compare(cluster, model, strategies, rounds):
-    """For each strategy, its plan and its passes' step times; and the peaks of the first one's actors."""
+def compare(cluster, model, strategies, rounds, probing):
+    """For each strategy, its plan and its passes' step times; the peaks of the first one's actors; and the rates."""
     *arguments, batches = model
     with ExitStack() as stack:
         trainers, idle = {}, None
@@ -78,9 +79,13 @@ def compare(cluster, model, strategies, rounds):
             trainers[name] = stack.enter_context(sp.Trainer(*arguments, devices=cluster, strategy=strategy))
             idle = idle or {device.pid: resident(device.pid) for device in cluster.devices}
             step_seconds(trainers[name], batches)
-        passes = [{name: step_seconds(trainer, batches) for name, trainer in trainers.items()} for _ in range(rounds)]
+        passes, probed = [], []
+        for _ in range(rounds):
+            passes.append({name: step_seconds(trainer, batches) for name, trainer in trainers.items()})
+            probed.append(probing and probing.measure(0.05))
         peaks = [peak(pid) - before for pid, before in idle.items()]
-        return {name: (trainer.plan, [times[name] for times in passes]) for name, trainer in trainers.items()}, peaks
+        runs = {name: (trainer.plan, [times[name] for times in passes]) for name, trainer in trainers.items()}
+        return runs, peaks, probing and probing.fitted(probed)
 
 
 def show_times(runs, calibrated):
@@ -103,15 +108,15 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS), metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--memory", action="store_true", help="only memory, which needs no quiet machine")
-    parser.add_argument("--rates", metavar="FILE", help="write the calibrated description there")
     args = parser.parse_args()
-    with sp.Cluster.local(2, threads=1) as cluster:
-        calibrated = None if args.memory else calibrate(cluster, seconds=0.5)
-        if calibrated and args.rates:
-            write_description(calibrated, args.rates)
+    with (
+        sp.Cluster.local(2, threads=1) as cluster,
+        nullcontext() if args.memory else closing(Probing(cluster)) as probing,
+    ):
         for name in args.models:
             make, tables = MODELS[name]
-            runs, peaks = compare(cluster, make(), {OWN: None} | ({} if args.memory else forced(tables)), args.rounds)
+            strategies = {OWN: None} | ({} if args.memory else forced(tables))
+            runs, peaks, calibrated = compare(cluster, make(), strategies, args.rounds, probing)
             plan = runs[OWN][0]
             print(f"{name}: {plan._candidate.replicas} replica(s), {' and '.join(sorted({*plan.layouts.values()}))}")
             if calibrated:

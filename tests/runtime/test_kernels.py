@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import sparcel as sp
 from sparcel.graph.ops.lookup import merge_rows
 from sparcel.runtime.lookups import merged
 from sparcel.runtime.rows import look_up
@@ -24,8 +25,21 @@ def test_merging_and_dealing_equal_the_reference(seed):
 
 @pytest.mark.parametrize("size", [1, 31, 32, 33, 64, 1000])
 def test_rows_of_any_size_are_copied_whole_and_no_further(size):
-    table, target = np.random.default_rng(0).integers(1, 256, (5, size), np.uint8), np.full((3, size + 2), 7, np.uint8)
-    look_up(table, np.array([4, -1, 0])).write_to(target[:, 1:-1])
+    table, target = np.random.default_rng(0).integers(1, 256, (5, size), np.uint8), np.full((5, size), 7, np.uint8)
+    look_up(table, np.array([4, -1, 0])).write_to(target[1:-1])
     np.testing.assert_array_equal(
-        target, np.pad([table[4], 0 * table[0], table[0]], [(0, 0), (1, 1)], constant_values=7)
+        target, np.pad([table[4], 0 * table[0], table[0]], [(1, 1), (0, 0)], constant_values=7)
     )
+
+
+@pytest.mark.parametrize("rows", [0, 1, 50])
+@pytest.mark.parametrize("dtype", [np.int8, np.float32])
+def test_looked_up_rows_and_arrays_are_joined_as_numpy_does(rows, dtype):
+    def join(tables, x, ids):
+        return np.concatenate([tables[0][ids], x[:, ::-2], *(table[ids] for table in tables[1:]), x[:, :0], x], 1)
+
+    rng = np.random.default_rng(0)
+    *tables, x = (rng.integers(99, size=size).astype(dtype) for size in [(9, 1), (9, 8), (9, 33), (9, 600), (rows, 7)])
+    ids = rng.integers(9, size=rows)
+    with sp.Job(lambda tables, batch: (tables, join(tables, *batch)), tables) as job:
+        np.testing.assert_array_equal(job.step((x, ids)), join(tables, x, ids), strict=True)
