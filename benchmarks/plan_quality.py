@@ -1,7 +1,8 @@
 """On 2 Ray actors: the planner's own choice beside forced strategies, and its estimates beside measurements.
 
 The choice is made at the default rates. Step times are estimated at calibrated ones, and measured as the median
-of passes that are interleaved with one another and with the calibration. Memory is each actor's peak above what it held when idle.
+of passes that are interleaved with one another and with the calibration. Memory is each actor's peak above what it held
+when idle.
 """
 
 import argparse

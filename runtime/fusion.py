@@ -1,7 +1,7 @@
 """A chain of element-wise ops on large arrays as one loop, which reads and writes memory once."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ import numpy as np
 from sparcel.graph.chains import Chain
 from sparcel.graph.ir import Value
 from sparcel.runtime.loops import compile_loop, uniform
+from sparcel.runtime.reuse import donors
 from sparcel.runtime.rows import as_rows
 
 
-def chain_kernel(chain: Chain, needed: Collection[Value]) -> tuple[Callable[..., list[np.ndarray]], list[Value]]:
-    """A kernel from `chain.reads()` to those of its values that are `needed` outside it."""
+def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value]) -> Callable[..., list[np.ndarray]]:
+    """A kernel from `chain.reads()` to some of its values. It may write over the `spare` operands."""
     lead, inputs = chain.shape[:-1], chain.reads()
-    outputs = [node.outputs[0] for node in chain.nodes if node.outputs[0] in needed]
+    rooms = donors(inputs, outputs, [value for value in spare if chain.aligned[value] == chain.shape])
 
     def varies(value: Value) -> bool:
         return math.prod(chain.aligned[value][:-1]) > 1
@@ -32,8 +33,11 @@ def chain_kernel(chain: Chain, needed: Collection[Value]) -> tuple[Callable[...,
     def run(*xs: Any) -> list[np.ndarray]:
         memory: list[object] = []
         read = [addresses(x, shape, memory) if shape else uniform(x) for x, shape in zip(xs, shapes, strict=True)]
-        made = [np.empty(value.shape, value.dtype) for value in outputs]
+        made = [
+            xs[k] if k is not None and xs[k].flags.c_contiguous else np.empty(value.shape, value.dtype)
+            for value, k in zip(outputs, rooms, strict=True)
+        ]
         loop(math.prod(lead), *read, *[as_rows(x, len(lead)).addresses for x in made])
         return made
 
-    return run, outputs
+    return run

@@ -22,6 +22,7 @@ from sparcel.graph.registry import OPS
 from sparcel.runtime.fusion import chain_kernel
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import FAST, Kernel
+from sparcel.runtime.reuse import donors, is_ufunc, overwriting, spare_operands
 from sparcel.runtime.shortcuts import SHORTCUTS
 from sparcel.runtime.updates import CompiledRule, detached, store
 
@@ -149,9 +150,11 @@ class _Compiler:
 
     def instructions(self) -> Iterator[Instruction]:
         absorbed = {value.node for node in self.graph.nodes if node.op == "SparseApply" for value in self._joined(node)}
-        for item in chained([node for node in self.graph.nodes if not self._settled(node)], instructions_for):
+        items = list(chained([node for node in self.graph.nodes if not self._settled(node)], instructions_for))
+        spare = spare_operands(items, results(self.graph))
+        for item in items:
             if item not in absorbed:
-                yield self._chain(item) if isinstance(item, Chain) else self._single(item)
+                yield self._chain(item, spare[item]) if isinstance(item, Chain) else self._single(item, spare[item])
 
     def _settled(self, node: Node) -> bool:
         op = OPS[node.op]
@@ -173,7 +176,7 @@ class _Compiler:
         aligned = joins and len(pair) == 2 and len(pair[0].node.inputs) == len(pair[1].node.inputs)
         return pair if aligned else ()
 
-    def _single(self, node: Node) -> Instruction:
+    def _single(self, node: Node, spare: Sequence[Value]) -> Instruction:
         op, reads = OPS[node.op], list(node.inputs)
         kernel: Kernel | None = None
         accepts = range(0)
@@ -190,6 +193,8 @@ class _Compiler:
         elif node.op in FAST and (kernel := FAST[node.op][0](node)):
             accepts = range(len(reads))[FAST[node.op][1]]
             self.lazy.update(node.outputs if node.op in GIVES_ROWS else ())
+        elif op.kernel and is_ufunc(node) and (donor := donors(reads, node.outputs, spare)[0]) is not None:
+            kernel = overwriting(op.kernel, donor)
         if (op.view or node.op in GIVES_ROWS) and not self.borrowed.isdisjoint(reads):
             self.borrowed.update(node.outputs)
         if node.op in SHORTCUTS:
@@ -239,10 +244,10 @@ class _Compiler:
         self.borrowed.update(node.outputs)
         return Instruction(node, kernel, reads, node.outputs, True)
 
-    def _chain(self, chain: Chain) -> Instruction:
+    def _chain(self, chain: Chain, spare: Sequence[Value]) -> Instruction:
         inside = Counter(value for node in chain.nodes for value in node.inputs)
-        kernel, outputs = chain_kernel(chain, {value for value in chain.made if self.users[value] > inside[value]})
-        return Instruction(chain.nodes[-1], kernel, chain.reads(), outputs, True)
+        outputs = [value for node in chain.nodes for value in node.outputs if self.users[value] > inside[value]]
+        return Instruction(chain.nodes[-1], chain_kernel(chain, outputs, spare), chain.reads(), outputs, True)
 
 
 def _converting(kernel: Kernel, positions: Sequence[int], convert: Callable[[Any], np.ndarray]) -> Kernel:

@@ -60,6 +60,25 @@ def test_work_on_row_sums_stays_in_the_loop_and_equals_numpy(seed):
         np.testing.assert_allclose(ours, numpys, rtol=1e-8, atol=1e-8)
 
 
+REUSES = {
+    "each result over the last": lambda x: (np.exp(np.tanh(x @ x) * 2 + 1) - x,),
+    "an operand that is also an output": lambda x: ((y := x @ x), np.tanh(y), y * 2 + 1),
+    "an operand with a view": lambda x: ((y := np.sin(x)).T, np.tanh(y), (z := np.cos(x))[1:], z * 2 + 1),
+    "an operand with rows looked up": lambda x: (np.tanh(y := np.sin(x)) + y[np.arange(130)[::-1]] * 2,),
+    "two results, one operand": lambda x: ((y := np.sin(x)) * 2 + 1, y * 3 - y.sum(-1, keepdims=True)),
+    "an operand that is not contiguous": lambda x: (np.tanh(x.T) * 2 + x, np.exp(np.sin(x.T)) + x),
+}
+
+
+@pytest.mark.parametrize("name", REUSES)
+def test_writing_over_an_operand_changes_nothing_that_is_still_needed(name):
+    x = RNG.normal(size=(130, 130))
+    with sp.Job(lambda x, batch: (x, REUSES[name](x)), x) as job:
+        for _ in range(2):
+            for ours, numpys in zip(job.step(()), REUSES[name](x), strict=True):
+                np.testing.assert_allclose(ours, numpys, rtol=1e-9, atol=1e-9)
+
+
 def test_a_hot_ids_sum_does_not_drift():
     weights = np.full(1_000_000, 0.1, np.float32)
     with sp.Trainer(lambda t, b: t[b[0]] @ b[1], np.zeros(3, np.float32), sp.optim.SGD(1)) as trainer:

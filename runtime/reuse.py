@@ -1,0 +1,48 @@
+"""Results that are written over an operand which nothing needs any more. Its memory is still in the cache."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.chains import Chain
+from sparcel.graph.ir import Node, Value
+from sparcel.graph.registry import OPS
+
+_FEWEST_ELEMENTS = 1 << 12
+
+
+def spare_operands(items: Sequence[Node | Chain], kept: Iterable[Value]) -> Mapping[Node | Chain, list[Value]]:
+    """For each item, the arrays that it is the last to read, and that no view, message or other program can reach."""
+    last, reached = dict[Value, Node | Chain | None](), set(kept)
+    for item in items:
+        reads, makes = (item.reads(), item.made) if isinstance(item, Chain) else (item.inputs, item.outputs)
+        if isinstance(item, Chain) or is_ufunc(item) or item.op in ("Contract", "Sum", "Max", "Min"):
+            last |= {value: item for value in reads if value in last} | dict.fromkeys(makes)
+        else:
+            reached.update(reads)
+    spare = defaultdict(list)
+    for value, item in last.items():
+        if item and value not in reached and None not in value.shape and math.prod(value.shape) >= _FEWEST_ELEMENTS:
+            spare[item].append(value)
+    return spare
+
+
+def donors(reads: Sequence[Value], makes: Sequence[Value], spare: Sequence[Value]) -> list[int | None]:
+    """For each result, the position of the operand that it may be written over."""
+    free = {k: (value.shape, value.dtype) for k, value in enumerate(reads) if value in spare}
+    found = []
+    for value in makes:
+        found.append(position := next((k for k in free if free[k] == (value.shape, value.dtype)), None))
+        free = {k: kind for k, kind in free.items() if k != position}
+    return found
+
+
+def is_ufunc(node: Node) -> bool:
+    return isinstance(OPS[node.op].kernel, np.ufunc)
+
+
+def overwriting(ufunc: Callable[..., Any], donor: int) -> Callable[..., Any]:
+    return lambda *xs: ufunc(*xs, out=xs[donor] if xs[donor].flags.c_contiguous else None)
