@@ -220,7 +220,7 @@ def _small_model(mine: State, ids: Array) -> Array:
 _COMPUTING = {
     "op_seconds": _repeated("tiny", 100, lambda x, y: (x * 0.5 + y) / y.size + x.sum() / 64),
     "flops": lambda mine, ids: mine["rows"].T @ ((mine["rows"] @ mine["weights"]) @ mine["weights"].T)[:, :256],
-    "cache_bandwidth": _repeated("cached", 12, lambda x, y: y - x),
+    "cache_bandwidth": _repeated("rows", 6, lambda x, y: y - x.max(1, keepdims=True)),
     "bandwidth": _repeated("large", 3, lambda x, y: y - x),
     "math_seconds": _repeated("cached", 3, lambda x, y: np.log(np.exp(x))),
     "row_seconds": _training("small_table"),

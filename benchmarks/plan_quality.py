@@ -21,6 +21,7 @@ import workloads
 from resident import peak, resident
 
 import sparcel as sp
+from sparcel.batches import Batches, example_count
 from sparcel.calibration import Probing
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -34,15 +35,18 @@ def workload(name):
 
 
 def example(name):
-    *model, batch = import_module(name).workload()
-    return *model, [batch]
+    """With batches of the example's own size that all differ, as they do in training."""
+    module = import_module(name)
+    size = example_count(module.workload()[-1])
+    *model, data = module.workload(size * (WARM + STEPS))
+    return *model, list(Batches(data, size).epoch(0))
 
 
 def recommender(users=200_000, items=100_000, batch=2048):
-    rng = np.random.default_rng(0)
-    columns = {"user": users, "item": items, "rating": 5}
-    batches = [{name: rng.integers(count, size=batch) for name, count in columns.items()} for _ in range(8)]
-    return *import_module("recommender").model(users, items), [b | {"rating": np.float32(b["rating"])} for b in batches]
+    rng, counts = np.random.default_rng(0), {"user": users, "item": items, "rating": 5}
+    data = {name: rng.integers(count, size=batch * (WARM + STEPS)) for name, count in counts.items()}
+    batches = Batches(data | {"rating": np.float32(data["rating"])}, batch)
+    return *import_module("recommender").model(users, items), list(batches.epoch(0))
 
 
 MODELS = {  # with the patterns of their tables

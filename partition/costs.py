@@ -20,18 +20,19 @@ CACHE_BYTES = 8 << 20
 # For the ops that work by row: the calls that one makes, and how often it handles each of its rows.
 _BY_ROW: dict[str, tuple[float, float]] = {
     "CheckIds": (1, 0.1),
-    "Gather": (2, 0.6),
-    "Serve": (2, 0.3),
-    "Stitch": (3, 0.9),
+    "Gather": (2, 0.2),
+    "Serve": (2, 0.2),
+    "Stitch": (3, 0.3),
     "Route": (3, 1.5),
     "Deal": (7, 2.0),
     "MergeRows": (7, 1.6),
-    "Repeat": (2, 0.5),
-    "SparseApply": (10, 1.2),
+    "Repeat": (2, 0.8),
+    "SparseApply": (10, 1.8),
 }
 # Functions of one element, in units of `math_seconds`, where one is too few.
-_MATH = {"Log1p": 6, "Expm1": 6, "Pow": 6, "Tanh": 2, "Remainder": 6, "FloorDivide": 6}
-_MATH |= {"Random": 6, "Expit": 4, "Erf": 8, "LogAddExp": 12, "Scatter": 6, "TopK": 4, "ArgSort": 30, "CumSum": 2}
+_MATH = {"Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 2, "Remainder": 16, "FloorDivide": 16, "Where": 3}
+_MATH |= {"Random": 16, "Expit": 10, "Erf": 16, "LogAddExp": 40, "Scatter": 6, "TopK": 4, "ArgSort": 60, "CumSum": 6}
+_LOOP_ROW = 0.25  # of `row_seconds`, for each operand and result of a compiled loop
 _RULE_FLOPS = 40  # what a root and a division for each element are worth, in a product's time
 
 
@@ -59,7 +60,7 @@ class Costs:
                 seconds += host.op_seconds + moving(2 * self.sizes.nbytes(value), host)
             elif not value.port:
                 tables, _, pairs = operands(value.node.inputs, value.node.attrs["rule"])
-                seconds += applying(sum(map(self.sizes.count, pairs[0::2])), tables, host)
+                seconds += applying(self.sizes.draws(pairs[0::2]), tables, host)
         return seconds
 
     def _seconds(self, node: Node, host: Host, threads: int) -> float:
@@ -71,7 +72,7 @@ class Costs:
             moved = [v for v in node.inputs if self.loops.get(v.node) != loop and not op.view]
             moved += [v for v in node.outputs if v not in self.unwritten and not op.view]
             rows = sum(math.prod(value.shape[:-1]) for value in moved)
-            return host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * host.row_seconds / 2
+            return host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * _LOOP_ROW * host.row_seconds
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
         result, read = node.outputs[0], [v for k, v in enumerate(node.inputs) if k not in op.shape_only]

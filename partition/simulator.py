@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 from sparcel.graph.ir import Graph, Value
 from sparcel.partition.costs import Costs
-from sparcel.partition.devices import Hardware
+from sparcel.partition.devices import Hardware, Host
 
-_COLD_SLOWDOWN, _COOLING_SECONDS = 7, 1e-3
+_COOLING_SECONDS = 1e-3  # so much work empties the caches of the code and data of all else
+_COLD_DRIVER = 7  # how many times as long the driver then takes
+_COLD_START = 8  # and what a message, or the first op of each kind, then takes more, in `op_seconds`
 
 
 class Span(NamedTuple):
@@ -83,7 +85,12 @@ def driver_slowdown(hardware: Hardware, work: Sequence[float]) -> float:
     ]
     if not cores or sum(threads for threads, _ in near) < cores:
         return 1
-    return 1 + (_COLD_SLOWDOWN - 1) * min(1, max(seconds for _, seconds in near) / _COOLING_SECONDS)
+    return 1 + (_COLD_DRIVER - 1) * min(1, max(seconds for _, seconds in near) / _COOLING_SECONDS)
+
+
+def cold_start(host: Host, work: float) -> float:
+    """The seconds that it takes to get some code back into the caches, in a step of so much `work`."""
+    return _COLD_START * host.op_seconds * min(1, work / _COOLING_SECONDS)
 
 
 class _Programs:
@@ -107,13 +114,21 @@ class _Programs:
                 writing = self.costs.commit_seconds(graph, self.hardware.host(device))
                 first = [told._replace(seconds=told.seconds + writing), fed._replace(awaits=None)]
                 commits.append(commit)
-            programs[device] = [*first, *self._nodes(device), report]
+            programs[device] = self._cooled([*first, *self._nodes(device), report], self.hardware.host(device))
             feeds.append(feed)
             reports.append(reported)
         driver = [*commits, _Task("batch", "Batch", self.hardware.driver_seconds), *feeds, *reports]
         work = [sum(task.seconds for task in program) for program in programs]
         slower = driver_slowdown(self.hardware, work)
         return [*programs, [task._replace(seconds=task.seconds * slower) for task in driver]]
+
+    def _cooled(self, tasks: list[_Task], host: Host) -> list[_Task]:
+        extra, warm = cold_start(host, sum(task.seconds for task in tasks)), set()
+        for k, task in enumerate(tasks):
+            if task.seconds and (task.op not in warm or task.op in ("Send", "Recv")):
+                tasks[k] = task._replace(seconds=task.seconds + extra)
+                warm.add(task.op)
+        return tasks
 
     def _message(self, op: str, values: Sequence[Value], source: int, target: int) -> tuple[_Task, _Task]:
         key, nbytes = (op, source, target), sum(map(self.costs.sizes.nbytes, values))

@@ -45,6 +45,11 @@ class Sizes:
     def nbytes(self, value: Value) -> int:
         return math.prod(self._shapes.get(value, value.shape)) * value.dtype.itemsize
 
+    def draws(self, ids: Sequence[Value]) -> int:
+        """How many ids there are in these arrays, of which one that comes twice touches no more rows."""
+        parts = (part for value in ids for part in (value.node.inputs if value.node.op == "Concat" else [value]))
+        return sum(map(self.count, set(parts)))
+
     def _pass_on(self, given: Iterable[Value], taken: Iterable[Value]) -> None:
         for old, new in zip(given, taken, strict=False):
             self._shapes[new] = self.shape(old)
@@ -71,7 +76,7 @@ class Sizes:
             start, stop = node.attrs.get("rows", (0, examples))
             return node.attrs.get("expected", 1) * (stop - start) // examples
         if node.op in _MERGING:
-            return math.ceil(distinct(sum(map(self.count, node.inputs[0::2])), rows) / node.attrs.get("shards", 1))
+            return math.ceil(distinct(self.draws(node.inputs[0::2]), rows) / node.attrs.get("shards", 1))
         if node.op == "Concat" and node.outputs[0].shape[node.attrs["axis"]] is None:
             return sum(self.shape(value)[node.attrs["axis"]] for value in node.inputs)
         return self._inherited(node.inputs[:1] if node.op == "Stitch" else node.inputs)

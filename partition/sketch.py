@@ -11,7 +11,7 @@ from sparcel.partition.devices import Hardware
 from sparcel.partition.distribution import Distribution, Partial
 from sparcel.partition.families import Family
 from sparcel.partition.propagation import grid_for, propagate
-from sparcel.partition.simulator import driver_slowdown
+from sparcel.partition.simulator import cold_start, driver_slowdown
 from sparcel.partition.sizes import distinct
 from sparcel.partition.strategy import Candidate
 
@@ -71,7 +71,8 @@ class Sketch:
             self.table_seconds(family, layout, candidate) for family, layout in zip(self.tables, layouts, strict=True)
         )
         link, stages = self.hardware.link(0, active - 1), 1 + 2 * bool({"rows", "single"} & {*layouts})
-        messages = stages * waves * (link.latency + (active - 1) * 2 * link.overhead) * (active > 1)
+        each = link.overhead + cold_start(self.host, dense + sparse)
+        messages = stages * waves * (link.latency + (active - 1) * 2 * each) * (active > 1)
         driver = self.hardware.driver_seconds + 3 * active * link.overhead
         work = dense * self._crowding(replicas) + (sparse + messages) * self._crowding(active)
         slower = driver_slowdown(self.hardware, [work] * active)
@@ -83,15 +84,15 @@ class Sketch:
         op, row, size = host.op_seconds, host.row_seconds, row_bytes(table)
         replicas, pieces, waves = candidate.replicas, candidate.pieces, candidate.pieces / candidate.replicas
         shards = candidate.devices if layout == "rows" else 1
-        reach = 0.6 * row + host.miss_seconds / 2 * (family.rows * size / shards > CACHE_BYTES)
+        reach = 0.4 * row + host.miss_seconds / 2 * (family.rows * size / shards > CACHE_BYTES)
         owners = min(replicas, len(self.tables))  # tables that are whole take turns
         seconds = 0.0
         for lookup in family.lookups:
             ids = sizes.count(lookup.inputs[1])
             if layout == "rows":
                 served = distinct(ids / pieces, family.rows) * pieces / shards
-                mine = waves * (10 + 2 * shards + 3 * replicas) * op + ids / replicas * 2.4 * row
-                mine += served * (reach - 0.4 * row) + self._wire(served * size, shards)
+                mine = waves * (10 + 2 * shards + 3 * replicas) * op + ids / replicas * 1.8 * row
+                mine += served * (reach - 0.2 * row) + self._wire(served * size, shards)
             elif layout == "single" and replicas > 1:
                 mine = 2 * waves * op + (5 * pieces * op + ids * reach + self._wire(ids * size, replicas)) / owners
             else:
@@ -99,10 +100,10 @@ class Sketch:
             seconds += mine * self.costs.rounds.get(lookup.region, 1)
         for apply in family.applies:
             tables, _, pairs = operands(apply.inputs, apply.attrs["rule"])
-            ids = sum(map(sizes.count, pairs[0::2]))
-            dealt = distinct(ids / pieces, family.rows) * waves if pieces * shards > 1 else ids
+            ids, draws = sum(map(sizes.count, pairs[0::2])), sizes.draws(pairs[0::2])
+            dealt = distinct(draws / pieces, family.rows) * waves if pieces * shards > 1 else draws
             arriving, targets = dealt * replicas / shards, {"rows": shards, "mirrored": replicas}.get(layout, 1)
-            merging = (12 + 3 * pieces) * op + arriving * 1.2 * row + applying(arriving, tables, host, shards)
+            merging = (12 + 3 * pieces) * op + arriving * 1.8 * row + applying(arriving, tables, host, shards)
             seconds += merging / (owners if layout == "single" else 1)
             if pieces * shards > 1:
                 seconds += waves * (9 + 3 * targets) * op + ids / replicas * 1.8 * row
