@@ -30,7 +30,7 @@ from sparcel.partition.strategy import Strategy
 
 State = dict[str, Any]
 _OPTIMIZER = Adagrad(0.01)
-_IDS = 8192
+_IDS = 16384
 _ROUNDS, _BATCHES = 7, 32
 _FACTORS = (1 / 8, 4096.0)  # how much faster and slower than at first a rate may turn out
 # A probe that repeats one op keeps its code and data in the caches. A model does not, so one decides these.
@@ -195,6 +195,11 @@ def _repeated(array: str, times: int, function: Callable[[Array, Array], Array])
     return work
 
 
+def _passes(x: Array, y: Array) -> Array:
+    """A reduction, a broadcast and a plain pass, which NumPy takes at different speeds."""
+    return (y.ravel() - (x - x.max(1, keepdims=True)).ravel()).reshape(x.shape)
+
+
 def _training(name: str) -> Callable[[State, Array], Array]:
     def work(mine: State, ids: Array) -> Array:
         table, slots = mine[name]
@@ -220,7 +225,7 @@ def _small_model(mine: State, ids: Array) -> Array:
 _COMPUTING = {
     "op_seconds": _repeated("tiny", 100, lambda x, y: (x * 0.5 + y) / y.size + x.sum() / 64),
     "flops": lambda mine, ids: mine["rows"].T @ ((mine["rows"] @ mine["weights"]) @ mine["weights"].T)[:, :256],
-    "cache_bandwidth": _repeated("rows", 6, lambda x, y: y - x.max(1, keepdims=True)),
+    "cache_bandwidth": _repeated("rows", 4, _passes),
     "bandwidth": _repeated("large", 3, lambda x, y: y - x),
     "math_seconds": _repeated("cached", 3, lambda x, y: np.log(np.exp(x))),
     "row_seconds": _training("small_table"),
