@@ -30,11 +30,11 @@ from sparcel.partition.strategy import Strategy
 
 State = dict[str, Any]
 _OPTIMIZER = Adagrad(0.01)
-_IDS = 16384
+_IDS, _SMALL = 16384, 4096  # a table of so few rows stays in the cache
 _ROUNDS, _BATCHES = 7, 32
 _FACTORS = (1 / 8, 4096.0)  # how much faster and slower than at first a rate may turn out
 # A probe that repeats one op keeps its code and data in the caches. A model does not, so one decides these.
-_COOLED = ("row_seconds", "op_seconds", "cache_bandwidth")
+_COOLED = ("row_seconds", "op_seconds")
 
 
 @dataclass(frozen=True)
@@ -151,12 +151,12 @@ def _probes(hardware: Hardware) -> Iterator[Probe]:
 
 def _device_state() -> State:
     """A device allocates only those that a probe reads."""
-    shapes = {"tiny": (16,), "cached": (1 << 19,), "large": (1 << 22,), "rows": (1024, 512), "weights": (512, 256)}
+    shapes = {"tiny": (64,), "cached": (1 << 19,), "large": (1 << 22,), "rows": (1024, 512), "weights": (512, 256)}
     tables: State = {
-        "small_table": init.normal((4096, 16), std=0.1),
+        "small_table": init.normal((_SMALL, 16), std=0.1),
         "large_table": init.normal((1 << 19, 48), std=0.1),
     }
-    tables["model"] = [init.normal(shape, std=0.1) for shape in [(20_000, 24)] * 8 + [(8 * 24, 24)]]
+    tables["model"] = [init.normal(shape, std=0.1) for shape in [(_SMALL, 24)] * 8 + [(8 * 24, 24)]]
     return {name: init.uniform(shape, 0.5, 1) for name, shape in shapes.items()} | {
         name: (table, _OPTIMIZER.init(table)) for name, table in tables.items()
     }
@@ -178,7 +178,7 @@ def _to_and_fro(array: str, trips: int) -> Callable[[State, Array, Sequence[str]
         x = state[pair[0]][array]
         for name in [*pair] * trips:
             with device(name):
-                x = -x
+                x = x[1:]  # which takes no time beside the message
         with device(pair[1]):
             return x[0]
 
@@ -203,7 +203,7 @@ def _passes(x: Array, y: Array) -> Array:
 def _training(name: str) -> Callable[[State, Array], Array]:
     def work(mine: State, ids: Array) -> Array:
         table, slots = mine[name]
-        ids = ids % len(table)
+        ids = ids & (len(table) - 1)
         mine[name] = _OPTIMIZER.update(table, grad(lambda table: (table[ids] ** 2).sum(-1).sum())(table), slots)
         return ids
 
@@ -213,7 +213,7 @@ def _training(name: str) -> Callable[[State, Array], Array]:
 def _small_model(mine: State, ids: Array) -> Array:
     def loss(params: list[Array]) -> Array:
         *tables, weights = params
-        rows = [table[part] for table, part in zip(tables, np.split(ids % 20_000, len(tables)), strict=True)]
+        rows = [table[part] for table, part in zip(tables, np.split(ids & (_SMALL - 1), len(tables)), strict=True)]
         hidden = np.maximum(np.concatenate(rows, 1) @ weights, 0)
         return np.mean(((hidden - hidden.mean(0)) * rows[0] + rows[1] * rows[2]).sum(-1) ** 2)
 

@@ -30,7 +30,7 @@ _BY_ROW: dict[str, tuple[float, float]] = {
     "SparseApply": (10, 1.8),
 }
 # Functions of one element, in units of `math_seconds`, where one is too few.
-_MATH = {"Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 2, "Remainder": 16, "FloorDivide": 16, "Where": 3}
+_MATH = {"Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 2, "Remainder": 12, "FloorDivide": 16, "Where": 3}
 _MATH |= {"Random": 16, "Expit": 10, "Erf": 16, "LogAddExp": 40, "Scatter": 6, "TopK": 4, "ArgSort": 60, "CumSum": 6}
 _LOOP_ROW = 0.25  # of `row_seconds`, for each operand and result of a compiled loop
 _RULE_FLOPS = 40  # what a root and a division for each element are worth, in a product's time

@@ -24,9 +24,9 @@ def spare_operands(items: Sequence[Node | Chain], kept: Iterable[Value]) -> Mapp
         else:
             reached.update(reads)
     spare = defaultdict(list)
-    for value, item in last.items():
-        if item and value not in reached and None not in value.shape and math.prod(value.shape) >= _FEWEST_ELEMENTS:
-            spare[item].append(value)
+    for value, reader in last.items():
+        if reader and value not in reached and None not in value.shape and math.prod(value.shape) >= _FEWEST_ELEMENTS:
+            spare[reader].append(value)
     return spare
 
 
