@@ -1,7 +1,8 @@
 """Cutting a data set into batches. Their order is a function of seeds alone."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -31,7 +32,9 @@ class Batches:
         if _is_dataset(data):
             if not batch_size:
                 raise TraceError("a Ray Dataset is streamed, so it needs a batch_size")
-        elif not callable(data):
+        elif callable(data):
+            _check_takes_epoch(data)
+        else:
             self._data = _in_memory(data)
             self._size = self._size or example_count(self._data)
             self.count = -(-example_count(self._data) // self._size)
@@ -50,6 +53,14 @@ def example_count(batch: Any) -> int:
     """The leading size that most leaves share."""
     sizes = [len(leaf) for leaf in tree.flatten(batch).values() if isinstance(leaf, Ragged) or np.ndim(leaf)]
     return max(sizes, key=lambda size: (sizes.count(size), size), default=1)
+
+
+def _check_takes_epoch(function: Callable[..., Any]) -> None:
+    try:
+        with suppress(ValueError):  # a built-in may have no signature
+            inspect.signature(function, follow_wrapped=False).bind(0)
+    except TypeError as error:
+        raise TraceError(f"a function that gives the batches is called with the epoch's number: {error}") from None
 
 
 def _in_memory(data: Any) -> Any:

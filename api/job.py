@@ -141,7 +141,7 @@ class Job(Runner):
 
 
 def _first_value(leaf: Any, name: str, seed: int) -> np.ndarray | Initializer:
-    return leaf.keyed(int(seed), name) if isinstance(leaf, Initializer) else as_leaf(leaf, name)
+    return leaf.keyed(seed, name) if isinstance(leaf, Initializer) else as_leaf(leaf, name)
 
 
 def _updates(old: Mapping[str, Value], leaves: Mapping[str, Any]) -> dict[str, Value]:

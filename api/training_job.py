@@ -73,7 +73,7 @@ def described(params: Any, optimizer: Optimizer, seed: int) -> Any:
 
     def describe(path: str, leaf: Any) -> Any:
         if isinstance(leaf, Initializer):
-            return leaf.keyed(int(seed), path or "params")
+            return leaf.keyed(seed, path or "params")
         array = np.asarray(leaf)
         # A user's rule may read the values.
         return (

@@ -21,11 +21,11 @@ from sparcel.cluster.checkpoint_folder import Folder, open_checkpoint
 from sparcel.cluster.cluster import Cluster, as_cluster
 from sparcel.cluster.dispatcher import Dispatcher, Ticket
 from sparcel.cluster.programs import KEPT_PROGRAMS, Computation, Loaded, Programs
-from sparcel.cluster.recovery import Checkpoints, Recovery, warn
+from sparcel.cluster.recovery import Checkpoints, Recovery
 from sparcel.cluster.timeline import Events
 from sparcel.cluster.variables import Variables, first_sources
 from sparcel.graph.codec import unpack
-from sparcel.graph.errors import DeviceLostError, FormatError, SparcelError, StepError
+from sparcel.graph.errors import DeviceLostError, FormatError, SparcelError, StepError, warn
 from sparcel.graph.feeds import RANDOM_KEY
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ops.random import derive_key

@@ -3,7 +3,6 @@
 Survivors keep their processes and nothing else. So no half-applied step or earlier message reaches the new devices.
 """
 
-import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -15,10 +14,9 @@ from sparcel.cluster.checkpoint_file import CheckpointFile
 from sparcel.cluster.checkpoint_folder import Folder, checkpoints_in
 from sparcel.cluster.journal import Journal
 from sparcel.cluster.programs import Computation, Programs
-from sparcel.graph.errors import DeviceLostError, FormatError, SparcelError, printable
+from sparcel.graph.errors import DeviceLostError, FormatError, SparcelError, warn
 
 T = TypeVar("T")
-_log = logging.getLogger("sparcel")
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,3 @@ class Recovery:
 
 class _Hopeless(Exception):
     """Another try would fail in the same way."""
-
-
-def warn(text: str) -> None:
-    _log.warning(printable(text))

@@ -1,4 +1,6 @@
-"""The errors that Sparcel raises."""
+"""The errors that Sparcel raises, and how it words them."""
+
+import logging
 
 
 class SparcelError(Exception):
@@ -37,3 +39,7 @@ def at(source: str | None) -> str:
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def warn(text: str) -> None:
+    logging.getLogger("sparcel").warning(printable(text))

@@ -4,7 +4,6 @@ Where that count is the job's own, the driver knows it, calls the function and f
 skipped or repeated, the function is traced.
 """
 
-import logging
 import math
 from collections.abc import Callable
 from numbers import Real
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.errors import StepError, printable
+from sparcel.graph.errors import StepError, warn
 from sparcel.graph.ir import Graph, Value
 from sparcel.graph.recorder import active
 from sparcel.graph.tracer import Tracer, asarray, current, lift, traced
@@ -35,7 +34,7 @@ def scheduled(schedule: Schedule, step: Array) -> Array:
     except Exception as error:
         root.refusal = None
         warning = "a schedule cannot be traced, so it gets the job's step count, which is not the optimiser's here"
-        logging.getLogger("sparcel").warning(printable(f"{warning}: {error}"))
+        warn(f"{warning}: {error}")
         return _fed(schedule)
     return rate.astype(np.float64) if isinstance(rate, Tracer) else _fed(schedule)
 

@@ -66,7 +66,7 @@ def _stitch(places: np.ndarray, *replies: Any) -> Rows:
     parts = [as_rows(reply, 1) for reply in replies]
     row, dtype = parts[0].row, parts[0].dtype
     # The zero row goes last, where the place -1 finds it.
-    addresses = np.concatenate([part.addresses for part in (*parts, zero_row(_like(row, dtype).nbytes))])
+    addresses = np.concatenate([part.addresses for part in (*parts, zero_row(math.prod(row) * dtype.itemsize))])
     return Rows(addresses.take(places.reshape(-1)), places.shape, row, dtype, parts)
 
 

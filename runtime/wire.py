@@ -27,8 +27,7 @@ def views(block: Any, layout: Layout) -> list[np.ndarray]:
 
 
 def write(block: Any, layout: Layout, arrays: Sequence[Any]) -> None:
-    for (_, shape, offset), array in zip(layout, arrays, strict=True):
-        view = np.ndarray(shape, array.dtype, block, offset)
+    for view, array in zip(views(block, layout), arrays, strict=True):
         if hasattr(array, "write_to"):  # looked-up rows go straight from their table
             array.write_to(view)
         else:
