@@ -89,7 +89,9 @@ def _dealt(examples: int, size: int, rng: np.random.Generator, start: int) -> It
     """
     full, rest = divmod(examples, size)
     is_longer = rng.permutation(size) < rest  # these have one more, for the last batch
-    firsts = np.cumsum(full + is_longer) - (full + is_longer) - rng.integers(examples)  # negative ones wrap round
+    lengths = full + is_longer
+    # One stretch wraps round the end. Only its positions are negative, since `take` is slow on a mix of signs.
+    firsts = (np.cumsum(lengths) - 1 - rng.integers(examples)) % examples + 1 - lengths
     order, turns, places = rng.permutation(size), rng.integers(full, size=size), np.tile(rng.permutation(full), 2)
     firsts, is_longer = firsts[order], is_longer[order]
     for batch in range(start, full):

@@ -111,7 +111,7 @@ def show_times(runs, calibrated):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=17)
     parser.add_argument("--memory", action="store_true", help="only memory, which needs no quiet machine")
     args = parser.parse_args()
     with (
@@ -128,7 +128,8 @@ def main():
                 show_times(runs, calibrated)
             for (device, estimated), measured in zip(plan.estimate.memory.items(), peaks, strict=True):
                 sizes = f"{measured / MIB:7.1f} MiB at its peak; estimated {estimated / MIB:.1f} MiB"
-                print(f"  {device:16}{sizes} ({estimated / measured - 1:+.0%})", flush=True)
+                error = f"{estimated / measured - 1:+.0%}" if estimated else "unused"
+                print(f"  {device:16}{sizes} ({error})", flush=True)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ _BY_ROW: dict[str, tuple[float, float]] = {
 # Functions of one element, in units of `math_seconds`, where one is too few.
 _MATH = {"Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 2, "Remainder": 12, "FloorDivide": 16, "Where": 3}
 _MATH |= {"Random": 16, "Expit": 10, "Erf": 16, "LogAddExp": 40, "Scatter": 6, "TopK": 4, "ArgSort": 60, "CumSum": 6}
-_LOOP_ROW = 0.25  # of `row_seconds`, for each operand and result of a compiled loop
+_LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
+_PRODUCT_PASSES = 4  # BLAS packs its operands first, and clears its result
 _RULE_FLOPS = 40  # what a root and a division for each element are worth, in a product's time
 
 
@@ -79,12 +80,13 @@ class Costs:
         seconds = moving(sum(map(nbytes, read)) + sum(map(nbytes, node.outputs)), host)
         if op.flops:
             flops = op.flops(*map(self.sizes.type_of, node.inputs), **node.attrs) * max(1, result.dtype.itemsize // 4)
-            return 2 * host.op_seconds + seconds + flops / (host.flops * threads)
+            return 2 * host.op_seconds + _PRODUCT_PASSES * seconds + flops / (host.flops * threads)
         largest = max(node.outputs[0], *read, key=self.sizes.count) if read else result
         if node.op in _MATH or (not op.exact and op.axes is broadcast_axes):
             seconds += self.sizes.count(largest) * _MATH.get(node.op, 1) * host.math_seconds
         if len(largest.shape) > 1 and any(value.shape not in ((), largest.shape) for value in (*read, result)):
-            seconds += math.prod(self.sizes.shape(largest)[:-1]) * host.row_seconds  # NumPy goes row by row
+            rows = math.prod(self.sizes.shape(largest)[:-1])  # NumPy goes row by row
+            seconds += rows * max(1, len(read) / 2) * host.row_seconds
         return host.op_seconds * max(1, len(read) / 2) + seconds
 
     def _by_row(self, node: Node, host: Host) -> float:
@@ -133,5 +135,5 @@ def applying(ids: float, tables: Sequence[Value], host: Host, shards: int = 1) -
     rows, each = tables[0].shape[0] / shards, math.prod(tables[0].shape[1:]) * _RULE_FLOPS / host.flops
     for table in tables:
         far = rows * row_bytes(table) > CACHE_BYTES
-        each += (host.miss_seconds if far else host.row_seconds) + 2 * row_bytes(table) / host.cache_bandwidth
+        each += _LOOP_ROW * host.row_seconds + far * host.miss_seconds / 2 + 2 * row_bytes(table) / host.cache_bandwidth
     return host.op_seconds + distinct(ids, rows) * each

@@ -52,6 +52,7 @@ def test_leaves_stay_together():
         (np.ones(0), 2, "at least one"),
         (np.ones(3), 0, "batch_size"),
         (iter([]), None, "one epoch"),
+        (lambda: [], None, "epoch's number"),
     ],
 )
 def test_bad_data_is_refused(data, size, message):
