@@ -15,7 +15,8 @@ from sparcel.graph.registry import OPS
 from sparcel.partition.devices import Host
 from sparcel.partition.sizes import Sizes, distinct, rounds
 
-CACHE_BYTES = 8 << 20
+_CACHE_BYTES = 8 << 20
+_TABLE_CACHE_BYTES, _HOT_BYTES = 16 << 20, 1 << 18  # what stays cached of all of a device's tables, and of each
 
 # For the ops that work by row: the calls that one makes, and how often it handles each of its rows.
 _BY_ROW: dict[str, tuple[float, float]] = {
@@ -29,9 +30,10 @@ _BY_ROW: dict[str, tuple[float, float]] = {
     "Repeat": (2, 0.8),
     "SparseApply": (10, 1.8),
 }
-# Functions of one element, in units of `math_seconds`, where one is too few.
-_MATH = {"Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 2, "Remainder": 12, "FloorDivide": 16, "Where": 3}
-_MATH |= {"Random": 16, "Expit": 10, "Erf": 16, "LogAddExp": 40, "Scatter": 6, "TopK": 4, "ArgSort": 60, "CumSum": 6}
+# For each element: in `math_seconds` where one is too few, and in `row_seconds` for ops that use no vector unit.
+_MATH = {"Log": 1.5, "Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 1.5}
+_SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 1, "Expit": 0.8, "Erf": 1.3, "LogAddExp": 3}
+_SCALAR |= {"Scatter": 0.5, "TopK": 0.3, "ArgSort": 5, "CumSum": 0.5}
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
 _PRODUCT_PASSES = 4  # BLAS packs its operands first, and clears its result
 _RULE_FLOPS = 40  # what a root and a division for each element are worth, in a product's time
@@ -45,6 +47,7 @@ class Costs:
         self.loops: dict[Node, Chain] = {}  # the compiled loop that a node is part of
         self.unwritten: set[Value] = set()
         self.rounds = rounds(graphs)
+        self.held = max(sum(self.sizes.nbytes(n.outputs[0]) for n in g.nodes if n.op == "Variable") for g in graphs)
         for graph in graphs:
             self._find_loops(graph)
 
@@ -61,7 +64,7 @@ class Costs:
                 seconds += host.op_seconds + moving(2 * self.sizes.nbytes(value), host)
             elif not value.port:
                 tables, _, pairs = operands(value.node.inputs, value.node.attrs["rule"])
-                seconds += applying(self.sizes.draws(pairs[0::2]), tables, host)
+                seconds += applying(self.sizes.draws(pairs[0::2]), tables, host, self.held)
         return seconds
 
     def _seconds(self, node: Node, host: Host, threads: int) -> float:
@@ -82,7 +85,9 @@ class Costs:
             flops = op.flops(*map(self.sizes.type_of, node.inputs), **node.attrs) * max(1, result.dtype.itemsize // 4)
             return 2 * host.op_seconds + _PRODUCT_PASSES * seconds + flops / (host.flops * threads)
         largest = max(node.outputs[0], *read, key=self.sizes.count) if read else result
-        if node.op in _MATH or (not op.exact and op.axes is broadcast_axes):
+        if node.op in _SCALAR:
+            seconds += self.sizes.count(largest) * _SCALAR[node.op] * host.row_seconds
+        elif not op.exact and op.axes is broadcast_axes:
             seconds += self.sizes.count(largest) * _MATH.get(node.op, 1) * host.math_seconds
         if len(largest.shape) > 1 and any(value.shape not in ((), largest.shape) for value in (*read, result)):
             rows = math.prod(self.sizes.shape(largest)[:-1])  # NumPy goes row by row
@@ -98,7 +103,7 @@ class Costs:
             ids = sum(map(count, pairs[0::2]))
         elif node.op in ("Gather", "Serve"):
             ids = sum(map(count, inputs[1:]))
-            extra = ids * host.miss_seconds / 2 * (self.sizes.nbytes(inputs[0]) > CACHE_BYTES)
+            extra = ids * reaching(self.sizes.nbytes(inputs[0]), self.held, host)
         elif node.op in ("Deal", "MergeRows"):
             ids = sum(map(count, inputs[0::2]))
             repeated = max(0, sum(map(self.sizes.nbytes, inputs[1::2])) - sum(map(self.sizes.nbytes, node.outputs)))
@@ -122,7 +127,7 @@ class Costs:
 
 def moving(nbytes: float, host: Host) -> float:
     """Reading or writing that many bytes."""
-    cached = min(nbytes, CACHE_BYTES)
+    cached = min(nbytes, _CACHE_BYTES)
     return cached / host.cache_bandwidth + (nbytes - cached) / host.bandwidth
 
 
@@ -130,10 +135,16 @@ def row_bytes(table: Value) -> int:
     return math.prod(table.shape[1:]) * table.dtype.itemsize
 
 
-def applying(ids: float, tables: Sequence[Value], host: Host, shards: int = 1) -> float:
+def reaching(nbytes: float, held: float, host: Host) -> float:
+    """The mean wait for a row of a table of `nbytes`, on a device that holds `held` in all. Two waits overlap."""
+    cached = max(_HOT_BYTES / max(1, nbytes), _TABLE_CACHE_BYTES / max(1, held))
+    return max(0, 1 - cached) * host.miss_seconds / 2
+
+
+def applying(ids: float, tables: Sequence[Value], host: Host, held: float, shards: int = 1) -> float:
     """An update rule on the rows that `ids` touch, in one of `shards` shares of a table and its slots."""
     rows, each = tables[0].shape[0] / shards, math.prod(tables[0].shape[1:]) * _RULE_FLOPS / host.flops
     for table in tables:
-        far = rows * row_bytes(table) > CACHE_BYTES
-        each += _LOOP_ROW * host.row_seconds + far * host.miss_seconds / 2 + 2 * row_bytes(table) / host.cache_bandwidth
+        size = row_bytes(table)
+        each += _LOOP_ROW * host.row_seconds + reaching(rows * size, held, host) + 2 * size / host.cache_bandwidth
     return host.op_seconds + distinct(ids, rows) * each

@@ -17,6 +17,7 @@ from sparcel.partition.strategy import Home
 _LARGEST = 4
 _KEPT_ALIVE = 64  # more owners than this are not followed, so that a long chain of values takes linear time
 _ADDRESS_BYTES = 8
+_NODE_BYTES = 3 << 10  # its objects, its kernel and its share of compiled code
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
 _TAKES_ROWS = (*GIVES_ROWS, "Send", "Concat", "SegmentSum", "SparseApply", "Carry", "Leave", "Choose")
@@ -63,6 +64,7 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
             items.append(Item(node.attrs["value"].nbytes, "constants", node.name, node.source))
         elif node.op in ("Send", "Recv"):
             items.append(Item(sum(map(nbytes, node.inputs or node.outputs)), "buffers", node.name))
+    items.append(Item(_NODE_BYTES * len(graph.nodes), "constants", "program"))
     items.append(Item(2 * sum(map(nbytes, graph.inputs)), "buffers", "two batches"))
     items.append(Item(sum(map(nbytes, graph.outputs)), "buffers", "outputs"))
     items.append(Item(min(_LOADING_BYTES, sum(item.nbytes for item in resident) // 32), "buffers", "loading"))

@@ -30,7 +30,7 @@ from sparcel.partition.regions import close_regions, closed_placement, open_regi
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import Candidate, Home, Strategy
 
-_MARGIN = 1.06  # by which another candidate must beat plain data parallelism
+_MARGIN = 1.03  # by which another candidate must beat plain data parallelism
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
 _MOST_BUILT, _NODE_BUDGET = 4, 20_000  # once either is passed, the best so far stands
 _MOST_NODES = 150_000

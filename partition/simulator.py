@@ -19,7 +19,7 @@ from sparcel.partition.devices import Hardware, Host
 
 _COOLING_SECONDS = 5e-4  # so much work empties the caches of the code and data of all else
 _COLD_DRIVER = 5  # how many times as long the driver then takes
-_COLD_START = 10  # and what a message, or the first op of each kind, then takes more, in `op_seconds`
+_COLD_START = 8  # and what a message, or the first op of each kind, then takes more, in `op_seconds`
 
 
 class Span(NamedTuple):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.ops.update import operands
-from sparcel.partition.costs import CACHE_BYTES, Costs, applying, moving, row_bytes
+from sparcel.partition.costs import Costs, applying, moving, reaching, row_bytes
 from sparcel.partition.devices import Hardware
 from sparcel.partition.distribution import Distribution, Partial
 from sparcel.partition.families import Family
@@ -84,7 +84,8 @@ class Sketch:
         op, row, size = host.op_seconds, host.row_seconds, row_bytes(table)
         replicas, pieces, waves = candidate.replicas, candidate.pieces, candidate.pieces / candidate.replicas
         shards = candidate.devices if layout == "rows" else 1
-        reach = 0.4 * row + host.miss_seconds / 2 * (family.rows * size / shards > CACHE_BYTES)
+        held = self.costs.held / (1 if layout == "mirrored" else candidate.devices)
+        reach = 0.4 * row + reaching(family.rows * size / shards, held, host)
         owners = min(replicas, len(self.tables))  # tables that are whole take turns
         seconds = 0.0
         for lookup in family.lookups:
@@ -103,7 +104,7 @@ class Sketch:
             ids, draws = sum(map(sizes.count, pairs[0::2])), sizes.draws(pairs[0::2])
             dealt = distinct(draws / pieces, family.rows) * waves if pieces * shards > 1 else draws
             arriving, targets = dealt * replicas / shards, {"rows": shards, "mirrored": replicas}.get(layout, 1)
-            merging = (12 + 3 * pieces) * op + arriving * 1.8 * row + applying(arriving, tables, host, shards)
+            merging = (12 + 3 * pieces) * op + arriving * 1.8 * row + applying(arriving, tables, host, held, shards)
             seconds += merging / (owners if layout == "single" else 1)
             if pieces * shards > 1:
                 seconds += waves * (9 + 3 * targets) * op + ids / replicas * 1.8 * row

@@ -93,7 +93,8 @@ class Receiver:
 
     def __init__(self, connection: socket.socket, token: bytes) -> None:
         self.socket, self._token, self._blocks = connection, token, BlockReader()
-        self._frames = msgpack.Unpacker(use_list=False, unicode_errors="surrogatepass")
+        # The default buffer is 1 MiB for each peer, and all of it is touched in time.
+        self._frames = msgpack.Unpacker(use_list=False, unicode_errors="surrogatepass", read_size=_INLINE_BYTES)
         self._trusted = False
         connection.setblocking(False)
 
