@@ -16,7 +16,7 @@ from sparcel.partition.devices import Host
 from sparcel.partition.sizes import Sizes, distinct, rounds
 
 _CACHE_BYTES = 8 << 20
-_TABLE_CACHE_BYTES, _HOT_BYTES = 16 << 20, 1 << 18  # what stays cached of all of a device's tables, and of each
+_TABLE_CACHE_BYTES, _HOT_BYTES = 20 << 20, 1 << 18  # what stays cached of all of a device's tables, and of each
 
 # For the ops that work by row: the calls that one makes, and how often it handles each of its rows.
 _BY_ROW: dict[str, tuple[float, float]] = {
@@ -35,7 +35,7 @@ _MATH = {"Log": 1.5, "Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 1.5}
 _SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 1, "Expit": 0.8, "Erf": 1.3, "LogAddExp": 3}
 _SCALAR |= {"Scatter": 0.5, "TopK": 0.3, "ArgSort": 5, "CumSum": 0.5}
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
-_PRODUCT_PASSES = 4  # BLAS packs its operands first, and clears its result
+_PRODUCT_PASSES = 5  # BLAS packs its operands, clears its result, and goes over that for each block
 _RULE_FLOPS = 40  # what a root and a division for each element are worth, in a product's time
 
 
@@ -55,6 +55,10 @@ class Costs:
         """Before the commit, and in all rounds of the loops that the node stands in."""
         once = self._seconds(node, host, threads) if node.inputs else 0.0
         return once * self.rounds[node.region] if node.region else once
+
+    def code(self, node: Node) -> str:
+        """Nodes with the same answer are run by much the same code."""
+        return "loop" if node in self.loops else "view" if OPS[node.op].view else node.op
 
     def commit_seconds(self, graph: Graph, host: Host) -> float:
         """Writing a device's updates, after every device has reported success."""

@@ -44,6 +44,7 @@ class _Task(NamedTuple):
     seconds: float
     awaits: Hashable = None
     sends: Message | None = None
+    code: Hashable = None  # tasks that run the same code have the same one; None is its own
 
 
 @dataclass(frozen=True)
@@ -125,9 +126,9 @@ class _Programs:
     def _cooled(self, tasks: list[_Task], host: Host) -> list[_Task]:
         extra, warm = cold_start(host, sum(task.seconds for task in tasks)), set()
         for k, task in enumerate(tasks):
-            if task.seconds and (task.op not in warm or task.op in ("Send", "Recv")):
+            if task.seconds and (task.code is None or task.code not in warm):
                 tasks[k] = task._replace(seconds=task.seconds + extra)
-                warm.add(task.op)
+                warm.add(task.code)
         return tasks
 
     def _message(self, op: str, values: Sequence[Value], source: int, target: int) -> tuple[_Task, _Task]:
@@ -140,7 +141,7 @@ class _Programs:
         tasks = []
         for node in self.subgraphs[device].nodes:
             if node.op not in ("Send", "Recv"):
-                tasks.append(_Task(node.name, node.op, costs.seconds(node, host, threads)))
+                tasks.append(_Task(node.name, node.op, costs.seconds(node, host, threads), code=costs.code(node)))
                 continue
             peer, key, values = node.attrs["peer"], node.attrs["key"], node.inputs or node.outputs
             nbytes, rounds = sum(map(costs.sizes.nbytes, node.inputs)), costs.rounds.get(node.region, 1)
@@ -183,7 +184,7 @@ class _Run:
             time, process = heapq.heappop(ready)
             program, spans, cores = self.programs[process], self.spans[process], self._cores.get(self._hosts[process])
             while len(spans) < len(program):
-                name, op, seconds, awaits, message = program[len(spans)]
+                name, op, seconds, awaits, message, _ = program[len(spans)]
                 if awaits is not None:
                     if awaits not in arrivals:
                         waiting[awaits] = (time, process)
