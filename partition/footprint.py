@@ -1,4 +1,4 @@
-"""What a device holds at its peak: variables, slots, constants, live values and channel buffers."""
+"""What a device holds at its peak: variables, slots, constants and its program, live values and channel buffers."""
 
 import heapq
 import math
@@ -18,6 +18,7 @@ _LARGEST = 4
 _KEPT_ALIVE = 64  # more owners than this are not followed, so that a long chain of values takes linear time
 _ADDRESS_BYTES = 8
 _NODE_BYTES = 3 << 10  # its objects, its kernel and its share of compiled code
+_TOY_BYTES = 4 << 20  # no process is this small, so a lower limit is a trial, and is meant for the arrays alone
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
 _TAKES_ROWS = (*GIVES_ROWS, "Send", "Concat", "SegmentSum", "SparseApply", "Carry", "Leave", "Choose")
@@ -64,10 +65,11 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
             items.append(Item(node.attrs["value"].nbytes, "constants", node.name, node.source))
         elif node.op in ("Send", "Recv"):
             items.append(Item(sum(map(nbytes, node.inputs or node.outputs)), "buffers", node.name))
-    items.append(Item(_NODE_BYTES * len(graph.nodes), "constants", "program"))
     items.append(Item(2 * sum(map(nbytes, graph.inputs)), "buffers", "two batches"))
     items.append(Item(sum(map(nbytes, graph.outputs)), "buffers", "outputs"))
     items.append(Item(min(_LOADING_BYTES, sum(item.nbytes for item in resident) // 32), "buffers", "loading"))
+    beyond_toy = max(0, sum(item.nbytes for item in items) - _TOY_BYTES)
+    items.append(Item(min(_NODE_BYTES * len(graph.nodes), beyond_toy), "constants", "program"))
     parts = dict.fromkeys(PARTS, 0)
     for item in items:
         parts[item.kind] += item.nbytes

@@ -30,7 +30,7 @@ from sparcel.partition.regions import close_regions, closed_placement, open_regi
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import Candidate, Home, Strategy
 
-_MARGIN = 1.03  # by which another candidate must beat plain data parallelism
+_MARGIN, _MARGIN_EACH = 0.06, 0.015  # in all, and for each device, since estimates are surer for a few
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
 _MOST_BUILT, _NODE_BUDGET = 4, 20_000  # once either is passed, the best so far stands
 _MOST_NODES = 150_000
@@ -112,8 +112,13 @@ class _Planner:
         closest = min(drafts, key=lambda draft: draft.overflow)
         raise PlacementError(does_not_fit(closest.forecast, self.strategy, notes(self.graph, closest.fallbacks)))
 
+    @property
+    def _margin(self) -> float:
+        """The factor by which another candidate must beat plain data parallelism."""
+        return 1 + min(_MARGIN, _MARGIN_EACH * self.sketch.devices)
+
     def _score(self, draft: _Draft) -> float:
-        return draft.forecast.simulation.seconds * (1 if draft.candidate is self.candidates[0] else _MARGIN)
+        return draft.forecast.simulation.seconds * (1 if draft.candidate is self.candidates[0] else self._margin)
 
     @cached_property
     def _is_tiny(self) -> bool:
@@ -126,7 +131,7 @@ class _Planner:
             yield plain
             return
         room = max(device.memory or float("inf") for device in self.hardware.devices)
-        scores = [sketch.seconds(c) * (not self._is_tiny if c is plain else _MARGIN) for c in self.candidates]
+        scores = [sketch.seconds(c) * (not self._is_tiny if c is plain else self._margin) for c in self.candidates]
         needs = [max(room, sketch.least_bytes(candidate)) for candidate in self.candidates]
         ranks = zip(needs, map(self._excess, self.candidates), scores, self.candidates, strict=True)
         best = None
@@ -181,7 +186,7 @@ class _Planner:
         if self._overlapped or self.homes:
             return self._overlapped
         total, aside = self.sketch.movable
-        return (total if pipelined else aside) > max(_WORTH_SEARCHING, (_MARGIN - 1) * total)
+        return (total if pipelined else aside) > max(_WORTH_SEARCHING, _MARGIN * total)
 
     @property
     def _overlapped(self) -> bool:

@@ -3,7 +3,7 @@
 import ctypes
 import gc
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -30,6 +30,11 @@ def dedicate(threads: int) -> None:
 def _warm_up() -> None:
     """Load what nearly every step needs, so that the libraries' memory is the idle device's and not the plan's."""
     table, ids = np.ones((512, 512), np.float32), np.zeros(512, np.int64)
-    graph = trace(lambda table, ids: np.sqrt(np.maximum(table[ids] @ table, 0) / 2 + table).sum(-1), table, ids)
-    Program(simplify(graph), cast(Peers, None))(table, ids)
+    Program(simplify(trace(_common_ops, table, ids)), cast(Peers, None))(table, ids)
     merged([ids, table])
+
+
+def _common_ops(table: Any, ids: Any) -> Any:
+    x = np.sqrt(np.maximum(table[ids] @ table, 0) / 2 + table).sum(-1)
+    x = np.where(ids > 0, np.logaddexp(x, 0), np.exp(-x)) + np.cumsum(np.maximum(ids, 1)) / table.max(0)
+    return np.log(np.concatenate([x, np.tanh(x)])).mean()

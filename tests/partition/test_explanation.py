@@ -30,7 +30,7 @@ def test_a_plain_model_has_no_notes():
 
 
 def test_a_variable_is_explained_with_what_each_layout_would_take():
-    text = planned(tables((1 << 22, 10), batch=4096), 4).explain("tables/0")
+    text = planned(tables((1 << 22, 10), batch=16384), 4).explain("tables/0")
     assert "has the layout 'rows' on cpu:0, cpu:1, cpu:2, cpu:3, because it is a table of 512.0 MiB" in text
     assert "* rows      128.0 MiB on a device" in text and "mirrored  512.0 MiB on a device" in text
     assert "The other candidates:" in text and "ms (rough)  4 replicas, 2 tables" in text

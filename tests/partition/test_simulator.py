@@ -9,13 +9,14 @@ from planning import network, planned, tables
 
 import sparcel as sp
 from sparcel.partition import insight
+from sparcel.partition.costs import moving
 from sparcel.partition.devices import Hardware, Host, Link, uniform
 from sparcel.partition.planner import make_plan
 from sparcel.runtime import worker
 
 SIZE = 1024
 MATRIX_BYTES = 4 * SIZE**2
-PRODUCT_SECONDS = 2 * SIZE**3 / Host().flops + 3 * MATRIX_BYTES / Host().cache_bandwidth
+PRODUCT_SECONDS = 2 * SIZE**3 / Host().flops + 5 * moving(3 * MATRIX_BYTES, Host())
 
 
 def routes(*ways):
