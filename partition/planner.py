@@ -234,11 +234,13 @@ class _Planner:
 
     def _options(self, chosen: _Draft, drafts: Sequence[_Draft]) -> list[Option]:
         """The other candidates: simulated where that decided, and rough otherwise."""
-        options = []
+        options, scale = [], 1.0
+        if sum(draft.fits for draft in drafts) > 1:  # so that rough costs can be read beside the simulated ones
+            scale = chosen.forecast.simulation.seconds / self.sketch.seconds(chosen.candidate)
         for candidate in (other for other in self.candidates if other is not chosen.candidate):
             mine = [draft for draft in drafts if draft.candidate is candidate]
             simulated = [draft.forecast.simulation.seconds for draft in mine if draft.fits]
-            seconds = min(simulated, default=None) or self.sketch.seconds(candidate)
+            seconds = min(simulated, default=None) or scale * self.sketch.seconds(candidate)
             unbuilt = TOO_LARGE if self._excess(candidate) else "rough"
             status = "simulated" if simulated else "does not fit" if mine else unbuilt
             options.append(Option(summary(candidate, self.sketch), seconds, status))

@@ -178,3 +178,8 @@ def test_bags_span_shards_and_new_lengths_cause_no_new_trace(plan):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(sp.TraceError, match=message):
         call()
+
+
+def test_classes_given_for_probabilities_get_a_warning():
+    with pytest.warns(UserWarning, match="with_integer_labels"):
+        nn.softmax_cross_entropy(np.eye(3), np.arange(3))
