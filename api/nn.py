@@ -344,8 +344,8 @@ def smooth_labels(labels: Array, alpha: float, *, axis: int = -1) -> Array:
 
 def softmax_cross_entropy(logits: Array, labels: Array, axis: int = -1, where: Array = None) -> Array:
     """The cross entropy of `softmax(logits)` under the probabilities `labels`."""
-    logs = log_softmax(logits, axis, where)
-    if operand(labels).dtype.kind in "iu" and operand(labels).ndim == logs.ndim - 1:  # it may broadcast by chance
+    logs, given = log_softmax(logits, axis, where), operand(labels)
+    if given.dtype.kind in "iu" and given.ndim == logs.ndim - 1:  # it may broadcast by chance
         warnings.warn("labels are probabilities; classes need softmax_cross_entropy_with_integer_labels", stacklevel=2)
     ignored = (labels == 0) & np.isinf(logs)
     return -(labels * np.where(ignored if where is None else ignored | ~where, 0, logs)).sum(axis)

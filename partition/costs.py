@@ -93,10 +93,10 @@ class Costs:
             seconds += self.sizes.count(largest) * _SCALAR[node.op] * host.row_seconds
         elif not op.exact and op.axes is broadcast_axes:
             seconds += self.sizes.count(largest) * _MATH.get(node.op, 1) * host.math_seconds
+        calls = max(1, len(read) / 2)
         if len(largest.shape) > 1 and any(value.shape not in ((), largest.shape) for value in (*read, result)):
-            rows = math.prod(self.sizes.shape(largest)[:-1])  # NumPy goes row by row
-            seconds += rows * max(1, len(read) / 2) * host.row_seconds
-        return host.op_seconds * max(1, len(read) / 2) + seconds
+            seconds += math.prod(self.sizes.shape(largest)[:-1]) * calls * host.row_seconds  # NumPy goes row by row
+        return host.op_seconds * calls + seconds
 
     def _by_row(self, node: Node, host: Host) -> float:
         (calls, passes), count = _BY_ROW[node.op], self.sizes.count

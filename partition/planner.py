@@ -30,12 +30,12 @@ from sparcel.partition.regions import close_regions, closed_placement, open_regi
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import Candidate, Home, Strategy
 
-_MARGIN, _MARGIN_EACH = 0.06, 0.015  # in all, and for each device, since estimates are surer for a few
+_MARGIN_EACH, _MOST_MARGIN = 0.015, 0.06  # for each device, since estimates are surer for a few; and at most
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
 _MOST_BUILT, _NODE_BUDGET = 4, 20_000  # once either is passed, the best so far stands
 _MOST_NODES = 150_000
 _TINY_SECONDS, _TINY_NODES = 1.5e-4, 2000  # so little work is a trial run, and is laid out as a real one would be
-_WORTH_SEARCHING = 1e-3  # seconds of work that is free to move
+_WORTH_SEARCHING, _WORTH_SHARE = 1e-3, 0.06  # work that is free to move: in seconds, and as a share of all
 _Way = Callable[[], Iterable[Placement]]
 
 
@@ -115,7 +115,7 @@ class _Planner:
     @property
     def _margin(self) -> float:
         """The factor by which another candidate must beat plain data parallelism."""
-        return 1 + min(_MARGIN, _MARGIN_EACH * self.sketch.devices)
+        return 1 + min(_MOST_MARGIN, _MARGIN_EACH * self.sketch.devices)
 
     def _score(self, draft: _Draft) -> float:
         return draft.forecast.simulation.seconds * (1 if draft.candidate is self.candidates[0] else self._margin)
@@ -186,7 +186,7 @@ class _Planner:
         if self._overlapped or self.homes:
             return self._overlapped
         total, aside = self.sketch.movable
-        return (total if pipelined else aside) > max(_WORTH_SEARCHING, _MARGIN * total)
+        return (total if pipelined else aside) > max(_WORTH_SEARCHING, _WORTH_SHARE * total)
 
     @property
     def _overlapped(self) -> bool:
