@@ -36,6 +36,7 @@ $(BIN)/python:
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable . --config-settings editable_mode=strict
+	$(BIN)/python -m compileall -q build  # as a plain install does, so that actors start sooner
 	rm -f .venv/installed-* && touch $@
 
 .venv/dev: pyproject.toml | $(INSTALLED)

@@ -67,7 +67,7 @@ def copy_rows(addresses: Vector, to: int, size: int) -> None:
 def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
     """Like `copy_rows` for several parts side by side, whose addresses follow one another."""
     rows = len(addresses) // len(sizes)
-    ahead, span = look_ahead(sizes.sum())
+    ahead, span = look_ahead(sum(sizes))  # the method would load SciPy
     for row in range(rows):
         later = min(row + ahead, rows - 1)
         for part in range(len(sizes)):
