@@ -16,18 +16,6 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LONG_SUM = 256  # one of more terms is taken in float64, or it would drift
 
 
-@jit
-def _fetch(address: int, span: int) -> None:
-    for line in range(address & -LINE, address + span, LINE):
-        prefetch(line)
-
-
-@jit
-def _fetch_ahead(addresses: Vector, row: int, size: int) -> None:
-    rows, span = look_ahead(size)
-    _fetch(addresses[min(row + rows, len(addresses) - 1)], span)
-
-
 @jit_for(_INT, _INT, _INT)
 def every_row(first: int, stride: int, count: int) -> Vector:
     addresses = np.empty(count, np.int64)
@@ -47,43 +35,48 @@ def rows_at(first: int, stride: int, count: int, ids: Vector, zeros: int) -> Vec
 
 
 @jit
-def _copy_row(to: int, source: int, size: int) -> None:
+def _later(addresses: Vector, k: int, size: int) -> int:
+    """The row to start loading while row `k` is worked on."""
+    return addresses[np.uint64(min(k + look_ahead(size), len(addresses) - 1))]
+
+
+@jit
+def _copy_row(to: int, row: int, later: int, size: int) -> None:
+    prefetch(later + size - 1)
     if size < 32:
-        copy_bytes(to, source, size)
+        copy_bytes(to, row, size)
         return
     for start in range(0, size - 32, 32):
-        copy_bytes(to + start, source + start, 32)
-    copy_bytes(to + size - 32, source + size - 32, 32)
+        prefetch(later + start)
+        copy_bytes(to + start, row + start, 32)
+    copy_bytes(to + size - 32, row + size - 32, 32)
 
 
 @jit_for(_IDS, _INT, _INT)
 def copy_rows(addresses: Vector, to: int, size: int) -> None:
     for k in range(len(addresses)):
-        _fetch_ahead(addresses, k, size)
-        _copy_row(to + k * size, addresses[k], size)
+        _copy_row(to + k * size, addresses[k], _later(addresses, k, size), size)
 
 
 @jit_for(_IDS, _INT, _IDS)
 def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
     """Like `copy_rows` for several parts side by side, whose addresses follow one another."""
-    rows = len(addresses) // len(sizes)
-    ahead, span = look_ahead(sum(sizes))  # the method would load SciPy
+    rows, ahead = len(addresses) // len(sizes), look_ahead(sum(sizes))  # the method `sum` would load SciPy
     for row in range(rows):
         later = min(row + ahead, rows - 1)
-        for part in range(len(sizes)):
-            _fetch(addresses[part * rows + later], min(sizes[part], span))
-            _copy_row(to, addresses[part * rows + row], sizes[part])
-            to += sizes[part]
+        for part, size in enumerate(sizes):
+            _copy_row(to, addresses[np.uint64(part * rows + row)], addresses[np.uint64(part * rows + later)], size)
+            to += size
 
 
 @jit_for(_IDS, _INT)
-def checked(ids: Vector, size: int) -> tuple[Vector, bool]:
-    """A contiguous copy, and whether it needs no more than that: all ids are in `range(size)`."""
+def checked(ids: Vector, size: int) -> Vector | None:
+    """A contiguous copy, if it needs no more than that: all ids are in `range(size)`."""
     copy, plain = np.empty(len(ids), np.int64), True
     for k in range(len(ids)):
         copy[k] = ids[k]
         plain &= bool(np.uint64(ids[k]) < np.uint64(size))
-    return copy, plain
+    return copy if plain else None
 
 
 @jit_for(_IDS, _INT)
@@ -133,13 +126,15 @@ def group(ids: Vector, shards: int) -> tuple[Vector, Vector, Vector]:
 
 @jit
 def _add_rows(addresses: Vector, targets: Vector, sums: np.ndarray, like: np.ndarray) -> None:
-    first, stride, width = np.int64(sums.ctypes.data), sums.strides[0], sums.shape[1]
+    first, stride, width = np.int64(sums.ctypes.data), sums.strides[0], len(like)
     for k in range(len(addresses)):
-        _fetch_ahead(addresses, k, width * like.itemsize)
         to, row = pointer(first + targets[k] * stride, sums.dtype), pointer(addresses[k], like.dtype)
-        for start in range(0, width - width % LANES, LANES):
+        later = _later(addresses, k, like.nbytes)
+        prefetch(later + like.nbytes - 1)
+        for start in range(0, width - LANES + 1, LANES):
+            prefetch(later + start * like.itemsize)
             add_lanes(to, row, start)
-        for j in range(width - width % LANES, width):
+        for j in range(width & -LANES, width):
             to[j] += row[j]
 
 

@@ -41,8 +41,8 @@ def _like(row: Shape, dtype: np.dtype) -> np.ndarray:
 
 def _check_ids(node: Node) -> Kernel | None:
     def check(ids: np.ndarray, size: np.ndarray) -> np.ndarray:
-        copy, plain = kernels.checked(ids.reshape(-1), int(size))
-        return copy.reshape(ids.shape) if plain else check_ids(ids, size)
+        copy = kernels.checked(ids.reshape(-1), int(size))
+        return check_ids(ids, size) if copy is None else copy.reshape(ids.shape)
 
     return check if node.inputs[0].dtype == INDEX and node.attrs.get("padding") is None else None
 

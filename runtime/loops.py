@@ -143,8 +143,8 @@ def _counting(b: ir.IRBuilder, count: Any) -> Iterator[Any]:
 
 
 def _fetch_ahead(b: ir.IRBuilder, addresses: Any, k: Any, count: Any, size: int) -> None:
-    rows, span = look_ahead(size)
-    later = b.add(k, _WORD(rows))
+    span = min(size, 8 * LINE)  # the processor follows a longer row by itself
+    later = b.add(k, _WORD(look_ahead(span)))
     address = _word(b, addresses, b.select(b.icmp_signed("<", later, count), later, k))
     for offset in (*range(0, span, LINE), span - 1) if size > 8 else (0,):
         emit_prefetch(b, b.add(address, _WORD(offset)))

@@ -15,10 +15,9 @@ _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 
 
 @extending.register_jitable
-def look_ahead(size: int) -> tuple[int, int]:
-    """How many rows of `size` bytes ahead to start loading, so that cache misses overlap, and how much of that row."""
-    span = min(size, 8 * LINE)
-    return 24 * LINE // max(span, LINE), span
+def look_ahead(size: int) -> int:
+    """How many rows of `size` bytes ahead to start loading, so that cache misses overlap."""
+    return 1 + 24 * LINE // max(size, LINE)
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
