@@ -17,7 +17,7 @@ _FEWEST_ELEMENTS = 1 << 14  # below this, a compilation never pays for itself
 _NARROWEST = 8
 _LONGEST_SUM = 4096  # NumPy's pairwise sum is more exact for longer rows
 _MOST_SUMS = 4  # each one goes over the row again
-_MAY_WAIT = ("Send", "Recv", "If", "While")
+MAY_WAIT = ("Send", "Recv", "If", "While")
 
 
 @dataclass(eq=False)
@@ -85,7 +85,7 @@ def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Ite
         candidate = candidate and bool(shape or used) and bool(able(node))
         if candidate and chain.nodes and not behind and (used or not put_off) and chain.add(node):
             continue
-        starts, waits = candidate and shape, node.op in _MAY_WAIT and (used or behind or node.op == "Recv")
+        starts, waits = candidate and shape, node.op in MAY_WAIT and (used or behind or node.op == "Recv")
         if starts or waits or node.control or any(map(chain.is_wide, used)):
             yield from (*chain.closed(), *put_off)
             chain, put_off, late = Chain(shape or ()), [], set()

@@ -10,7 +10,7 @@ from sparcel.graph.chains import Chain
 from sparcel.graph.ir import Value
 from sparcel.runtime.loops import compile_loop, uniform
 from sparcel.runtime.reuse import donors
-from sparcel.runtime.rows import as_rows
+from sparcel.runtime.rows import every_row, source
 
 
 def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value]) -> Callable[..., list[np.ndarray]]:
@@ -24,20 +24,21 @@ def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value])
     loop = compile_loop(chain.nodes, inputs, outputs, chain.shape[-1], varies, chain.is_wide)
     shapes = [chain.aligned[value] if varies(value) else None for value in inputs]
 
-    def addresses(x: Any, aligned: Any, memory: list[object]) -> np.ndarray:
-        memory.append(rows := as_rows(x, len(x.shape) - (x.shape[-1] == aligned[-1])))
+    def rows(x: Any, aligned: Any, memory: list[object]) -> np.ndarray:
+        found = source(x, len(x.shape) - (x.shape[-1] == aligned[-1]))
         if aligned[:-1] == lead:
-            return rows.addresses
-        return np.broadcast_to(rows.addresses.reshape(aligned[:-1]), lead).flatten()
+            return found
+        memory.append(found)
+        return np.broadcast_to(every_row([found]).reshape(aligned[:-1]), lead).flatten()
 
     def run(*xs: Any) -> list[np.ndarray]:
         memory: list[object] = []
-        read = [addresses(x, shape, memory) if shape else uniform(x) for x, shape in zip(xs, shapes, strict=True)]
+        read = [rows(x, shape, memory) if shape else uniform(x) for x, shape in zip(xs, shapes, strict=True)]
         made = [
             xs[k] if k is not None and xs[k].flags.c_contiguous else np.empty(value.shape, value.dtype)
             for value, k in zip(outputs, rooms, strict=True)
         ]
-        loop(math.prod(lead), *read, *[as_rows(x, len(lead)).addresses for x in made])
+        loop(math.prod(lead), *read, *[source(x, len(lead)) for x in made])
         return made
 
     return run

@@ -2,83 +2,105 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparcel.graph.ir import Node
 from sparcel.graph.ops.lookup import check_ids, segment_sum
-from sparcel.graph.types import INDEX, Shape
-from sparcel.runtime import kernels
+from sparcel.graph.types import INDEX
+from sparcel.runtime import grouping, kernels
+from sparcel.runtime.instructions import Kernel
 from sparcel.runtime.native import address_of
-from sparcel.runtime.rows import Rows, as_rows, look_up, zero_row
+from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, zero_row
 
-Kernel = Callable[..., Any]
 SUMMABLE = (np.dtype(np.float32), np.dtype(np.float64))
 
 
-def merged(pairs: Sequence[Any], shards: int = 1) -> tuple[np.ndarray, Rows, np.ndarray]:
-    """The distinct ids of some (ids, rows) pairs, shard by shard; their summed rows; and where each shard starts."""
-    parts, found = [], []
-    for k in range(0, len(pairs), 2):
-        parts.append(part := as_rows(pairs[k + 1], pairs[k].ndim))
-        found.append(part.addresses)
-        if len(part.addresses) != pairs[k].size:
-            raise ValueError("a gradient does not have one row for each id")
-    # A copy of the ids is contiguous and writable, so one compilation serves them all.
-    ids = np.concatenate(pairs[0::2], axis=None) if len(parts) > 1 else pairs[0].flatten()
-    addresses = np.concatenate(found) if len(parts) > 1 else part.addresses
-    ids, starts, addresses, sums = kernels.merge(ids, addresses, shards, _like(part.row, part.dtype))
-    return ids, Rows(addresses, ids.shape, part.row, part.dtype, (parts, sums)), starts
+def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray, Rows, list[int]]:
+    """Some gradients of `each` (ids, rows) pairs: their distinct ids, their summed rows, and the bounds of each shard.
+
+    Both stand gradient by gradient, and then shard by shard.
+    """
+    given, flat = pairs[1::2], [ids.reshape(-1) for ids in pairs[0::2]]
+    sources = [source(rows, ids.ndim) for ids, rows in zip(pairs[0::2], given, strict=True)]
+    row, dtype = given[0].shape[pairs[0].ndim :], given[0].dtype
+    ids, starts, addresses, sums = grouping.merge(identities(flat + sources), each, shards, zero_row(row, dtype))
+    return ids, Rows(addresses, ids.shape, row, dtype, (given, sources, sums)), starts.tolist()
 
 
-@cache
-def _like(row: Shape, dtype: np.dtype) -> np.ndarray:
-    return np.empty(math.prod(row), dtype)
+def _shaped_like(vector: np.ndarray, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    start = 0
+    return [vector[start : (start := start + x.size)].reshape(x.shape) for x in arrays]
 
 
 def _check_ids(node: Node) -> Kernel | None:
-    def check(ids: np.ndarray, size: np.ndarray) -> np.ndarray:
-        copy = kernels.checked(ids.reshape(-1), int(size))
-        return check_ids(ids, size) if copy is None else copy.reshape(ids.shape)
+    def check(*xs: np.ndarray) -> list[np.ndarray]:
+        flat = [ids.reshape(-1) for ids in xs[0::2]]
+        found = kernels.checked(np.array([*map(id, flat), *map(int, xs[1::2])]))
+        return [*map(check_ids, xs[0::2], xs[1::2])] if found is None else _shaped_like(found, xs[0::2])
 
     return check if node.inputs[0].dtype == INDEX and node.attrs.get("padding") is None else None
 
 
 def _gather(node: Node) -> Kernel | None:
-    def one_row(table: Any, position: np.ndarray) -> Any:
-        return table[position] if type(table) is np.ndarray and position >= 0 else look_up(table, position)
+    def one_row_each(*xs: Any) -> list[Any]:
+        pairs = zip(xs[0::2], xs[1::2], strict=True)
+        return [table[k] if type(table) is np.ndarray and k >= 0 else look_up([table], [k])[0] for table, k in pairs]
 
-    return None if node.attrs.get("batch") else look_up if node.inputs[1].shape else one_row
+    if node.attrs.get("batch"):
+        return None
+    return (lambda *xs: look_up(xs[0::2], xs[1::2])) if node.inputs[1].shape else one_row_each
 
 
 def _route(node: Node) -> Kernel:
-    def route(ids: np.ndarray, shards: int = node.attrs["shards"]) -> list[np.ndarray]:
-        places, distinct, starts = kernels.group(ids.reshape(-1), shards)
-        return [places.reshape(ids.shape), *[distinct[start:stop] for start, stop in pairwise(starts.tolist())]]
+    def route(*given: np.ndarray) -> list[np.ndarray]:
+        flat = [ids.reshape(-1) for ids in given]
+        places, rows, starts = grouping.route(identities(flat), shards)
+        asked, results = split(rows, starts.tolist()), []
+        for k, mine in enumerate(_shaped_like(places, given)):
+            results += [mine, *asked[k * shards : (k + 1) * shards]]
+        return results
 
+    shards = node.attrs["shards"]
     return route
 
 
-def _stitch(places: np.ndarray, *replies: Any) -> Rows:
-    parts = [as_rows(reply, 1) for reply in replies]
-    row, dtype = parts[0].row, parts[0].dtype
-    # The zero row goes last, where the place -1 finds it.
-    addresses = np.concatenate([part.addresses for part in (*parts, zero_row(math.prod(row) * dtype.itemsize))])
-    return Rows(addresses.take(places.reshape(-1)), places.shape, row, dtype, parts)
+def _serve(node: Node) -> Kernel:
+    def serve(*xs: Any) -> list[Rows]:
+        ids = list(xs)
+        del ids[::arity]
+        return look_up([table for table in xs[::arity] for _ in range(arity - 1)], ids)
+
+    arity = len(node.inputs)
+    return serve
+
+
+def _stitch(node: Node) -> Kernel:
+    def stitch(*xs: Any) -> list[Rows]:
+        row, dtype, found = xs[1].shape[1:], xs[1].dtype, []
+        zeros = zero_row(row, dtype)  # it goes last, where the place -1 finds it
+        for k in range(0, len(xs), arity):
+            places, replies = xs[k], xs[k + 1 : k + arity]
+            sources = [source(reply, 1) for reply in replies]
+            addresses = every_row([*sources, zeros]).take(places.reshape(-1))
+            found.append(Rows(addresses, places.shape, row, dtype, (replies, sources)))
+        return found
+
+    arity = len(node.inputs)
+    return stitch
 
 
 def _deal(node: Node) -> Kernel | None:
     def deal(*pairs: Any) -> list[Any]:
-        ids, rows, starts = merged(pairs, shards)
+        ids, rows, starts = merged(pairs, each, shards)
         dealt: list[Any] = []
-        for start, stop in pairwise(starts.tolist()):
+        for start, stop in pairwise(starts):
             dealt += [ids[start:stop], Rows(rows.addresses[start:stop], (stop - start,), rows.row, rows.dtype, rows)]
         return dealt
 
-    shards = node.attrs.get("shards", 1)
+    each, shards = len(node.inputs) // 2, node.attrs.get("shards", 1)
     return deal if node.outputs[1].dtype in SUMMABLE and not node.attrs.get("ordered", node.op == "MergeRows") else None
 
 
@@ -92,7 +114,7 @@ def _segment_sum(x: Any, counts: np.ndarray) -> np.ndarray:
     rows = as_rows(x, 1)
     if counts.sum() != len(rows.addresses) or counts.min(initial=0) < 0:
         return segment_sum(np.asarray(x), counts)  # which says what is wrong
-    targets, like = np.arange(len(counts)).repeat(counts), _like(rows.row, rows.dtype)
+    targets, like = np.arange(len(counts)).repeat(counts), zero_row(rows.row, rows.dtype)
     sums = kernels.sum_into(rows.addresses, targets, np.array(counts), like)
     return sums.reshape(len(counts), *rows.row)
 
@@ -103,8 +125,8 @@ def _concat(node: Node) -> Kernel | None:
     def concat(*xs: Any) -> np.ndarray:
         if Rows not in map(type, xs):
             return np.concatenate(xs, 1)
-        parts, result = [as_rows(x, 1) for x in xs], np.empty(shape, dtype)
-        kernels.join_rows(np.concatenate([part.addresses for part in parts]), address_of(result), sizes)
+        sources, result = [source(x, 1) for x in xs], np.empty(shape, dtype)
+        kernels.join_rows(every_row(sources), address_of(result), sizes)
         return result
 
     shape, dtype = node.outputs[0].shape, node.outputs[0].dtype
@@ -114,16 +136,23 @@ def _concat(node: Node) -> Kernel | None:
     return concat
 
 
-# For each op: what makes a node's kernel, or None for NumPy's; the inputs that may be Rows or Pending tables.
-FAST: dict[str, tuple[Callable[[Node], Kernel | None], slice]] = {
-    "CheckIds": (_check_ids, slice(0)),
-    "Gather": (_gather, slice(1)),
-    "Route": (_route, slice(0)),
-    "Serve": (lambda node: lambda table, *ids: [look_up(table, part) for part in ids], slice(1)),
-    "Stitch": (lambda node: _stitch, slice(1, None)),
-    "Deal": (_deal, slice(1, None, 2)),
-    "MergeRows": (_deal, slice(1, None, 2)),
-    "Repeat": (lambda node: _repeat, slice(1)),
-    "SegmentSum": (lambda node: _segment_sum if node.outputs[0].dtype in SUMMABLE else None, slice(1)),
-    "Concat": (_concat, slice(None)),
+class Fast(NamedTuple):
+    make: Callable[[Node], Kernel | None]  # a node's kernel, or None for NumPy's
+    accepts: slice  # the inputs that may be Rows or Pending tables
+    gives: slice  # and the outputs
+    batches: bool  # whether the kernel serves any number of like nodes
+
+
+_NONE, _FIRST, _ODD, _ALL = slice(0), slice(1), slice(1, None, 2), slice(None)
+FAST = {
+    "CheckIds": Fast(_check_ids, _NONE, _NONE, True),
+    "Gather": Fast(_gather, _FIRST, _ALL, True),
+    "Route": Fast(_route, _NONE, _NONE, True),
+    "Serve": Fast(_serve, _FIRST, _ALL, True),
+    "Stitch": Fast(_stitch, slice(1, None), _ALL, True),
+    "Deal": Fast(_deal, _ODD, _ODD, True),
+    "MergeRows": Fast(_deal, _ODD, _ODD, True),
+    "Repeat": Fast(lambda node: _repeat, _FIRST, _ALL, False),
+    "SegmentSum": Fast(lambda node: _segment_sum if node.outputs[0].dtype in SUMMABLE else None, _FIRST, _NONE, False),
+    "Concat": Fast(_concat, _ALL, _NONE, False),
 }

@@ -1,8 +1,8 @@
 """One compiled loop over rows for a run of element-wise ops and row sums: an update rule, or a fused chain.
 
 Within a row a value is wide, with the row's shape, or narrow, with one element. An operand that differs from row
-to row is passed as addresses; one that does not is passed as it is. The vectors are spelled out, because LLVM's
-vectoriser gives up on rows that are short or updated in place. No text from a graph reaches the code.
+to row is passed as a `rows.source`; one that does not is passed as it is. The vectors are spelled out, because
+LLVM's vectoriser gives up on rows that are short or updated in place. No text from a graph reaches the code.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ from sparcel.runtime.lanes import Lanes, element, instructions_for, shuffled, to
 from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
 _LANES = 16
-_WORD, _BYTE = ir.IntType(64), ir.IntType(8)
+_WORD, _INT, _BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 
 
 def compile_loop(
@@ -29,23 +29,22 @@ def compile_loop(
     varies: Callable[[Value], bool],
     is_wide: Callable[[Value], bool],
 ) -> Callable[..., None]:
-    """`loop(count, *inputs, *outputs)`, on contiguous arrays. Outputs are addresses, which may be those of inputs."""
+    """`loop(count, *inputs, *outputs)`, on arrays. An output may have the rows of an input."""
     arrays = len(inputs) + len(outputs)
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_WORD] * (1 + arrays)), native.NAME)
     b, count = ir.IRBuilder(function.append_basic_block()), function.args[0]
-    data = [_word(b, array, _WORD(native.DATA_OFFSET // 8)) for array in function.args[1:]]
-    row = _Row(b, width)
-    for value, address in zip(inputs, data, strict=False):
+    kinds = [*map(varies, inputs), *[True] * len(outputs)]
+    given, row = [_Array(b, *pair) for pair in zip(function.args[1:], kinds, strict=True)], _Row(b, width)
+    for value, array in zip(inputs, given, strict=False):
         if not varies(value):
-            row.read(value, address, is_wide(value))
+            row.read(value, array.first, is_wide(value))
     with _counting(b, count) as k:
-        for value, addresses in zip(inputs, data, strict=False):
+        for value, array in zip(inputs, given, strict=False):
             if varies(value):
-                _fetch_ahead(b, addresses, k, count, value.dtype.itemsize * (width if is_wide(value) else 1))
-                row.read(value, _word(b, addresses, k), is_wide(value))
+                row.read(value, array.row(k, value.dtype.itemsize * (width if is_wide(value) else 1)), is_wide(value))
         for node in nodes:
             row.compute(node, sums=node.op == "Sum" and is_wide(node.inputs[0]))
-        targets = [(value, _word(b, to, k)) for value, to in zip(outputs, data[len(inputs) :], strict=True)]
+        targets = [(value, to.row(k)) for value, to in zip(outputs, given[len(inputs) :], strict=True)]
         row.write_wide([target for target in targets if is_wide(target[0])])
         for value, address in targets:
             if not is_wide(value):
@@ -57,6 +56,33 @@ def compile_loop(
 def uniform(x: Any) -> np.ndarray:
     """An operand that all rows share. It is a copy, as it may be part of a table that the loop writes."""
     return np.array(x, order="C")
+
+
+class _Array:
+    """An operand, read from the fields that NumPy's ABI has for the array with this `identity`."""
+
+    def __init__(self, b: ir.IRBuilder, identity: Any, varies: bool) -> None:
+        fields = b.add(identity, _WORD(native.DATA_OFFSET))
+        self.b, self.first = b, _word(b, fields, _WORD(0))
+        if varies:
+            self.listed = b.icmp_signed("==", b.load(_at(b, fields, _WORD(1), 8, _INT)), _INT(1))
+            self.rows, self.stride = (_word(b, _word(b, fields, _WORD(k)), _WORD(0)) for k in (2, 3))
+
+    def row(self, k: Any, fetched: int = 0) -> Any:
+        """The address of row `k`. If rows are scattered, so many bytes of a later one start to load."""
+        b = self.b
+        before, in_matrix = b.block, b.add(self.first, b.mul(k, self.stride))
+        with b.if_then(self.listed):
+            inside, listed = b.block, _word(b, self.first, k)
+            if span := min(fetched, 8 * LINE):  # the processor follows a longer row by itself
+                later = b.add(k, _WORD(look_ahead(span)))
+                ahead = _word(b, self.first, b.select(b.icmp_signed("<", later, self.rows), later, k))
+                for offset in (*range(0, span, LINE), span - 1) if span > 8 else (0,):
+                    emit_prefetch(b, b.add(ahead, _WORD(offset)))
+        address = b.phi(_WORD)
+        address.add_incoming(in_matrix, before)
+        address.add_incoming(listed, inside)
+        return address
 
 
 class _Row:
@@ -140,14 +166,6 @@ def _counting(b: ir.IRBuilder, count: Any) -> Iterator[Any]:
     number.add_incoming(following, b.block)
     b.cbranch(b.icmp_signed("<", following, count), body, after)
     b.position_at_end(after)
-
-
-def _fetch_ahead(b: ir.IRBuilder, addresses: Any, k: Any, count: Any, size: int) -> None:
-    span = min(size, 8 * LINE)  # the processor follows a longer row by itself
-    later = b.add(k, _WORD(look_ahead(span)))
-    address = _word(b, addresses, b.select(b.icmp_signed("<", later, count), later, k))
-    for offset in (*range(0, span, LINE), span - 1) if size > 8 else (0,):
-        emit_prefetch(b, b.add(address, _WORD(offset)))
 
 
 def _at(b: ir.IRBuilder, address: Any, start: Any, size: int, kind: ir.Type) -> Any:

@@ -1,11 +1,14 @@
 """What Numba lacks for kernels that reach rows by address: pointers, prefetches and vector moves."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+
+from sparcel.runtime.native import DATA_OFFSET
 
 intrinsic: Callable[..., Any] = extending.intrinsic  # callers leave out the first parameter, which Numba fills
 
@@ -40,6 +43,21 @@ def pointer(typing: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, dtype), emit
+
+
+class Array(NamedTuple):
+    first: int
+    rank: int
+    rows: int
+    stride: int
+
+
+@extending.register_jitable
+def array_at(identity: int) -> Array:
+    """What NumPy's ABI holds for the array with this `id`, which is alive and has an axis."""
+    word = np.dtype(np.int64)
+    fields, rank = pointer(identity + DATA_OFFSET, word), pointer(identity + DATA_OFFSET + 8, np.dtype(np.int32))[0]
+    return Array(fields[0], int(rank), pointer(fields[2], word)[0], pointer(fields[3], word)[0])
 
 
 @intrinsic

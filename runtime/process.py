@@ -31,7 +31,7 @@ def _warm_up() -> None:
     """Load what nearly every step needs, so that the libraries' memory is the idle device's and not the plan's."""
     table, ids = np.ones((512, 512), np.float32), np.zeros(512, np.int64)
     Program(simplify(trace(_common_ops, table, ids)), cast(Peers, None))(table, ids)
-    merged([ids, table])
+    merged([ids, table], 1)
 
 
 def _common_ops(table: Any, ids: Any) -> Any:

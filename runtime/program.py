@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
+from operator import itemgetter
 from typing import Any, Protocol
 
 import numpy as np
 
 from sparcel.graph.chains import Chain, chained
-from sparcel.graph.errors import StepError
-from sparcel.graph.interpreter import failure
 from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.memory import GIVES_ROWS, applied_in_place, last_uses
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.runtime.fusion import chain_kernel
+from sparcel.runtime.instructions import FAILURES, Instruction, Kernel, batched
 from sparcel.runtime.lanes import instructions_for
-from sparcel.runtime.lookups import FAST, Kernel
+from sparcel.runtime.lookups import FAST
 from sparcel.runtime.reuse import donors, is_ufunc, overwriting, spare_operands
 from sparcel.runtime.shortcuts import SHORTCUTS
 from sparcel.runtime.updates import CompiledRule, detached, store
@@ -39,23 +38,12 @@ class Peers(Protocol):
         """Raises if the step has been cancelled."""
 
 
-@dataclass(frozen=True)
-class Instruction:
-    """`kernel(*reads)` gives what it `makes`: a sequence if `several`."""
-
-    node: Node
-    kernel: Kernel
-    reads: Sequence[Value]
-    makes: Sequence[Value]
-    several: bool
-
-
 class Program:
     """Running it changes no state. It gives the outputs, and a function that then writes the updates."""
 
     def __init__(self, graph: Graph, peers: Peers) -> None:
         compiler = _Compiler(graph, peers)
-        self.instructions = list(compiler.instructions())
+        self.instructions = list(batched(compiler.instructions()))
         # What one instruction makes has consecutive slots, so that one assignment stores it all.
         made = [
             *(v for step in self.instructions for v in step.makes),
@@ -79,7 +67,7 @@ class Program:
         kept = [*results(graph), *(graph[name].outputs[0] for name in graph.updates)]
         dying = last_uses([(step.reads, step.makes) for step in self.instructions], kept)
         self._steps = [
-            (step.kernel, [slots[v] for v in step.reads], _target(step, slots), [slots[v] for v in dead], step.node)
+            (step.kernel, _taking([slots[v] for v in step.reads]), _target(step, slots), [slots[v] for v in dead], step)
             for step, dead in zip(self.instructions, dying, strict=True)
         ]
 
@@ -94,12 +82,11 @@ class Program:
             values[slot] = array
         for slot, name in self._variables:
             values[slot] = state[name]
-        read = values.__getitem__
-        for kernel, reads, target, dead, node in steps:
+        for kernel, take, target, dead, step in steps:
             try:
-                values[target] = kernel(*map(read, reads))
-            except (StepError, ValueError, IndexError, MemoryError) as error:
-                raise failure(node, error) from error
+                values[target] = kernel(*take(values))
+            except FAILURES as error:
+                raise step.blame(error, take(values)) from error
             for slot in dead:
                 values[slot] = None
         return values
@@ -108,11 +95,9 @@ class Program:
         self, feeds: Sequence[Any], state: Mapping[str, np.ndarray], events: list[Event] | None = None
     ) -> tuple[list[Any], Callable[[], None]]:
         """With `events`, it also notes when each kernel, send and wait ran."""
-        steps = (
-            self._steps if events is None else [(_timed(step[0], step[-1], events), *step[1:]) for step in self._steps]
-        )
+        steps = self._steps if events is None else [(_timed(step[-1], events), *step[1:]) for step in self._steps]
         values = self._compute(feeds, state, steps)
-        writes = [values[slot] for slot in self._writers]
+        writes = [values[slot] for slot in self._writers if values[slot]]
         for old, new, borrowed in self._updates:
             writes.append(partial(store, values[old], detached(values[new], values[old]) if borrowed else values[new]))
 
@@ -123,15 +108,22 @@ class Program:
         return [values[slot] for slot in self._outputs], commit
 
 
-def _timed(kernel: Kernel, node: Node, events: list[Event]) -> Kernel:
+def _timed(step: Instruction, events: list[Event]) -> Kernel:
+    node = step.nodes[0]
+
     def timed(*arguments: Any) -> Any:
-        start, result = time.time(), kernel(*arguments)
+        start, result = time.time(), step.kernel(*arguments)
         events.append(
             (node.name, {"Send": "send", "Recv": "wait"}.get(node.op, "kernel"), node.source, start, time.time())
         )
         return result
 
     return timed
+
+
+def _taking(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """`itemgetter`, but it always gives a sequence."""
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 def _target(step: Instruction, slots: Mapping[Value, int]) -> int | slice:
@@ -179,7 +171,7 @@ class _Compiler:
     def _single(self, node: Node, spare: Sequence[Value]) -> Instruction:
         op, reads = OPS[node.op], list(node.inputs)
         kernel: Kernel | None = None
-        accepts = range(0)
+        accepts, batches = range(0), False
         if node.op == "Send":
             kernel, accepts = partial(self._send, node.attrs["peer"], node.attrs["key"]), range(len(reads))
         elif node.op == "Recv":
@@ -190,9 +182,9 @@ class _Compiler:
             kernel, accepts = self._control(node), range(len(reads))
             self.lazy.update(node.outputs)
             self.borrowed.update(node.outputs)
-        elif node.op in FAST and (kernel := FAST[node.op][0](node)):
-            accepts = range(len(reads))[FAST[node.op][1]]
-            self.lazy.update(node.outputs if node.op in GIVES_ROWS else ())
+        elif (fast := FAST.get(node.op)) and (kernel := fast.make(node)):
+            accepts, batches = range(len(reads))[fast.accepts], fast.batches
+            self.lazy.update(node.outputs[fast.gives])
         elif op.kernel and is_ufunc(node) and (donor := donors(reads, node.outputs, spare)[0]) is not None:
             kernel = overwriting(op.kernel, donor)
         if (op.view or node.op in GIVES_ROWS) and not self.borrowed.isdisjoint(reads):
@@ -203,7 +195,9 @@ class _Compiler:
             assert op.kernel
             kernel = partial(op.kernel, **node.attrs) if node.attrs else op.kernel
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]
-        return Instruction(node, _converting(kernel, arrays, np.asarray), reads, node.outputs, op.several)
+        kind = _kind(reads, node.op, *node.attrs.items()) if batches and not arrays else None
+        kernel = _converting(kernel, arrays, np.asarray)
+        return Instruction([node], kernel, reads, node.outputs, op.several or batches, kind)
 
     def _control(self, node: Node) -> Kernel:
         bodies = {key: Program(attr, self.peers) for key, attr in node.attrs.items() if isinstance(attr, Graph)}
@@ -232,22 +226,28 @@ class _Compiler:
         tables, others, pairs = operands(node.inputs, rule.graph)
         if joined := self._joined(node):
             pairs = [part for pair in zip(joined[0].node.inputs, joined[1].node.inputs, strict=True) for part in pair]
-        reads, in_place = [*tables, *others, *pairs], node in self.in_place
+        reads = [*tables, *others, *pairs]
         plain = [*range(len(tables), len(reads) - len(pairs)), *range(len(reads) - len(pairs), len(reads), 2)]
-        kernel = _converting(
-            rule.in_place if in_place else rule.pending, [k for k in plain if reads[k] in self.lazy], np.asarray
-        )
-        if in_place:  # its gradient is read during the commit, when tables change
+        arrays = [k for k in plain if reads[k] in self.lazy]
+        if node in self.in_place:  # its gradient is read during the commit, when tables change
             copied = [k for k in range(len(tables), len(reads)) if reads[k] in self.borrowed and k not in plain]
-            return Instruction(node, _converting(kernel, copied, np.array), reads, node.outputs[:1], False)
+            kernel = _converting(_converting(partial(rule.in_place, len(reads)), arrays, np.asarray), copied, np.array)
+            kind = _kind(reads, rule.kind, *others) if rule.kind and not arrays and not copied else None
+            return Instruction([node], kernel, reads, node.outputs[:1], True, kind)
         self.lazy.update(node.outputs)
         self.borrowed.update(node.outputs)
-        return Instruction(node, kernel, reads, node.outputs, True)
+        return Instruction([node], _converting(rule.pending, arrays, np.asarray), reads, node.outputs, True)
 
     def _chain(self, chain: Chain, spare: Sequence[Value]) -> Instruction:
         inside = Counter(value for node in chain.nodes for value in node.inputs)
         outputs = [value for node in chain.nodes for value in node.outputs if self.users[value] > inside[value]]
-        return Instruction(chain.nodes[-1], chain_kernel(chain, outputs, spare), chain.reads(), outputs, True)
+        return Instruction(chain.nodes[-1:], chain_kernel(chain, outputs, spare), chain.reads(), outputs, True)
+
+
+def _kind(reads: Sequence[Value], *traits: Hashable) -> Hashable:
+    """Equal for nodes whose operands differ only in their number of rows. None if more than that is unknown."""
+    types = [(value.dtype, len(value.shape), value.shape[1:]) for value in reads]
+    return None if any(None in row for *_, row in types) else (*traits, *types)
 
 
 def _converting(kernel: Kernel, positions: Sequence[int], convert: Callable[[Any], np.ndarray]) -> Kernel:

@@ -6,8 +6,10 @@ A lookup only finds where its rows are. Whatever comes next (a sum, a loop, a ch
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -79,9 +81,17 @@ class Pending:
 
 
 @cache
-def zero_row(size: int) -> Rows:
-    """What the id of no row reads, for rows of `size` bytes."""
-    return as_rows(np.zeros((1, size), np.uint8), 1)
+def zero_row(row: Shape, dtype: np.dtype) -> np.ndarray:
+    """A matrix of what the id of no row reads."""
+    return np.zeros((1, math.prod(row)), dtype)
+
+
+def source(x: Any, lead: int) -> np.ndarray:
+    """`x` with its first `lead` axes as rows, as kernels take it: a vector of addresses, or a matrix.
+
+    An array is copied only if its rows are not contiguous. Keep `x` and the result for as long as the rows are used.
+    """
+    return x.addresses if type(x) is Rows and len(x.shape) - len(x.row) == lead else _matrix(np.asarray(x), lead)
 
 
 def _matrix(array: np.ndarray, lead: int) -> np.ndarray:
@@ -90,28 +100,35 @@ def _matrix(array: np.ndarray, lead: int) -> np.ndarray:
     return array if array.strides[1] == array.itemsize else array.copy()
 
 
+def identities(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    """How kernels take any number of arrays. The caller keeps them alive."""
+    return np.array([*map(id, arrays)])
+
+
+def every_row(sources: Iterable[np.ndarray]) -> np.ndarray:
+    return kernels.joined(identities(sources))
+
+
 def as_rows(x: Any, lead: int) -> Rows:
-    """`x` with its first `lead` axes as rows. An array is copied only if its rows are not contiguous."""
-    if type(x) is Rows and len(x.shape) - len(x.row) == lead:
-        return x
-    x = np.asarray(x)
-    matrix, shape = _matrix(x, lead), x.shape
-    addresses = kernels.every_row(address_of(matrix), matrix.strides[0], len(matrix))
-    return Rows(addresses, shape[:lead], shape[lead:], x.dtype, matrix)
+    found = source(x, lead)
+    return Rows(found if found.ndim == 1 else every_row([found]), x.shape[:lead], x.shape[lead:], x.dtype, (x, found))
 
 
-def stored_rows(table: np.ndarray, ids: np.ndarray, no_row: int = 0) -> np.ndarray:
-    """The addresses of rows in a table whose rows are contiguous, as a variable's are."""
-    return kernels.rows_at(address_of(table), table.strides[0], len(table), ids, no_row)
+def split(vector: np.ndarray, bounds: Iterable[int]) -> list[np.ndarray]:
+    return [vector[start:stop] for start, stop in pairwise(bounds)]
 
 
-def look_up(table: Any, ids: np.ndarray) -> Rows:
-    base, layers = table.layers() if type(table) is Pending else (np.asarray(table), ())
-    matrix, flat = _matrix(base, 1), ids.reshape(-1)
-    addresses = stored_rows(matrix, flat, address_of(zero_row(matrix.shape[1] * base.itemsize).memory))
-    memory: list[object] = [matrix]
-    for layer in layers:
-        places, newer = find(layer.ids, flat), as_rows(layer.rows, 1)
-        addresses[places >= 0] = newer.addresses[places[places >= 0]]
-        memory.append(newer)
-    return Rows(addresses, ids.shape, base.shape[1:], base.dtype, memory)
+def look_up(tables: Sequence[Any], ids: Sequence[np.ndarray]) -> list[Rows]:
+    """The rows of each table at its ids. All rows have one shape and dtype."""
+    matrices = [_matrix(table.layers()[0] if type(table) is Pending else np.asarray(table), 1) for table in tables]
+    flat, row, dtype = [part.reshape(-1) for part in ids], tables[0].shape[1:], tables[0].dtype
+    addresses = kernels.rows_at(identities(matrices + flat), address_of(zero_row(row, dtype)))
+    found, start = [], 0
+    for table, matrix, part in zip(tables, matrices, ids, strict=True):
+        mine, memory = addresses[start : (start := start + part.size)], [matrix]
+        for layer in table.layers()[1] if type(table) is Pending else ():
+            places, newer = find(layer.ids, part.reshape(-1)), source(layer.rows, 1)
+            mine[places >= 0] = every_row([newer])[places[places >= 0]]
+            memory.append(newer)
+        found.append(Rows(mine, part.shape, row, dtype, memory))
+    return found

@@ -11,10 +11,11 @@ from sparcel.graph.interpreter import call
 from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.ops.lookup import merge_rows
 from sparcel.graph.ops.update import operands
+from sparcel.runtime import kernels
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import SUMMABLE, merged
 from sparcel.runtime.loops import compile_loop, uniform
-from sparcel.runtime.rows import Pending, as_rows, look_up, stored_rows
+from sparcel.runtime.rows import Pending, identities, look_up, source, split
 
 
 class CompiledRule:
@@ -30,27 +31,31 @@ class CompiledRule:
         if width and floats and widths <= {1, width} and all(instructions_for(n) and _by_element(n) for n in nodes):
             inputs = [*graph.inputs, *(node.outputs[0] for node in constants)]
             self.loop = compile_loop(nodes, inputs, graph.outputs, width, _varies, lambda value: _width(value) > 1)
+        self.kind = self.loop and (id(self.loop), *(x.tobytes() for x in self.constants))  # equal for equal rules
 
-    def in_place(self, *inputs: Any) -> Callable[[], None]:
-        """Does all that can fail, and gives what writes the tables."""
+    def in_place(self, arity: int, *inputs: Any) -> list[Callable[[], None] | None]:
+        """Does all that can fail, and gives what writes the tables. A loop serves any number of nodes, and the first
+        result writes for them all."""
         if self.loop is None:
-            return partial(_write, self.pending(*inputs))
-        tables, others, pairs = operands(inputs, self.graph)
-        ids, gradient, _ = merged(pairs)
-        rows = [stored_rows(table, ids) for table in tables]
+            return [partial(_write, self.pending(*inputs))]
+        tables, others, pairs = operands(inputs[:arity], self.graph)
+        every_pair = [x for end in range(arity, len(inputs) + 1, arity) for x in inputs[end - len(pairs) : end]]
+        ids, gradient, bounds = merged(every_pair, len(pairs) // 2)
+        asked = split(ids, bounds)
+        rows = [kernels.rows_at(identities([*inputs[k::arity], *asked]), 0) for k in range(len(tables))]
         arguments = [gradient.addresses, *rows, *map(uniform, others), *self.constants, *rows]
-        return partial(_run, self.loop, len(ids), arguments, gradient)
+        return [partial(_run, self.loop, len(ids), arguments, gradient), *[None] * (len(inputs) // arity - 1)]
 
     def pending(self, *inputs: Any) -> list[Pending]:
         tables, others, pairs = operands(inputs, self.graph)
-        ids, gradient = merged(pairs)[:2] if pairs[1].dtype in SUMMABLE else merge_rows(*map(np.asarray, pairs))
-        old = [look_up(table, ids) for table in tables]
+        summable = pairs[1].dtype in SUMMABLE
+        ids, gradient = merged(pairs, len(pairs) // 2)[:2] if summable else merge_rows(*map(np.asarray, pairs))
+        old = [look_up([table], [ids])[0] for table in tables]
         if self.loop is None:
             new = call(self.graph, [np.asarray(gradient), *map(np.asarray, old), *others])
         else:
             new = [np.empty(rows.shape, rows.dtype) for rows in old]
-            read = [as_rows(rows, 1).addresses for rows in (gradient, *old)]
-            written = [as_rows(rows, 1).addresses for rows in new]
+            read, written = ([source(rows, 1) for rows in some] for some in ((gradient, *old), new))
             self.loop(len(ids), *read, *map(uniform, others), *self.constants, *written)
         return [Pending(table, ids, rows) for table, rows in zip(tables, new, strict=True)]
 

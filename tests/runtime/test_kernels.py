@@ -16,7 +16,7 @@ def test_merging_and_dealing_equal_the_reference(seed):
     pairs = []
     for count in rng.choice([0, 1, 50, 2000], rng.integers(1, 4)):
         pairs += [rng.zipf(1.3, count) % 2**40 - 2, rng.normal(size=(count, width + 3)).astype(dtype)[:, 3:]]
-    local, rows, starts = merged(pairs, shards)
+    local, rows, starts = merged(pairs, len(pairs) // 2, shards)
     ids = local * shards + np.repeat(np.arange(shards), np.diff(starts))
     wanted_ids, wanted_rows = merge_rows(*pairs)
     np.testing.assert_array_equal(np.sort(ids), wanted_ids)
@@ -26,7 +26,7 @@ def test_merging_and_dealing_equal_the_reference(seed):
 @pytest.mark.parametrize("size", [1, 31, 32, 33, 64, 1000])
 def test_rows_of_any_size_are_copied_whole_and_no_further(size):
     table, target = np.random.default_rng(0).integers(1, 256, (5, size), np.uint8), np.full((5, size), 7, np.uint8)
-    look_up(table, np.array([4, -1, 0])).write_to(target[1:-1])
+    look_up([table], [np.array([4, -1, 0])])[0].write_to(target[1:-1])
     np.testing.assert_array_equal(
         target, np.pad([table[4], 0 * table[0], table[0]], [(1, 1), (0, 0)], constant_values=7)
     )

@@ -1,0 +1,75 @@
+"""Kernel calls, and the joining of like ones, so that a step pays Python once for all its tables.
+
+check 0, look up 0, check 1, look up 1, concat   ->   check 0 and 1, look up 0 and 1, concat
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sparcel.graph.chains import MAY_WAIT
+from sparcel.graph.errors import StepError
+from sparcel.graph.interpreter import failure
+from sparcel.graph.ir import Node, Value
+
+Kernel = Callable[..., Any]
+FAILURES = (StepError, ValueError, IndexError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`kernel(*reads)` gives what it `makes`: a sequence if `several`.
+
+    A kernel with a `kind` takes the operands of any number of that kind, end to end, and gives all their results.
+    """
+
+    nodes: Sequence[Node]
+    kernel: Kernel
+    reads: Sequence[Value]
+    makes: Sequence[Value]
+    several: bool
+    kind: Hashable = None
+
+    def blame(self, error: Exception, arguments: Sequence[Any]) -> StepError:
+        """The error, with the node at fault. To find that among several, each is run alone."""
+        each = len(arguments) // len(self.nodes)
+        for k, node in enumerate(self.nodes if len(self.nodes) > 1 else ()):
+            try:
+                self.kernel(*arguments[k * each : (k + 1) * each])
+            except FAILURES as own:
+                return failure(node, own)
+        return failure(self.nodes[0], error)
+
+
+def batched(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    """Those with a kind are put off until something needs one of them or the device may wait, and run kind by kind."""
+    batches: dict[Hashable, list[Instruction]] = {}  # in the order in which they will run
+    turns: dict[Hashable, int] = {}
+    made_in: dict[Value, int] = {}
+
+    def flush() -> list[Instruction]:
+        joined = [*map(_joined, batches.values())]
+        for pending in (batches, turns, made_in):
+            pending.clear()
+        return joined
+
+    for instruction in instructions:
+        kind, op = instruction.kind, instruction.nodes[0].op
+        after = max([made_in.get(value, -1) for value in instruction.reads], default=-1)
+        if after >= (turns.get(kind, len(turns)) if kind else 0) or (op in MAY_WAIT and op != "Send"):
+            yield from flush()
+        if kind:
+            batches.setdefault(kind, []).append(instruction)
+            made_in.update(dict.fromkeys(instruction.makes, turns.setdefault(kind, len(turns))))
+        else:
+            yield instruction
+    yield from flush()
+
+
+def _joined(batch: Sequence[Instruction]) -> Instruction:
+    return replace(
+        batch[0],
+        nodes=[node for one in batch for node in one.nodes],
+        reads=[value for one in batch for value in one.reads],
+        makes=[value for one in batch for value in one.makes],
+    )
