@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,11 @@ Work = Mapping[int, tuple[Sequence[Any], Sequence[Any]]]  # each device's argume
 _POLL_SECONDS, _WATCH_SECONDS = 0.05, 0.25
 
 
-@dataclass(eq=False)
-class Ticket:
-    number: int
-    devices: Collection[int]
-    answers: dict[int, Sequence[np.ndarray]] = field(default_factory=dict)
-    failure: str | None = None
+class _Task:
+    def __init__(self, devices: Collection[int]) -> None:
+        self.devices = devices
+        self.answers: dict[int, Sequence[np.ndarray]] = {}
+        self.failure: str | None = None
 
 
 class Dispatcher:
@@ -31,12 +29,12 @@ class Dispatcher:
         self.crew = cluster._hire()
         self.names = [device.name for device in self.crew.hardware.devices]
         self.broken: SparcelError | None = None  # why no more work is taken
-        self._open: dict[int, Ticket] = {}
+        self.open: dict[int, _Task] = {}  # by ticket
         self._last = 0
 
     def restart(self) -> None:
         """New devices, which hold nothing, in place of all the old. They are fewer if there is no room."""
-        self._open.clear()
+        self.open.clear()
         self.crew = self._cluster._replace(self.crew)
         self.names = [device.name for device in self.crew.hardware.devices]
         self.broken = None
@@ -50,37 +48,35 @@ class Dispatcher:
         with self.shield:
             self.crew.mailbox.send(device, header, arrays)
 
-    def submit(self, kind: str, work: Work) -> Ticket:
+    def submit(self, kind: str, work: Work) -> int:
+        """Gives a ticket."""
         self.check()
         with self.shield:
-            self._last += 1
-            self._open[self._last] = ticket = Ticket(self._last, work.keys())
+            self._last = ticket = self._last + 1
+            self.open[ticket] = _Task(work.keys())
             for device, (arguments, arrays) in work.items():
-                self.crew.mailbox.send(device, (kind, ticket.number, *arguments), arrays)
+                self.crew.mailbox.send(device, (kind, ticket, *arguments), arrays)
         return ticket
 
-    def is_open(self, ticket: Ticket) -> bool:
-        return ticket.number in self._open
-
-    def finish(self, ticket: Ticket, commit: bool = False) -> dict[int, Sequence[np.ndarray]]:
+    def finish(self, ticket: int, commit: bool = False) -> dict[int, Sequence[np.ndarray]]:
         """Wait for every answer. If that fails or is interrupted, all open tickets are cancelled."""
         with self.shield:
             try:
-                self._await(ticket)
+                self._await(task := self.open[ticket])
             except BaseException:
                 self.cancel()
                 raise
-            del self._open[ticket.number]
-            for device in ticket.devices if commit else ():
-                self.crew.mailbox.send(device, ("commit", ticket.number))
-        return ticket.answers
+            del self.open[ticket]
+            for device in task.devices if commit else ():
+                self.crew.mailbox.send(device, ("commit", ticket))
+        return task.answers
 
     def cancel(self) -> None:
-        if self._open and not self.broken:
+        if self.open and not self.broken:
             with self.shield:
                 for device in range(len(self.names)):
                     self.crew.mailbox.send(device, ("cancel", self._last))
-                self._open.clear()
+                self.open.clear()
 
     def ask(self, requests: Work) -> dict[int, Sequence[np.ndarray]]:
         """Requests to the devices' stores. A step that was started ahead gives way."""
@@ -90,7 +86,7 @@ class Dispatcher:
     def ask_in_turn(self, requests: Iterable[Work], ahead: int) -> None:
         """Like `ask` on each, but with so many under way while the next is made."""
         self.cancel()
-        tickets = deque[Ticket]()
+        tickets = deque[int]()
         for work in requests:
             if len(tickets) == ahead:
                 self.finish(tickets.popleft())
@@ -102,13 +98,13 @@ class Dispatcher:
         if self.broken:
             raise self.broken.with_traceback(None)
 
-    def _await(self, ticket: Ticket) -> None:
+    def _await(self, task: _Task) -> None:
         watched = time.monotonic()
-        while ticket.failure is None and len(ticket.answers) < len(ticket.devices):
+        while task.failure is None and len(task.answers) < len(task.devices):
             self.shield.check()
             self.check()
             for (number, device, failure), arrays in self.crew.mailbox.poll(_POLL_SECONDS):
-                if answered := self._open.get(number):
+                if answered := self.open.get(number):
                     answered.answers[device] = arrays
                     answered.failure = answered.failure or (failure and f"{failure}, on {self.names[device]}")
                 elif number == CUT:
@@ -116,8 +112,8 @@ class Dispatcher:
             if time.monotonic() - watched > _WATCH_SECONDS:
                 self._lose(self.crew.lost())
                 watched = time.monotonic()
-        if ticket.failure:
-            raise StepError(ticket.failure)
+        if task.failure:
+            raise StepError(task.failure)
 
     def _lose(self, causes: Mapping[int, str]) -> None:
         if causes:

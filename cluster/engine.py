@@ -8,7 +8,6 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -19,7 +18,7 @@ import numpy as np
 from sparcel.cluster.checkpoint_file import CheckpointFile, Position, Record, write_checkpoint
 from sparcel.cluster.checkpoint_folder import Folder, open_checkpoint
 from sparcel.cluster.cluster import Cluster, as_cluster
-from sparcel.cluster.dispatcher import Dispatcher, Ticket
+from sparcel.cluster.dispatcher import Dispatcher
 from sparcel.cluster.programs import KEPT_PROGRAMS, Computation, Loaded, Programs
 from sparcel.cluster.recovery import Checkpoints, Recovery
 from sparcel.cluster.timeline import Events
@@ -45,13 +44,12 @@ class Request(NamedTuple):
     applied: Callable[[Any], None] | None = None
 
 
-@dataclass(eq=False)
 class _Flight:
-    request: Request
-    timed: bool = False
-    loaded: Loaded | None = None
-    feeds: Mapping[str, np.ndarray] | None = None
-    ticket: Ticket | None = None
+    loaded: Loaded
+    feeds: Mapping[str, np.ndarray]
+
+    def __init__(self, request: Request, timed: bool = False) -> None:
+        self.request, self.timed, self.ticket = request, timed, 0
 
 
 class Engine:
@@ -101,7 +99,6 @@ class Engine:
         flight = _Flight(request, timed=True)
         with self._lock:
             result = self._advance([flight])
-            assert flight.loaded
             ticket = self.dispatcher.submit("events", dict.fromkeys(flight.loaded.inputs, ((), ())))
             answers = self.dispatcher.finish(ticket)
         return result, {self.dispatcher.names[k]: list(unpack(answers[k][0].tobytes())) for k in sorted(answers)}
@@ -113,8 +110,9 @@ class Engine:
         """
         source, window = iter(requests), deque[_Flight]()
         ended: Exception | None = None  # it waits until all before it has been run
+        pipelined = self.strategy.objective == "throughput"
         for position in count(1):
-            while ended is None and len(window) < self._depth(window):
+            while ended is None and len(window) < (_depth(window) if pipelined else 2):
                 try:
                     window.append(_Flight(next(source)))
                 except Exception as error:
@@ -233,42 +231,39 @@ class Engine:
             warn(f"{error}. The next step tries again")
 
     def _attempt(self, window: Sequence[_Flight]) -> Any:
-        self._launch(window)
-        flight = window[0]
-        if flight.ticket and not self.dispatcher.is_open(flight.ticket):  # a later step's schedule read the state
-            self._launch([flight])
+        starting, dispatcher, flight = self._prepared(window), self.dispatcher, window[0]
         request, loaded, computation = flight.request, flight.loaded, flight.request.computation
-        assert loaded and flight.ticket and flight.feeds is not None
-        with self.dispatcher.shield:  # the commit and all that records it go together
-            answers = {k: iter(arrays) for k, arrays in self.dispatcher.finish(flight.ticket, loaded.updates).items()}
+        with dispatcher.shield:  # the commit and all that records it go together
+            for new in starting:
+                new.ticket = self._programs.submit(new.loaded, new.feeds, new.timed)
+            answers = dispatcher.finish(flight.ticket, loaded.updates)
             if computation.is_step:
                 self.steps, self.plan = self.steps + 1, loaded.plan
                 if self.recovery:
                     self.recovery.due |= self.steps % self.recovery.options.every == 0
                     if loaded.updates:
                         self.recovery.journal.add(computation, flight.feeds)
-            result = computation.finish([next(answers[device]).copy() for device in loaded.outputs])
+            result = computation.finish([answers[device][k].copy() for device, k in loaded.outputs])
             if request.applied:
                 request.applied(result)
         return result
 
-    def _depth(self, window: Sequence[_Flight]) -> int:
-        stateless = window and not window[0].request.computation.graph.updates
-        return _PIPELINE_DEPTH if stateless and self.strategy.objective == "throughput" else 2
-
-    def _launch(self, window: Sequence[_Flight]) -> None:
-        """Start what is not running: new requests, and those that gave way to something else in between."""
-        if not (window[0].ticket and self.dispatcher.is_open(window[0].ticket)):
-            self.dispatcher.cancel()
-        step = self.steps
-        for flight in window:
-            if not (flight.ticket and self.dispatcher.is_open(flight.ticket)):
-                if flight is not window[0] and flight.request.computation not in self._programs.loaded:
-                    return  # planning may fail or move variables, so it waits its turn
-                flight.loaded = self._programs.load(flight.request.computation)
+    def _prepared(self, window: Sequence[_Flight]) -> list[_Flight]:
+        """Those to start: new requests, and those that gave way to something else in between."""
+        step, running, starting = self.steps, self.dispatcher.open, []
+        for flight in window:  # first, since a schedule may read the state, to which all give way
+            if flight.ticket not in running:
                 flight.feeds = self._feeds(flight.request, step)
-                flight.ticket = self._programs.submit(flight.loaded, flight.feeds, flight.timed)
             step += flight.request.computation.is_step
+        if window[0].ticket not in running:
+            self.dispatcher.cancel()
+        for flight in window:
+            if flight.ticket not in running:
+                if flight is not window[0] and flight.request.computation not in self._programs.loaded:
+                    break  # planning may fail or move variables, so it waits its turn
+                flight.loaded = self._programs.load(flight.request.computation)
+                starting.append(flight)
+        return starting
 
     def _feeds(self, request: Request, step: int) -> dict[str, np.ndarray]:
         feeds = dict(request.feeds)
@@ -277,6 +272,10 @@ class Engine:
         if RANDOM_KEY in request.computation.graph and RANDOM_KEY not in feeds:
             feeds[RANDOM_KEY] = self.random_key(step)
         return feeds
+
+
+def _depth(window: Sequence[_Flight]) -> int:
+    return _PIPELINE_DEPTH if window and not window[0].request.computation.graph.updates else 2
 
 
 def checked_seed(seed: Any) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.cluster.checkpoint_file import Choices
-from sparcel.cluster.dispatcher import Dispatcher, Ticket
+from sparcel.cluster.dispatcher import Dispatcher
 from sparcel.cluster.variables import Variables
 from sparcel.graph.codec import encode_graph, pack
 from sparcel.graph.errors import PlacementError
@@ -41,7 +41,7 @@ class Loaded:
     number: int
     plan: Plan
     inputs: Mapping[int, Sequence[Node]]  # for each device with work to do
-    outputs: Sequence[int]  # each output's device
+    outputs: Sequence[tuple[int, int]]  # each output's device, and its place in that device's answer
     updates: bool
 
 
@@ -71,7 +71,7 @@ class Programs:
             self.variables.unsettle()
         return self._install(computation, plan)
 
-    def submit(self, loaded: Loaded, feeds: Mapping[str, np.ndarray], timed: bool = False) -> Ticket:
+    def submit(self, loaded: Loaded, feeds: Mapping[str, np.ndarray], timed: bool = False) -> int:
         header = (loaded.number, loaded.updates, timed)
         work = {device: (header, [fed_part(node, feeds) for node in nodes]) for device, nodes in loaded.inputs.items()}
         return self.dispatcher.submit("run", work)
@@ -135,7 +135,9 @@ class Programs:
         for device, graph in busy.items():
             self.dispatcher.tell(device, ("load", number), [np.frombuffer(pack(encode_graph(graph)), np.uint8)])
         inputs = {device: [value.node for value in graph.inputs] for device, graph in busy.items()}
-        outputs = [self.dispatcher.names.index(plan.placement[value.node.name]) for value in plan.graph.outputs]
+        sources = [self.dispatcher.names.index(plan.placement[value.node.name]) for value in plan.graph.outputs]
+        places = {device: count() for device in busy}
+        outputs = [(device, next(places[device])) for device in sources]
         with self.dispatcher.shield:
             self.loaded[computation] = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates))
             if plan.graph.updates:

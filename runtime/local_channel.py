@@ -56,32 +56,38 @@ class Sender:
 
     def send(self, header: Sequence[Any], arrays: Sequence[Any]) -> None:
         if not arrays or sum(map(_nbytes, arrays)) <= _INLINE_BYTES:
-            self.backlog.append((self._pack((header, arrays and wire.spelled_out(arrays), None)), None))
+            data, descriptor = self._pack((header, arrays and wire.spelled_out(arrays), None)), None
         else:
             layout, size = wire.lay_out(arrays)
-            block, memory, descriptor = self._blocks.take(size)
+            place, memory, descriptor = self._blocks.take(size)
             wire.write(memory, layout, arrays)
-            self.backlog.append((self._pack((header, layout, (block.segment, block.offset, size))), descriptor))
-        self.flush()
+            data = self._pack((header, layout, place))
+        if self.backlog:
+            self.backlog.append((data, descriptor))
+            self.flush()
+        else:
+            self._write(data, descriptor)
 
     def flush(self) -> None:
-        while self.backlog:
-            data, descriptor = self.backlog[0]
-            try:
-                sent = (
-                    self._socket.send(data)
-                    if descriptor is None
-                    else socket.send_fds(self._socket, [data], [descriptor])
-                )
-            except BlockingIOError:
-                return
-            except OSError:
-                sent = len(data)
-            self.backlog.popleft()
-            if descriptor is not None:
-                os.close(descriptor)
-            if sent < len(data):
-                self.backlog.appendleft((data[sent:], None))
+        while self.backlog and self._write(*self.backlog.popleft()):
+            pass
+
+    def _write(self, data: bytes, descriptor: int | None) -> bool:
+        """Whether all of it left. The rest goes to the front of the backlog."""
+        try:
+            sent = (
+                self._socket.send(data) if descriptor is None else socket.send_fds(self._socket, [data], [descriptor])
+            )
+        except BlockingIOError:
+            self.backlog.appendleft((data, descriptor))
+            return False
+        except OSError:
+            sent = len(data)
+        if descriptor is not None:
+            os.close(descriptor)
+        if sent < len(data):
+            self.backlog.appendleft((data[sent:], None))
+        return sent == len(data)
 
     def close(self) -> None:
         self._socket.close()

@@ -1,77 +1,79 @@
 """Blocks of memory that one process writes and one other reads.
 
 The memory is an anonymous file whose descriptor is handed over, so it has no name to leave behind and does not
-count against /dev/shm. A block's first byte says that it is in use; the reader clears it when its last view dies.
+count against /dev/shm. The byte before a block says that it is in use, until the reader's last view dies.
 """
 
 import mmap
 import os
 import tempfile
-from dataclasses import dataclass
+from bisect import insort
+from typing import NamedTuple
 
 import numpy as np
 
 from sparcel.runtime.wire import ALIGNMENT
 
 _SEGMENT_BYTES = 64 << 20  # only the pages that get written take memory
+_BYTE = np.dtype(np.uint8)
+Place = tuple[int, int, int]  # a block's segment, offset and size
 
 
-@dataclass(frozen=True)
-class Block:
+class _Block(NamedTuple):
+    capacity: int
     segment: int
     offset: int
-    capacity: int
 
 
 class BlockWriter:
     def __init__(self) -> None:
         self._segments: list[mmap.mmap] = []
-        self._blocks: list[Block] = []  # the smallest first
+        self._blocks: list[_Block] = []  # the smallest first
         self._used = 0
 
-    def take(self, size: int) -> tuple[Block, np.ndarray, int | None]:
+    def take(self, size: int) -> tuple[Place, np.ndarray, int | None]:
         """A block that is not in use, its memory, and the descriptor to hand over if it starts a new segment."""
-        free = (b for b in self._blocks if b.capacity >= size and not self._segments[b.segment][b.offset])
-        block, descriptor = next(free, None), None
-        if block is None:
+        descriptor = None
+        for capacity, number, offset in self._blocks:
+            if capacity >= size and not self._segments[number][offset - 1]:
+                break
+        else:
             capacity = -(-(size + size // 4) // ALIGNMENT) * ALIGNMENT  # sizes that depend on data vary a little
             if not self._segments or self._used + ALIGNMENT + capacity > len(self._segments[-1]):
                 descriptor = _anonymous_file(max(_SEGMENT_BYTES, ALIGNMENT + capacity))
                 self._segments.append(mmap.mmap(descriptor, 0))
                 self._used = 0
-            block = Block(len(self._segments) - 1, self._used, capacity)
-            self._used += ALIGNMENT + capacity
-            self._blocks = sorted([*self._blocks, block], key=lambda b: b.capacity)
-        segment = self._segments[block.segment]
-        segment[block.offset] = 1
-        return block, np.frombuffer(segment, np.uint8, size, block.offset + ALIGNMENT), descriptor
+            number, offset = len(self._segments) - 1, self._used + ALIGNMENT
+            self._used = offset + capacity
+            insort(self._blocks, _Block(capacity, number, offset))
+        self._segments[number][offset - 1] = 1
+        return (number, offset, size), np.ndarray(size, _BYTE, self._segments[number], offset), descriptor
 
 
 class BlockReader:
     def __init__(self) -> None:
-        self._segments: list[tuple[mmap.mmap, int]] = []
+        self._segments: list[mmap.mmap] = []
 
     def attach(self, descriptor: int) -> None:
-        segment = mmap.mmap(descriptor, 0)
+        self._segments.append(mmap.mmap(descriptor, 0))
         os.close(descriptor)
-        self._segments.append((segment, np.frombuffer(segment, np.uint8).ctypes.data))
 
-    def borrow(self, segment: int, offset: int, size: int) -> np.ndarray:
-        return np.asarray(_Loan(*self._segments[segment], offset, size))
+    def borrow(self, number: int, offset: int, size: int) -> np.ndarray:
+        """To be used only as the buffer of other arrays."""
+        loan = _Loan(size, _BYTE, self._segments[number], offset)
+        loan.segment, loan.offset = self._segments[number], offset
+        return loan
 
 
-class _Loan:
+class _Loan(np.ndarray):
     """The base of every view of one block."""
 
-    __slots__ = ("__array_interface__", "_offset", "_segment")
-
-    def __init__(self, segment: mmap.mmap, address: int, offset: int, size: int) -> None:
-        self._segment, self._offset = segment, offset
-        data = (address + offset + ALIGNMENT, False)
-        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 3}
+    __slots__ = ("offset", "segment")
+    offset: int
+    segment: mmap.mmap
 
     def __del__(self) -> None:
-        self._segment[self._offset] = 0
+        self.segment[self.offset - 1] = 0
 
 
 def _anonymous_file(size: int) -> int:

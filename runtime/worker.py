@@ -87,6 +87,10 @@ class Worker:
 
     def _obey(self, header: Sequence[Any], arrays: Sequence[np.ndarray]) -> None:
         match header:
+            case "run", ticket, program, updates, timed:
+                self._ticket = ticket
+                self._step(program, updates, timed, arrays)
+                self._values = {key: waiting for key, waiting in self._values.items() if key[0] > ticket}
             case "load", program:
                 self._programs[program] = arrays[0].copy()
             case "unload", program:
@@ -97,10 +101,6 @@ class Worker:
             case "events", ticket:
                 self._ticket = ticket
                 self._answer(lambda: [np.frombuffer(pack(self._events), np.uint8)])
-            case "run", ticket, program, updates, timed:
-                self._ticket = ticket
-                self._step(program, updates, timed, arrays)
-                self._values = {key: waiting for key, waiting in self._values.items() if key[0] > ticket}
             case "store", ticket, request, arguments:
                 self._ticket = ticket
                 self._answer(lambda: getattr(self._store, request)(*arguments, *arrays))
