@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from sparcel.graph.errors import PlacementError, at
 from sparcel.graph.ir import Graph, Node
 from sparcel.graph.memory import no_collection
+from sparcel.graph.narrowing import narrowed
 from sparcel.graph.simplify import simplify
 from sparcel.partition.aggregate import aggregate
 from sparcel.partition.candidates import candidates
@@ -50,7 +51,7 @@ def make_plan(
         variables = {node.name: node for node in graph.nodes if node.op == "Variable"}
         if any(node.op in ("If", "While") for node in graph.nodes):
             graph = open_regions(graph)
-        flat = simplify(graph)
+        flat = narrowed(simplify(graph))
         _check_pins(flat, hardware)
         return _Planner(flat, variables, hardware, strategy, homes or {}).plan()
 

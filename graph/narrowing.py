@@ -1,0 +1,57 @@
+"""Compute a product only as far as its slices reach, such as the gradient of embeddings joined with plain inputs."""
+
+import math
+from collections.abc import Sequence
+
+from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, results, unused
+from sparcel.graph.ops.movement import along, slices
+
+
+def narrowed(graph: Graph) -> Graph:
+    readers: dict[Node, list[Node]] = {node: [] for node in graph.nodes if node.op == "Contract"}
+    for node in graph.nodes:
+        for value in node.inputs:
+            readers.get(value.node, []).append(node)
+    whole = {value.node for value in results(graph)}
+    cuts = {node: cut for node in readers if node not in whole and (cut := _cut(node, readers[node]))}
+
+    def rewrite(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        def sliced(x: Value, labels: Sequence[int], label: int, span: range) -> Value:
+            ranges, name = along(labels.index(label), len(labels), span.start, span.stop), f"{node.name}/operand"
+            return copy_node(new, node, [x], op="Slice", attrs={"ranges": ranges}, name=unused(name, graph)).outputs[0]
+
+        if node in cuts:
+            axis, span = cuts[node]
+            label, sides = node.attrs["out"][axis], zip(inputs, (node.attrs["left"], node.attrs["right"]), strict=True)
+            inputs = [sliced(x, labels, label, span) if label in labels else x for x, labels in sides]
+            return copy_node(new, node, inputs).outputs
+        if node.op == "Slice" and node.inputs[0].node in cuts:
+            (axis, span), ranges = cuts[node.inputs[0].node], list(node.attrs["ranges"])
+            read = _read(node, axis)
+            ranges[axis] = (read.start - span.start, read.stop - span.start, read.step)
+            return copy_node(new, node, inputs, attrs={"ranges": tuple(ranges)}).outputs
+        return None
+
+    return rebuild(graph, rewrite) if cuts else graph
+
+
+def _read(node: Node, axis: int) -> range:
+    return range(node.inputs[0].shape[axis])[slices(node.attrs["ranges"])[axis]]
+
+
+def _cut(product: Node, readers: Sequence[Node]) -> tuple[int, range] | None:
+    """An axis of which only a part is read, and that part."""
+    shape, nodes = product.outputs[0].shape, (product, *readers)
+    if any(node.op != "Slice" for node in readers) or any(node.control for node in nodes):
+        return None
+    if any(None in value.shape for value in product.inputs):
+        return None
+    for axis, label in enumerate(product.attrs["out"] if readers else ()):
+        reads = [_read(node, axis) for node in readers]
+        span = range(min(read.start for read in reads), max(read.stop for read in reads))
+        operands = [x for x, side in zip(product.inputs, ("left", "right"), strict=True) if label in product.attrs[side]]
+        # A slice needs its axis whole on one device, so it must not move to anything larger.
+        small = all(math.prod(x.shape) <= math.prod(shape) for x in operands)
+        if small and len(span) < shape[axis] and all(read and read.step > 0 for read in reads):
+            return axis, span
+    return None
