@@ -18,17 +18,17 @@ from sparcel.partition.sizes import Sizes, distinct, rounds
 _CACHE_BYTES = 8 << 20
 _TABLE_CACHE_BYTES, _HOT_BYTES = 20 << 20, 1 << 18  # what stays cached of all of a device's tables, and of each
 
-# For the ops that work by row: the calls that one makes, and how often it handles each of its rows.
+# For the ops that work by row: the calls that each table adds to those which all share, and how often it handles a row.
 _BY_ROW: dict[str, tuple[float, float]] = {
-    "CheckIds": (1, 0.1),
-    "Gather": (2, 0.2),
-    "Serve": (2, 0.2),
+    "CheckIds": (0, 0.1),
+    "Gather": (1, 0.2),
+    "Serve": (1, 0.2),
     "Stitch": (3, 0.3),
-    "Route": (3, 1.5),
-    "Deal": (7, 2.0),
-    "MergeRows": (7, 1.6),
+    "Route": (1, 1.5),
+    "Deal": (1, 2.0),
+    "MergeRows": (1, 1.6),
     "Repeat": (2, 0.8),
-    "SparseApply": (10, 1.8),
+    "SparseApply": (1, 1.8),
 }
 # For each element: in `math_seconds` where one is too few, and in `row_seconds` for ops that use no vector unit.
 _MATH = {"Log": 1.5, "Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 1.5}

@@ -92,22 +92,22 @@ class Sketch:
             ids = sizes.count(lookup.inputs[1])
             if layout == "rows":
                 served = distinct(ids / pieces, family.rows) * pieces / shards
-                mine = waves * (10 + 2 * shards + 3 * replicas) * op + ids / replicas * 1.8 * row
+                mine = waves * (8 + 2 * shards + 3 * replicas) * op + ids / replicas * 1.8 * row
                 mine += served * (reach - 0.2 * row) + self._wire(served * size, shards)
             elif layout == "single" and replicas > 1:
-                mine = 2 * waves * op + (5 * pieces * op + ids * reach + self._wire(ids * size, replicas)) / owners
+                mine = 2 * waves * op + (4 * pieces * op + ids * reach + self._wire(ids * size, replicas)) / owners
             else:
-                mine = 3 * waves * op + ids / replicas * reach
+                mine = 2 * waves * op + ids / replicas * reach
             seconds += mine * self.costs.rounds.get(lookup.region, 1)
         for apply in family.applies:
             tables, _, pairs = operands(apply.inputs, apply.attrs["rule"])
             ids, draws = sum(map(sizes.count, pairs[0::2])), sizes.draws(pairs[0::2])
             dealt = distinct(draws / pieces, family.rows) * waves if pieces * shards > 1 else draws
             arriving, targets = dealt * replicas / shards, {"rows": shards, "mirrored": replicas}.get(layout, 1)
-            merging = (12 + 3 * pieces) * op + arriving * 1.8 * row + applying(arriving, tables, host, held, shards)
+            merging = (3 + 3 * pieces) * op + arriving * 1.8 * row + applying(arriving, tables, host, held, shards)
             seconds += merging / (owners if layout == "single" else 1)
             if pieces * shards > 1:
-                seconds += waves * (9 + 3 * targets) * op + ids / replicas * 1.8 * row
+                seconds += waves * (3 + 3 * targets) * op + ids / replicas * 1.8 * row
                 seconds += self._wire(dealt * size * max(1, targets - 1 if shards == 1 else 1), max(shards, replicas))
         return seconds
 
