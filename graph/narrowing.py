@@ -49,7 +49,9 @@ def _cut(product: Node, readers: Sequence[Node]) -> tuple[int, range] | None:
     for axis, label in enumerate(product.attrs["out"] if readers else ()):
         reads = [_read(node, axis) for node in readers]
         span = range(min(read.start for read in reads), max(read.stop for read in reads))
-        operands = [x for x, side in zip(product.inputs, ("left", "right"), strict=True) if label in product.attrs[side]]
+        operands = [
+            x for x, side in zip(product.inputs, ("left", "right"), strict=True) if label in product.attrs[side]
+        ]
         # A slice needs its axis whole on one device, so it must not move to anything larger.
         small = all(math.prod(x.shape) <= math.prod(shape) for x in operands)
         if small and len(span) < shape[axis] and all(read and read.step > 0 for read in reads):

@@ -1,7 +1,8 @@
 """What is declared about an op."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sparcel.graph.types import Array
@@ -24,6 +25,16 @@ class Axes:
 
 
 @dataclass(frozen=True)
+class Staged:
+    """A kernel that takes its attributes first, for an op that takes less time than working them out does."""
+
+    prepare: Callable[..., Callable[..., Any]]
+
+    def __call__(self, *inputs: Any, **attrs: Any) -> Any:
+        return self.prepare(**attrs)(*inputs)
+
+
+@dataclass(frozen=True)
 class Op:
     """A primitive. Each rule gets the node's inputs by position and its attributes by keyword."""
 
@@ -41,6 +52,13 @@ class Op:
     several: bool = False  # `infer` and `kernel` return sequences
     shape_only: tuple[int, ...] = ()  # inputs whose values are never read
     takes_sparse: bool = False  # `gradient` accepts a SparseRows cotangent
+
+    def bound(self, attrs: Mapping[str, Any]) -> Callable[..., Any]:
+        """The kernel as a function of the inputs alone."""
+        assert self.kernel
+        if isinstance(self.kernel, Staged):
+            return self.kernel.prepare(**attrs)
+        return partial(self.kernel, **attrs) if attrs else self.kernel
 
 
 OPS: dict[str, Op] = {}

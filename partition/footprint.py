@@ -18,6 +18,7 @@ _LARGEST = 4
 _KEPT_ALIVE = 64  # more owners than this are not followed, so that a long chain of values takes linear time
 _ADDRESS_BYTES = 8
 _NODE_BYTES = 3 << 10  # its objects, its kernel and its share of compiled code
+_MERGING_BYTES = 96  # for each id, while one gradient is merged
 _TOY_BYTES = 4 << 20  # no process is this small, so a lower limit is a trial, and is meant for the arrays alone
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
@@ -70,6 +71,8 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
     items.append(Item(min(_LOADING_BYTES, sum(item.nbytes for item in resident) // 32), "buffers", "loading"))
     beyond_toy = max(0, sum(item.nbytes for item in items) - _TOY_BYTES)
     items.append(Item(min(_NODE_BYTES * len(graph.nodes), beyond_toy), "constants", "program"))
+    merged = max((_merged_ids(node, costs) for node in graph.nodes), default=0)
+    items.append(Item(min(_MERGING_BYTES * merged, beyond_toy), "buffers", "merging ids"))
     parts = dict.fromkeys(PARTS, 0)
     for item in items:
         parts[item.kind] += item.nbytes
@@ -122,6 +125,11 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
 
 
 def _addresses(node: Node, value: Value, costs: Costs) -> int:
+    rows = _merged_ids(node, costs) if node.op == "SparseApply" else math.prod(costs.sizes.shape(value)[:1])
+    return _ADDRESS_BYTES * rows
+
+
+def _merged_ids(node: Node, costs: Costs) -> int:
     if node.op == "SparseApply":
-        return _ADDRESS_BYTES * sum(map(costs.sizes.count, operands(node.inputs, node.attrs["rule"])[2][0::2]))
-    return _ADDRESS_BYTES * math.prod(costs.sizes.shape(value)[:1])
+        return sum(map(costs.sizes.count, operands(node.inputs, node.attrs["rule"])[2][0::2]))
+    return sum(map(costs.sizes.count, node.inputs[0::2])) if node.op in ("Deal", "MergeRows") else 0

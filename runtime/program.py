@@ -22,7 +22,6 @@ from sparcel.runtime.instructions import FAILURES, Instruction, Kernel, batched
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import FAST
 from sparcel.runtime.reuse import donors, is_ufunc, overwriting, spare_operands
-from sparcel.runtime.shortcuts import SHORTCUTS
 from sparcel.runtime.updates import CompiledRule, detached, store
 
 Event = tuple[str, str, str | None, float, float]  # name, kind, the user's line, start, end
@@ -189,14 +188,9 @@ class _Compiler:
             kernel = overwriting(op.kernel, donor)
         if (op.view or node.op in GIVES_ROWS) and not self.borrowed.isdisjoint(reads):
             self.borrowed.update(node.outputs)
-        if node.op in SHORTCUTS:
-            kernel = SHORTCUTS[node.op](**node.attrs)
-        elif kernel is None:
-            assert op.kernel
-            kernel = partial(op.kernel, **node.attrs) if node.attrs else op.kernel
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]
         kind = _kind(reads, node.op, *node.attrs.items()) if batches and not arrays else None
-        kernel = _converting(kernel, arrays, np.asarray)
+        kernel = _converting(kernel or op.bound(node.attrs), arrays, np.asarray)
         return Instruction([node], kernel, reads, node.outputs, op.several or batches, kind)
 
     def _control(self, node: Node) -> Kernel:

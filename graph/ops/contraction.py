@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from sparcel.graph.registry import Axes, define, each
+from sparcel.graph.registry import Axes, Staged, define, each
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import Type, Typed, common_size
 
@@ -68,7 +68,7 @@ def as_matmul(left: Labels, right: Labels, out: Labels) -> Callable[[np.ndarray,
 define(
     "Contract",
     _contract_type,
-    lambda a, b, *, left, right, out: as_matmul(left, right, out)(a, b),
+    Staged(as_matmul),
     gradient=each(
         lambda g, y, a, b, left, right, out: bind("Contract", g, b, left=out, right=right, out=left),
         lambda g, y, a, b, left, right, out: bind("Contract", a, g, left=left, right=out, out=right),

@@ -2,11 +2,12 @@
 
 import math
 from itertools import accumulate
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
 
-from sparcel.graph.registry import Axes, define, each
+from sparcel.graph.registry import Axes, Staged, define, each
 from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import INDEX, Array, Shape, Type, Typed, common_size, fits, size_of, with_size
 
@@ -52,7 +53,7 @@ def _reshape_axes(x: Typed, *, shape: Shape) -> Axes:
 define(
     "Reshape",
     _reshape_type,
-    lambda x, *, shape: x.reshape([-1 if n is None else n for n in shape]),
+    Staged(lambda shape: methodcaller("reshape", tuple(-1 if n is None else n for n in shape))),
     gradient=each(lambda g, y, x, shape: bind("Reshape", g, shape=dims(x))),
     axes=_reshape_axes,
     linear=True,
@@ -69,7 +70,7 @@ def _transpose_type(x: Typed, *, order: tuple[int, ...]) -> Type:
 define(
     "Transpose",
     _transpose_type,
-    lambda x, *, order: x.transpose(order),
+    Staged(lambda order: methodcaller("transpose", order)),
     gradient=each(lambda g, y, x, order: bind("Transpose", g, order=tuple(map(order.index, range(x.ndim))))),
     axes=lambda x, *, order: Axes([all_but(x)], [order]),
     linear=True,
@@ -101,7 +102,7 @@ def _unslice(x: np.ndarray, like: np.ndarray, *, ranges: Ranges) -> np.ndarray:
 define(
     "Slice",
     _slice_type,
-    lambda x, *, ranges: x[slices(ranges)],
+    Staged(lambda ranges: itemgetter(slices(ranges))),
     gradient=each(lambda g, y, x, ranges: bind("Unslice", g, x, ranges=ranges)),
     axes=lambda x, *, ranges: Axes([_uncut(ranges)], [_uncut(ranges)]),
     linear=True,
