@@ -30,7 +30,7 @@ class Dispatcher:
         self.names = [device.name for device in self.crew.hardware.devices]
         self.broken: SparcelError | None = None  # why no more work is taken
         self.open: dict[int, _Task] = {}  # by ticket
-        self._last = 0
+        self.last = 0  # the newest ticket
 
     def restart(self) -> None:
         """New devices, which hold nothing, in place of all the old. They are fewer if there is no room."""
@@ -52,7 +52,7 @@ class Dispatcher:
         """Gives a ticket."""
         self.check()
         with self.shield:
-            self._last = ticket = self._last + 1
+            self.last = ticket = self.last + 1
             self.open[ticket] = _Task(work.keys())
             for device, (arguments, arrays) in work.items():
                 self.crew.mailbox.send(device, (kind, ticket, *arguments), arrays)
@@ -75,7 +75,7 @@ class Dispatcher:
         if self.open and not self.broken:
             with self.shield:
                 for device in range(len(self.names)):
-                    self.crew.mailbox.send(device, ("cancel", self._last))
+                    self.crew.mailbox.send(device, ("cancel", self.last))
                 self.open.clear()
 
     def ask(self, requests: Work) -> dict[int, Sequence[np.ndarray]]:

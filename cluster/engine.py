@@ -250,19 +250,19 @@ class Engine:
 
     def _prepared(self, window: Sequence[_Flight]) -> list[_Flight]:
         """Those to start: new requests, and those that gave way to something else in between."""
-        step, running, starting = self.steps, self.dispatcher.open, []
-        for flight in window:  # first, since a schedule may read the state, to which all give way
-            if flight.ticket not in running:
-                flight.feeds = self._feeds(flight.request, step)
-            step += flight.request.computation.is_step
-        if window[0].ticket not in running:
-            self.dispatcher.cancel()
+        step, dispatcher, first, starting = self.steps, self.dispatcher, window[0], []
+        if first.ticket not in dispatcher.open:
+            dispatcher.cancel()
         for flight in window:
-            if flight.ticket not in running:
-                if flight is not window[0] and flight.request.computation not in self._programs.loaded:
+            if flight.ticket not in dispatcher.open:
+                if flight is not first and flight.request.computation not in self._programs.loaded:
                     break  # planning may fail or move variables, so it waits its turn
-                flight.loaded = self._programs.load(flight.request.computation)
+                flight.loaded, last = self._programs.load(flight.request.computation), dispatcher.last
+                flight.feeds = self._feeds(flight.request, step)
+                if flight is not first and dispatcher.last != last:  # so does a schedule that reads the state
+                    return self._prepared([first])
                 starting.append(flight)
+            step += flight.request.computation.is_step
         return starting
 
     def _feeds(self, request: Request, step: int) -> dict[str, np.ndarray]:

@@ -1,7 +1,6 @@
 """Holding Ctrl-C back while a message is half sent or a step is half committed."""
 
 import _signal as signal  # `signal` makes enums of results, at ten times the cost
-import threading
 from types import FrameType
 from typing import Any
 
@@ -14,11 +13,11 @@ class Shield:
         self._handler: Any = None
 
     def __enter__(self) -> None:
-        if not self._depth and threading.get_ident() == threading.main_thread().ident:
-            handler = signal.getsignal(signal.SIGINT)
-            if callable(handler):
-                signal.signal(signal.SIGINT, self._note)
-                self._handler = handler
+        if not self._depth and callable(signal.getsignal(signal.SIGINT)):
+            try:  # noqa: SIM105 (`suppress` would cost as much as all the rest)
+                self._handler = signal.signal(signal.SIGINT, self._note)
+            except ValueError:  # only the main thread gets signals
+                pass
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:

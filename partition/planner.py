@@ -10,7 +10,6 @@ from functools import cached_property, partial
 from sparcel.graph.errors import PlacementError, at
 from sparcel.graph.ir import Graph, Node
 from sparcel.graph.memory import no_collection
-from sparcel.graph.narrowing import narrowed
 from sparcel.graph.simplify import simplify
 from sparcel.partition.aggregate import aggregate
 from sparcel.partition.candidates import candidates
@@ -22,6 +21,7 @@ from sparcel.partition.emitter import Duplicated
 from sparcel.partition.estimate import Forecast
 from sparcel.partition.families import families
 from sparcel.partition.footprint import residents
+from sparcel.partition.narrow import narrow
 from sparcel.partition.notes import notes
 from sparcel.partition.overflow import does_not_fit, overflow
 from sparcel.partition.place import Placement, Placer
@@ -51,7 +51,7 @@ def make_plan(
         variables = {node.name: node for node in graph.nodes if node.op == "Variable"}
         if any(node.op in ("If", "While") for node in graph.nodes):
             graph = open_regions(graph)
-        flat = narrowed(simplify(graph))
+        flat = simplify(graph)
         _check_pins(flat, hardware)
         return _Planner(flat, variables, hardware, strategy, homes or {}).plan()
 
@@ -152,7 +152,7 @@ class _Planner:
         return max(0, len(self.graph.nodes) * candidate.replicas - _MOST_NODES) * (candidate.replicas > 1)
 
     def _drafts(self, candidate: Candidate) -> list[_Draft]:
-        duplicated = aggregate(duplicate(self.graph, candidate))
+        duplicated = narrow(aggregate(duplicate(self.graph, candidate)))
         placer = Placer(duplicated.graph, constraints(duplicated, self.sketch.devices, self.homes), self.hardware)
         drafts: list[_Draft] = []
         for placements in self._ways(candidate, placer, drafts):

@@ -31,7 +31,7 @@ def _reduction(name: str, kernel: Callable[..., Any], rule: Callable[..., Any], 
 
 def _sum(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
     # NumPy adds pairwise only along the last axis; a long sum along another needs a wider accumulator.
-    if x.dtype.kind == "f" and any(x.shape[k] > _LONG for k in axes if k != x.ndim - 1):
+    if x.size > _LONG and x.dtype.kind == "f" and any(x.shape[k] > _LONG for k in axes if k != x.ndim - 1):
         return np.add.reduce(x, axes, np.float64).astype(x.dtype)
     return np.add.reduce(x, axes, x.dtype)
 

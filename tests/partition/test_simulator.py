@@ -28,7 +28,7 @@ def routes(*ways):
                 with sp.device(f"cpu:{device}"):
                     x = x @ x
             with sp.device(f"cpu:{way[-1]}"):
-                yield x[0, 0]
+                yield x.ravel()[0]  # a slice of the product itself would shrink it
 
     return sp.trace(lambda matrices: list(run(matrices)), [sp.init.normal((SIZE, SIZE)) for _ in ways])
 

@@ -1,11 +1,14 @@
 """The compiled program at sizes where its own kernels and fused loops run, against plain NumPy."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import sparcel as sp
 from sparcel.graph.chains import Chain, chained
 from sparcel.graph.simplify import simplify
+from sparcel.runtime.program import Program
 from sparcel.runtime.updates import CompiledRule
 
 RNG = np.random.default_rng(0)
@@ -159,3 +162,56 @@ def test_a_users_rule_is_one_loop_and_equals_numpy(width):
         gradient = np.zeros(table.shape)
         np.add.at(gradient, ids, weights)
         np.testing.assert_allclose(trainer.params, update(table, gradient, 0, 0)[0], atol=1e-5)
+
+
+def many_tables(p, b):
+    rows = [table[ids] for table, ids in zip(p, b, strict=True)]
+    return sum((x.reshape(len(x), -1).sum(-1) ** 2).mean() for x in rows) + (rows[0] * rows[1]).sum()
+
+
+def many_ids(rng, tables):
+    """Some count from the end, and the last table has two for each example."""
+    return [rng.integers(-len(t), len(t), (30, 2) if t is tables[-1] else 30) for t in tables]
+
+
+TABLES = [RNG.normal(size=shape) for shape in [(9, 4), (50, 4), (3, 4), (20, 6), (20, 4), (7, 6), (40, 4)]]
+
+
+@pytest.mark.parametrize("layout", ["single", "mirrored", "rows"])
+@pytest.mark.parametrize("devices", [1, 3])
+def test_like_tables_share_their_kernel_calls_and_equal_numpy(layout, devices):
+    rates = [0.1, 0.1, 0.1, 0.1, 0.3, 0.1, 0.1]
+    optimizer = sp.optim.ByPath({str(k): sp.optim.SGD(rate) for k, rate in enumerate(rates)})
+    options = {"devices": sp.Cluster.inline(devices), "strategy": sp.Strategy(devices, layouts={"*": layout})}
+    wanted, rng = TABLES, np.random.default_rng(1)
+    with sp.Trainer(many_tables, TABLES, optimizer, **options) as trainer:
+        for batch in many_ids(rng, TABLES), many_ids(rng, TABLES):
+            assert trainer.step(batch) == pytest.approx(many_tables(wanted, batch))
+            gradients = sp.grad(many_tables)(wanted, batch)
+            wanted = [table - rate * np.asarray(g) for table, rate, g in zip(wanted, rates, gradients, strict=True)]
+        for ours, numpys in zip(trainer.params, wanted, strict=True):
+            np.testing.assert_allclose(ours, numpys, atol=1e-12)
+        programs = [Program(graph, Mock()) for graph in trainer.plan.subgraphs.values()]
+    shared = {step.nodes[0].op for program in programs for step in program.instructions if len(step.nodes) > 1}
+    assert {"CheckIds", "SparseApply"} < shared
+
+
+def test_a_bad_id_is_put_down_to_its_own_lookup_among_many():
+    def step(tables, ids):
+        first = tables[0][ids[0]]
+        second = tables[1][ids[1]]
+        return tables, first + second + tables[2][ids[2]]
+
+    line = step.__code__.co_firstlineno + 2
+    with sp.Job(step, TABLES[:3]) as job, pytest.raises(sp.StepError, match=f"50 is out of range.*:{line}"):
+        job.step([np.array([1, k]) for k in (8, 50, 2)])
+
+
+def test_a_lookup_that_needs_another_of_its_kind_runs_after_it():
+    links, ids = [RNG.permutation(20) for _ in range(3)], RNG.integers(20, size=(2, 9))
+
+    def follow(t, ids):
+        return t[0][t[1][t[2][ids[0]]]], t[1][ids[1]], t[2][t[0][ids[1]]]
+
+    with sp.Job(lambda t, ids: (t, follow(t, ids)), links) as job:
+        np.testing.assert_array_equal(job.step(ids), follow(links, ids))

@@ -1,13 +1,18 @@
-"""Compute a product only as far as its slices reach, such as the gradient of embeddings joined with plain inputs."""
+"""Compute a product only as far as its slices reach, such as the gradient of embeddings joined with plain inputs.
 
-import math
+This comes after duplication, because a slice of an operand would keep it from being split along that axis.
+"""
+
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, results, unused
 from sparcel.graph.ops.movement import along, slices
+from sparcel.partition.emitter import Duplicated
 
 
-def narrowed(graph: Graph) -> Graph:
+def narrow(duplicated: Duplicated) -> Duplicated:
+    graph, origins, ties = duplicated.graph, dict(duplicated.origins), list(duplicated.ties)
     readers: dict[Node, list[Node]] = {node: [] for node in graph.nodes if node.op == "Contract"}
     for node in graph.nodes:
         for value in node.inputs:
@@ -18,7 +23,10 @@ def narrowed(graph: Graph) -> Graph:
     def rewrite(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         def sliced(x: Value, labels: Sequence[int], label: int, span: range) -> Value:
             ranges, name = along(labels.index(label), len(labels), span.start, span.stop), f"{node.name}/operand"
-            return copy_node(new, node, [x], op="Slice", attrs={"ranges": ranges}, name=unused(name, graph)).outputs[0]
+            made = copy_node(new, node, [x], op="Slice", attrs={"ranges": ranges}, name=unused(name, graph))
+            ties.append((made.name, node.name))
+            origins[made.name] = origins[node.name]
+            return made.outputs[0]
 
         if node in cuts:
             axis, span = cuts[node]
@@ -32,7 +40,7 @@ def narrowed(graph: Graph) -> Graph:
             return copy_node(new, node, inputs, attrs={"ranges": tuple(ranges)}).outputs
         return None
 
-    return rebuild(graph, rewrite) if cuts else graph
+    return replace(duplicated, graph=rebuild(graph, rewrite), origins=origins, ties=ties) if cuts else duplicated
 
 
 def _read(node: Node, axis: int) -> range:
@@ -41,19 +49,13 @@ def _read(node: Node, axis: int) -> range:
 
 def _cut(product: Node, readers: Sequence[Node]) -> tuple[int, range] | None:
     """An axis of which only a part is read, and that part."""
-    shape, nodes = product.outputs[0].shape, (product, *readers)
-    if any(node.op != "Slice" for node in readers) or any(node.control for node in nodes):
+    if any(node.op != "Slice" for node in readers) or any(node.control for node in (product, *readers)):
         return None
     if any(None in value.shape for value in product.inputs):
         return None
-    for axis, label in enumerate(product.attrs["out"] if readers else ()):
+    for axis, size in enumerate(product.outputs[0].shape if readers else ()):
         reads = [_read(node, axis) for node in readers]
         span = range(min(read.start for read in reads), max(read.stop for read in reads))
-        operands = [
-            x for x, side in zip(product.inputs, ("left", "right"), strict=True) if label in product.attrs[side]
-        ]
-        # A slice needs its axis whole on one device, so it must not move to anything larger.
-        small = all(math.prod(x.shape) <= math.prod(shape) for x in operands)
-        if small and len(span) < shape[axis] and all(read and read.step > 0 for read in reads):
+        if len(span) < size and all(read and read.step > 0 for read in reads):
             return axis, span
     return None
