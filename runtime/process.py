@@ -10,8 +10,9 @@ from threadpoolctl import threadpool_limits
 
 from sparcel.graph.simplify import simplify
 from sparcel.graph.tracing import trace
+from sparcel.runtime.compiler import Peers
 from sparcel.runtime.lookups import merged
-from sparcel.runtime.program import Peers, Program
+from sparcel.runtime.program import Program
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
 

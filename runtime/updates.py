@@ -34,8 +34,7 @@ class CompiledRule:
         self.kind = self.loop and (id(self.loop), *(x.tobytes() for x in self.constants))  # equal for equal rules
 
     def in_place(self, arity: int, *inputs: Any) -> list[Callable[[], None] | None]:
-        """Does all that can fail, and gives what writes the tables. A loop serves any number of nodes, and the first
-        result writes for them all."""
+        """Does all that can fail, for nodes of `arity` inputs each. The first one's result writes all their tables."""
         if self.loop is None:
             return [partial(_write, self.pending(*inputs))]
         tables, others, pairs = operands(inputs[:arity], self.graph)
