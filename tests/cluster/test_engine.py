@@ -62,11 +62,9 @@ def test_ctrl_c_at_any_message_leaves_steps_truthful(tmp_path):
 
 
 def test_memory_and_descriptors_stay_flat(actors):
-    def flat(growth):
-        return all(memory < 2 << 20 and descriptors <= 0 for memory, descriptors in growth.values())
-
-    # A leak shows every time. The system may also fill in a huge page of this process's heap, now and then.
-    assert flat(endurance.growth(actors, steps=2000)) or flat(endurance.growth(actors, steps=2000))
+    growth = endurance.growth(actors, steps=2000)
+    assert max(memory for memory, _ in growth.values()) < 2 << 20
+    assert [descriptors for _, descriptors in growth.values()] == [0, 0, 0]
 
 
 def test_a_timeline_is_of_one_real_step(tmp_path):
