@@ -110,9 +110,8 @@ class Engine:
         """
         source, window = iter(requests), deque[_Flight]()
         ended: Exception | None = None  # it waits until all before it has been run
-        pipelined = self.strategy.objective == "throughput"
         for position in count(1):
-            while ended is None and len(window) < (_depth(window) if pipelined else 2):
+            while ended is None and len(window) < self._depth(window):
                 try:
                     window.append(_Flight(next(source)))
                 except Exception as error:
@@ -248,6 +247,10 @@ class Engine:
                 request.applied(result)
         return result
 
+    def _depth(self, window: Sequence[_Flight]) -> int:
+        stateless = window and not window[0].request.computation.graph.updates
+        return _PIPELINE_DEPTH if stateless and self.strategy.objective == "throughput" else 2
+
     def _prepared(self, window: Sequence[_Flight]) -> list[_Flight]:
         """Those to start: new requests, and those that gave way to something else in between."""
         step, dispatcher, first, starting = self.steps, self.dispatcher, window[0], []
@@ -272,10 +275,6 @@ class Engine:
         if RANDOM_KEY in request.computation.graph and RANDOM_KEY not in feeds:
             feeds[RANDOM_KEY] = self.random_key(step)
         return feeds
-
-
-def _depth(window: Sequence[_Flight]) -> int:
-    return _PIPELINE_DEPTH if window and not window[0].request.computation.graph.updates else 2
 
 
 def checked_seed(seed: Any) -> int:

@@ -85,12 +85,8 @@ class SocketMailbox:
             timeout = min(timeout, _BACKLOG_SECONDS)
         messages: list[Message] = []
         for source, _ in self._wait(timeout) if spin and self._spin else self._poller.poll(timeout * 1000):
-            if receiver := self._receivers.get(source):
-                if (read := receiver.read()) is None:
-                    self._poller.unregister(source)
-                    self._receivers.pop(source).socket.close()
-                else:
-                    messages += read
+            if source in self._receivers:
+                messages += self._read(source)
             elif source == self._listener.fileno():
                 self._accept()
             elif self._network:
@@ -110,6 +106,13 @@ class SocketMailbox:
             connection = self._listener.accept()[0]
             self._receivers[connection.fileno()] = local_channel.Receiver(connection, self._token)
             self._poller.register(connection.fileno(), select.POLLIN)
+
+    def _read(self, descriptor: int) -> list[Message]:
+        messages = self._receivers[descriptor].read()
+        if messages is None:
+            self._poller.unregister(descriptor)
+            self._receivers.pop(descriptor).socket.close()
+        return messages or []
 
     def close(self) -> None:
         for sender in self._senders.values():
