@@ -5,9 +5,6 @@ import time
 from datetime import timedelta
 from typing import Self
 
-from rich import progress
-from rich.console import Console
-
 _log = logging.getLogger("sparcel")
 _BAR_SECONDS, _LOG_SECONDS = 0.1, 10.0
 
@@ -16,6 +13,9 @@ class Progress:
     """Of `total` steps, which may be unknown, `done` were applied before. Silent if the logger is set above INFO."""
 
     def __init__(self, total: int | None, epochs: int, done: int = 0) -> None:
+        from rich import progress  # not at the top, since every device imports the package
+        from rich.console import Console
+
         self._console, self._total, self._epochs = Console(stderr=True), total, epochs
         self._quiet = _log.level > logging.INFO or _log.manager.disable >= logging.INFO
         self._has_bar = self._console.is_interactive and not self._quiet

@@ -4,47 +4,60 @@ Numba's own cache takes no lock, and misses edits to a helper in another file. T
 lives in a folder that only its owner can write, and is keyed on all the source involved.
 """
 
-import fcntl
 import hashlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import BaseFileLock, FileLock
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 
 from sparcel.graph.folders import cache_folder
 
+_LONGEST_WAIT_SECONDS, _RETRY_SECONDS = 60, 0.002
 _setting_folder = threading.Lock()
 
 
 class _LockedCache(FunctionCache):
-    """A damaged entry or a full disk costs a compilation, never a failure."""
+    """A damaged entry, a full disk or a stuck neighbour costs a compilation, never a failure."""
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with open(Path(self.cache_path, "lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    def turn(self) -> Iterator[None]:
+        """Processes that start together take turns, so one compiles a kernel and the others load it."""
+        lock = _lock_of(self.cache_path)
+        with ExitStack() as held:
+            try:
+                held.enter_context(lock.acquire(poll_interval=_RETRY_SECONDS))
+            except (OSError, NotImplementedError):
+                lock.timeout = 0  # the next kernel does not wait again
+                self.disable()
             yield
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        with suppress(OSError), self._locked():
-            try:
-                # Numba would first load its whole compiler, and SciPy. Compiled code needs only the allocator.
-                rtsys.initialize(target_context)
-                return self._load_overload(sig, target_context)
-            except Exception:
+        try:
+            # Numba would first load its whole compiler, and SciPy. Compiled code needs only the allocator.
+            rtsys.initialize(target_context)
+            return self._load_overload(sig, target_context)
+        except Exception:
+            with suppress(OSError):
                 self.flush()
         return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        with suppress(Exception), self._locked():
+        with suppress(Exception):
             super().save_overload(sig, data)
+
+
+@cache
+def _lock_of(folder: str) -> BaseFileLock:
+    """It is re-entrant, as a kernel compiles its helpers."""
+    return FileLock(Path(folder, "lock"), timeout=_LONGEST_WAIT_SECONDS)
 
 
 @cache
@@ -57,7 +70,7 @@ def _package_digest(package: str) -> str:
 
 def jit(function: Callable[..., Any]) -> Any:
     """Compile on first use: without the GIL, bounds checks or fast math, and with NumPy's division."""
-    dispatcher: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     if folder := cache_folder():
         with _setting_folder, suppress(OSError, RuntimeError):
             config: Any = numba.config
@@ -67,6 +80,7 @@ def jit(function: Callable[..., Any]) -> Any:
             )
             try:
                 dispatcher._cache = _LockedCache(function)
+                dispatcher.compile = dispatcher._cache.turn()(dispatcher.compile)
             finally:
                 config.CACHE_DIR = before
     return dispatcher

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from filelock import FileLock
 
 KERNEL = """
 from sparcel.graph.jit import jit
@@ -24,8 +25,8 @@ def start(tmp_path):
     for name, text in {"__init__": "", "kernel": KERNEL, "helper": HELPER.format(1)}.items():
         (tmp_path / "kernels" / f"{name}.py").write_text(text)
     settings = os.environ | {"SPARCEL_CACHE": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
-    return lambda x: subprocess.Popen(
-        [sys.executable, "-c", USE.format(x)], cwd=tmp_path, env=settings, stdout=subprocess.PIPE, text=True
+    return lambda x, first="": subprocess.Popen(
+        [sys.executable, "-c", first + USE.format(x)], cwd=tmp_path, env=settings, stdout=subprocess.PIPE, text=True
     )
 
 
@@ -42,6 +43,18 @@ def test_the_cache_is_shared_and_follows_its_sources(start, tmp_path):
     assert said(start(2)) == ["3", "0"]
     (tmp_path / "kernels/helper.py").write_text(HELPER.format(7))
     assert said(start(2)) == ["9", "0"]
+
+
+def test_processes_that_start_together_compile_once(start):
+    assert sorted(map(said, [start(2) for _ in range(3)])) == [["3", "0"], ["3", "1"], ["3", "1"]]
+
+
+def test_a_neighbour_that_keeps_the_lock_costs_a_compilation(start, tmp_path):
+    assert said(start(2)) == ["3", "0"]
+    (folder,) = {entry.parent for entry in (tmp_path / "cache").rglob("*.nbc")}
+    with FileLock(folder / "lock"):
+        assert said(start(2, "import sparcel.graph.jit as j; j._LONGEST_WAIT_SECONDS = 0.1; ")) == ["3", "0"]
+    assert said(start(2)) == ["3", "1"]
 
 
 def test_a_folder_that_others_can_write_is_not_used(start, tmp_path):
