@@ -1,4 +1,4 @@
-"""A chain of element-wise ops on large arrays as one loop, which reads and writes memory once."""
+"""A chain of ops on large arrays as one loop, which reads and writes memory once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,29 +16,36 @@ from sparcel.runtime.rows import every_row, source
 def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value]) -> Callable[..., list[np.ndarray]]:
     """A kernel from `chain.reads()` to some of its values. It may write over the `spare` operands."""
     lead, inputs = chain.shape[:-1], chain.reads()
-    rooms = donors(inputs, outputs, [value for value in spare if chain.aligned[value] == chain.shape])
+    rooms = donors(inputs, outputs, [*filter(chain.is_full, spare)])
 
     def varies(value: Value) -> bool:
         return math.prod(chain.aligned[value][:-1]) > 1
 
-    loop = compile_loop(chain.nodes, inputs, outputs, chain.shape[-1], varies, chain.is_wide)
-    shapes = [chain.aligned[value] if varies(value) else None for value in inputs]
+    def reaching(value: Value) -> Callable[[Any, list[object]], np.ndarray]:
+        """What gives a row for each of the loop's, and notes in a list the memory that they lie in."""
+        aligned = chain.aligned[value][:-1]
+        axes = max(k for k in range(len(value.shape) + 1) if math.prod(value.shape[:k]) == math.prod(aligned))
 
-    def rows(x: Any, aligned: Any, memory: list[object]) -> np.ndarray:
-        found = source(x, len(x.shape) - (x.shape[-1] == aligned[-1]))
-        if aligned[:-1] == lead:
-            return found
-        memory.append(found)
-        return np.broadcast_to(every_row([found]).reshape(aligned[:-1]), lead).flatten()
+        def repeated(x: Any, memory: list[object]) -> np.ndarray:
+            memory.append(found := source(x, axes))
+            return np.broadcast_to(every_row([found]).reshape(aligned), lead).flatten()
+
+        return (lambda x, _: source(x, axes)) if aligned == lead else repeated
+
+    loop = compile_loop(chain.nodes, inputs, outputs, chain.shape[-1], varies, chain.is_wide, chain.totals)
+    reach = [
+        *(reaching(value) if varies(value) else lambda x, _: uniform(x) for value in inputs),
+        *map(reaching, outputs),
+    ]
+    fresh = [np.zeros if value in chain.totals else np.empty for value in outputs]
 
     def run(*xs: Any) -> list[np.ndarray]:
         memory: list[object] = []
-        read = [rows(x, shape, memory) if shape else uniform(x) for x, shape in zip(xs, shapes, strict=True)]
         made = [
-            xs[k] if k is not None and xs[k].flags.c_contiguous else np.empty(value.shape, value.dtype)
-            for value, k in zip(outputs, rooms, strict=True)
+            xs[k] if k is not None and xs[k].flags.c_contiguous else new(value.shape, value.dtype)
+            for value, k, new in zip(outputs, rooms, fresh, strict=True)
         ]
-        loop(math.prod(lead), *read, *[source(x, len(lead)) for x in made])
+        loop(math.prod(lead), *[rows(x, memory) for rows, x in zip(reach, (*xs, *made), strict=True)])
         return made
 
     return run

@@ -86,7 +86,8 @@ _ON_FLOATS: dict[str, Callable[..., Lanes]] = {
     "Minimum": partial(_extreme, "<"),
     **{op: partial(_compare, relation) for op, relation in _RELATIONS.items()},
     **{op: partial(_from_libm, op.lower()) for op in _IN_LIBM},
-    "Sum": lambda b, x: x,  # of one element; loops do the others
+    "Sum": lambda b, x: x,  # these two give one term, and loops add them up
+    "Contract": ir.IRBuilder.fmul,
 }
 _ON_BOOLEANS: dict[str, Callable[..., Lanes]] = {
     **dict.fromkeys(("LogicalAnd", "BitwiseAnd"), ir.IRBuilder.and_),

@@ -1,11 +1,11 @@
-"""One compiled loop over rows for a run of element-wise ops and row sums: an update rule, or a fused chain.
+"""One compiled loop over rows for a run of element-wise ops and sums: an update rule, or a fused chain.
 
 Within a row a value is wide, with the row's shape, or narrow, with one element. An operand that differs from row
 to row is passed as a `rows.source`; one that does not is passed as it is. The vectors are spelled out, because
 LLVM's vectoriser gives up on rows that are short or updated in place. No text from a graph reaches the code.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,8 +28,9 @@ def compile_loop(
     width: int,
     varies: Callable[[Value], bool],
     is_wide: Callable[[Value], bool],
+    totals: Collection[Value] = (),
 ) -> Callable[..., None]:
-    """`loop(count, *inputs, *outputs)`, on arrays. An output may have the rows of an input."""
+    """`loop(count, *inputs, *outputs)`, on arrays. An output may have the rows of an input. `totals` are added to."""
     arrays = len(inputs) + len(outputs)
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_WORD] * (1 + arrays)), native.NAME)
     b, count = ir.IRBuilder(function.append_basic_block()), function.args[0]
@@ -43,9 +44,9 @@ def compile_loop(
             if varies(value):
                 row.read(value, array.row(k, value.dtype.itemsize * (width if is_wide(value) else 1)), is_wide(value))
         for node in nodes:
-            row.compute(node, sums=node.op == "Sum" and is_wide(node.inputs[0]))
+            row.compute(node, sums=not is_wide(node.outputs[0]) and any(map(is_wide, read_inputs(node))))
         targets = [(value, to.row(k)) for value, to in zip(outputs, given[len(inputs) :], strict=True)]
-        row.write_wide([target for target in targets if is_wide(target[0])])
+        row.write_wide([target for target in targets if is_wide(target[0])], totals)
         for value, address in targets:
             if not is_wide(value):
                 _store(b, row.narrow[value], address, _WORD(0), value.dtype)
@@ -100,18 +101,22 @@ class _Row:
             self.narrow[value] = _load(self.b, address, _WORD(0), value.dtype, 1)
 
     def compute(self, node: Node, sums: bool) -> None:
-        if sums:
-            self.narrow[node.outputs[0]] = self._sum(node.inputs[0])
-        elif any(value in self.wide for value in read_inputs(node)):
-            self.wide[node.outputs[0]] = None
+        """If the node `sums` along the row, what it emits is one of the terms."""
+        result = node.outputs[0]
+        if any(value in self.wide for value in read_inputs(node)):
+            self.wide[result] = None
         else:
-            self.narrow[node.outputs[0]] = self._emit(node, self.narrow.__getitem__)
+            self.narrow[result] = self._emit(node, self.narrow.__getitem__)
+        if sums:
+            self.narrow[result] = self._sum(result)
+            self.wide.pop(result, None)
 
-    def write_wide(self, targets: Sequence[tuple[Value, Any]]) -> None:
+    def write_wide(self, targets: Sequence[tuple[Value, Any]], totals: Collection[Value]) -> None:
         for start, lanes in self._blocks() if targets else ():
             found = self._block([value for value, _ in targets], start, lanes)
             for (value, address), x in zip(targets, found, strict=True):
-                _store(self.b, x, address, start, value.dtype)
+                new = self.b.fadd(_load(self.b, address, start, value.dtype, lanes), x) if value in totals else x
+                _store(self.b, new, address, start, value.dtype)
 
     def _sum(self, value: Value) -> Lanes:
         b, kind = self.b, ir.VectorType(element(value.dtype), _LANES)

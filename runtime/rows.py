@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -91,7 +91,13 @@ def source(x: Any, lead: int) -> np.ndarray:
 
     An array is copied only if its rows are not contiguous. Keep `x` and the result for as long as the rows are used.
     """
-    return x.addresses if type(x) is Rows and len(x.shape) - len(x.row) == lead else _matrix(np.asarray(x), lead)
+    if type(x) is Rows and (x.shape[lead:] == x.row or len(x.addresses) == math.prod(x.shape[:lead]) > 0):
+        return x.addresses
+    array = np.asarray(x)
+    if lead < 2 or array.flags.c_contiguous or not array.size or not array[(0,) * lead].flags.c_contiguous:
+        return _matrix(array, lead)
+    offsets = (np.arange(size) * stride for size, stride in zip(array.shape[:lead], array.strides, strict=False))
+    return reduce(np.add.outer, offsets, np.int64(address_of(array))).reshape(-1)
 
 
 def _matrix(array: np.ndarray, lead: int) -> np.ndarray:

@@ -70,9 +70,8 @@ def _width(value: Value) -> int:
 
 def _by_element(node: Node) -> bool:
     """Whether it keeps each element of a row in its place, or sums the whole row."""
-    return (
-        _width(node.outputs[0]) == 1 if node.op == "Sum" else _width(node.outputs[0]) >= max(map(_width, node.inputs))
-    )
+    width = _width(node.outputs[0])
+    return width == 1 if node.op == "Sum" else node.op != "Contract" and width >= max(map(_width, node.inputs))
 
 
 def _run(loop: Callable[..., None], count: int, arguments: Sequence[Any], kept_alive: object) -> None:

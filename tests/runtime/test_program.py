@@ -22,6 +22,10 @@ CHAINS = {
     "strided operands": lambda x, row, column: x[:, ::-1, ::-1] / (abs(x.swapaxes(0, 1).reshape(x.shape)) + 1),
     "a sum used again": lambda x, row, column: x - (x * row).sum(-1, keepdims=True) * 2,
     "a sum of a broadcast": lambda x, row, column: (np.broadcast_to(column, x.shape).sum(-1, keepdims=True) + x) * 2,
+    "a sum across rows": lambda x, row, column: (x.sum(1), (x * x).sum((0, 1)), (x + column).mean(0)),
+    "a total used again": lambda x, row, column: (x[1:] - (x[1:] * 2).sum((0, 1)) / 99) * row,
+    "a total of a broadcast": lambda x, row, column: np.broadcast_to(column, x.shape).sum(1) + 1,
+    "a product with a vector": lambda x, row, column: ((x + 1) @ row, np.maximum(x, 0) @ row[:, None] * column),
     "a lone choice": lambda x, row, column: np.where(np.tanh(row) > 0, x, column),
     "a cast": lambda x, row, column: np.sqrt(abs(x)).astype(np.float64) - column,
 }
@@ -61,6 +65,55 @@ def test_work_on_row_sums_stays_in_the_loop_and_equals_numpy(seed):
         found = session.run({value.name: array for value, array in zip(graph.inputs, arrays, strict=True)})
     for ours, numpys in zip(found, chain(*arrays), strict=True):
         np.testing.assert_allclose(ours, numpys, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_product_of_looked_up_rows_and_its_gradient_equal_numpy(seed):
+    rng = np.random.default_rng(seed)
+    sizes = dict(zip("bkdu", [(26, 26, 26, 1), (70, 9, 35, 1), (2100, 1, 8, 1)][seed % 3], strict=True))
+
+    def labels(among):
+        some = [label for label in among if rng.random() < 0.6]
+        return "".join(rng.permutation(some) if rng.random() < 0.2 else some)
+
+    other = labels("bukd")
+    spec = f"bkd,{other}->{labels('bukd' if 'u' in other else 'bkd')}"
+    table, ids = rng.normal(size=(50, sizes["d"])), rng.integers(50, size=(sizes["b"], sizes["k"]))
+    y = rng.normal(size=[sizes[label] for label in other])
+    weights = rng.normal(size=np.einsum(spec, table[ids], y).shape)
+
+    def step(s, ids):
+        gradients = sp.grad(lambda s: (np.einsum(spec, s[0][ids], s[1]) * weights).sum())(s)
+        return s, (np.einsum(spec, s[0][ids], s[1]), gradients[0] + np.zeros(table.shape), gradients[1])
+
+    with sp.Job(step, (table, y)) as job:
+        product, by_table, by_y = job.step(ids)
+    np.testing.assert_allclose(product, np.einsum(spec, table[ids], y), atol=1e-9)
+    # The sum is linear in each operand, so its value at any other one is that one's product with the gradient.
+    new_table, new_y = rng.normal(size=table.shape), rng.normal(size=y.shape)
+    assert (by_table * new_table).sum() == pytest.approx((np.einsum(spec, new_table[ids], y) * weights).sum())
+    assert (by_y * new_y).sum() == pytest.approx((np.einsum(spec, table[ids], new_y) * weights).sum())
+
+
+@pytest.mark.parametrize(
+    ("spec", "looped"),
+    [("bkd,bd->bk", True), ("bkd,bk->bd", True), ("bk,bd->bkd", True), ("bkd,bdk->bk", False), ("bkd,de->bke", False)],
+)
+def test_a_product_is_a_loop_if_one_array_has_all_its_axes(spec, looped):
+    arrays = [RNG.normal(size=(26,) * len(labels)) for labels in spec.split("->")[0].split(",")]
+    graph = simplify(sp.trace(lambda a, b: np.einsum(spec, a, b), *arrays))
+    assert any(isinstance(item, Chain) for item in chained(graph.nodes)) == looped
+
+
+def test_an_array_can_be_both_sides_of_an_outer_product():
+    x = RNG.normal(size=(40, 40))
+    with sp.Job(lambda s, x: (s, np.einsum("bi,bj->bij", x, x) * 2), ()) as job:
+        np.testing.assert_allclose(job.step(x), x[:, :, None] * x[:, None] * 2)
+
+
+def test_a_long_sum_across_rows_does_not_drift():
+    with sp.Job(lambda s, x: (s, (x * 2).sum(0)), ()) as job:
+        np.testing.assert_allclose(job.step(np.full((500_000, 8), 0.1, np.float32)), 100_000, rtol=2e-6)
 
 
 REUSES = {
@@ -162,6 +215,14 @@ def test_a_users_rule_is_one_loop_and_equals_numpy(width):
         gradient = np.zeros(table.shape)
         np.add.at(gradient, ids, weights)
         np.testing.assert_allclose(trainer.params, update(table, gradient, 0, 0)[0], atol=1e-5)
+
+
+def test_a_rule_with_a_matrix_product_equals_numpy():
+    table, ids = RNG.normal(size=(9, 4, 4)), np.array([7, 2])
+    rule = sp.optim.Rule(lambda p: (), lambda rows, grad, slots, step: (rows - rows @ grad, slots))
+    with sp.Trainer(lambda t, ids: (t[ids] ** 2).sum() / 2, table, rule) as trainer:
+        trainer.step(ids)
+        np.testing.assert_allclose(trainer.params[ids], table[ids] - table[ids] @ table[ids])
 
 
 def many_tables(p, b):
