@@ -50,7 +50,9 @@ def _summing(node: Node) -> Alignment | None:
     values = (*node.inputs, *node.outputs)
     if not (_is_fixed(node) and any(_is_worth_a_loop(value.shape) for value in values)):
         return None
-    axes, aligned = OPS[node.op].axes(*node.inputs, **node.attrs), dict[Value, Shape]()
+    rule = OPS[node.op].axes
+    assert rule
+    axes, aligned = rule(*node.inputs, **node.attrs), dict[Value, Shape]()
     labelled = list(zip(values, (*axes.inputs, *axes.outputs), strict=True))
     largest, space = max(labelled, key=lambda pair: math.prod(pair[0].shape))
     for value, labels in labelled:

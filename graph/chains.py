@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from sparcel.graph.alignment import Alignment, alignment, by_element, padded
 from sparcel.graph.ir import Node, Value, read_inputs
-from sparcel.graph.memory import GIVES_ROWS
+from sparcel.graph.memory import gives_rows
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
 
@@ -64,7 +64,7 @@ class Chain:
     def _is_slow_alone(self, node: Node) -> bool:
         """NumPy's `where` branches on each element. NumPy also copies looked-up rows first, and may go row by row."""
         uneven = any(1 < math.prod(shape) < math.prod(self.shape) for shape in self.aligned.values())
-        looked_up = any(value.node.op in GIVES_ROWS for value in self.reads())
+        looked_up = any(gives_rows(value.node) for value in self.reads())
         return node.op == "Where" or looked_up or (uneven and self.shape[-1] <= _SHORT_ROW)
 
     def _narrow(self, node: Node) -> Mapping[Value, Shape]:

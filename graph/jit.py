@@ -70,7 +70,8 @@ def _package_digest(package: str) -> str:
 
 def jit(function: Callable[..., Any]) -> Any:
     """Compile on first use: without the GIL, bounds checks or fast math, and with NumPy's division."""
-    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    dispatcher: Any = numba.njit(**options)(function)
     if folder := cache_folder():
         with _setting_folder, suppress(OSError, RuntimeError):
             config: Any = numba.config

@@ -7,7 +7,18 @@ from contextlib import contextmanager
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.registry import OPS
 
-GIVES_ROWS = ("Gather", "Serve", "Stitch", "Deal", "MergeRows", "Repeat")  # as the address of each row
+_GIVE_ROWS = ("Serve", "Stitch", "Deal", "MergeRows", "Repeat")
+
+
+def gives_rows(node: Node) -> bool:
+    """Whether its result is the address of each row. `x[:, ids]` is a lookup in a transpose, whose rows lie apart."""
+    if node.op == "Reshape":
+        (x,), (y,) = node.inputs, node.outputs
+        return x.shape[-1:] == y.shape[-1:] and x.node.op in ("Gather", "Stitch") and gives_rows(x.node)
+    if node.op != "Gather":
+        return node.op in _GIVE_ROWS
+    maker = node.inputs[0].node
+    return not node.attrs.get("batch") and (maker.inputs[0].node if maker.op == "Reshape" else maker).op != "Transpose"
 
 
 def last_uses(steps: Sequence[tuple[Iterable[Value], Iterable[Value]]], kept: Iterable[Value]) -> list[list[Value]]:

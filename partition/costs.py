@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from sparcel.graph.chains import Chain, chained
 from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.memory import gives_rows
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
@@ -73,7 +74,7 @@ class Costs:
 
     def _seconds(self, node: Node, host: Host, threads: int) -> float:
         op, nbytes = OPS[node.op], self.sizes.nbytes
-        if node.op in _BY_ROW and not node.attrs.get("batch"):
+        if node.op in _BY_ROW and (node.op != "Gather" or gives_rows(node)):
             return self._by_row(node, host)
         if node in self.loops:
             loop = self.loops[node]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import GIVES_ROWS, last_uses
+from sparcel.graph.memory import gives_rows, last_uses
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
@@ -22,7 +22,7 @@ _MERGING_BYTES = 96  # for each id, while one gradient is merged
 _TOY_BYTES = 4 << 20  # no process is this small, so a lower limit is a trial, and is meant for the arrays alone
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
-_TAKES_ROWS = (*GIVES_ROWS, "Send", "Concat", "SegmentSum", "SparseApply", "Carry", "Leave", "Choose")
+_TAKES_ROWS = ("Send", "Concat", "SegmentSum", "SparseApply", "Carry", "Leave", "Choose")
 _HELD_ELSEWHERE = ("Variable", "Const", "Input", "Recv")
 
 
@@ -102,15 +102,14 @@ def live_at_peak(graph: Graph, costs: Costs) -> dict[Value, int]:
 
 def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value, Sequence[Value]]]:
     """Each value's own bytes, and for one that points into others, all the values that it keeps alive."""
-    as_arrays = {
-        value for node in graph.nodes if node.op not in _TAKES_ROWS and node not in costs.loops for value in node.inputs
-    }
+    plain = (node for node in graph.nodes if not (node.op in _TAKES_ROWS or gives_rows(node) or node in costs.loops))
+    as_arrays = {value for node in plain for value in node.inputs}
     own: dict[Value, int] = {}
     borrowed: dict[Value, Sequence[Value]] = {}
     for node in graph.nodes:
         if node.op in _HELD_ELSEWHERE or not node.outputs:
             continue
-        by_address = node.op == "SparseApply" or (node.op in GIVES_ROWS and not node.attrs.get("batch"))
+        by_address = node.op == "SparseApply" or gives_rows(node)
         sources = node.inputs[:1] if OPS[node.op].view else node.inputs
         if not (by_address or OPS[node.op].view or node.outputs[0] in costs.unwritten):
             for value in node.outputs:

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparcel.graph.chains import Chain, chained
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import GIVES_ROWS, applied_in_place
+from sparcel.graph.memory import applied_in_place, gives_rows
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.runtime.fusion import chain_kernel
@@ -92,7 +92,7 @@ class Compiler:
             self.lazy.update(node.outputs[fast.gives])
         elif op.kernel and is_ufunc(node) and (donor := donors(reads, node.outputs, spare)[0]) is not None:
             kernel = overwriting(op.kernel, donor)
-        if (op.view or node.op in GIVES_ROWS) and not self.borrowed.isdisjoint(reads):
+        if (op.view or gives_rows(node)) and not self.borrowed.isdisjoint(reads):
             self.borrowed.update(node.outputs)
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]
         kind = _kind(reads, node.op, *node.attrs.items()) if batches and not arrays else None

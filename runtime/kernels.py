@@ -11,7 +11,7 @@ from sparcel.runtime.pointers import LANES, add_lanes, array_at, copy_bytes, loo
 
 Vector = np.ndarray
 INT, VECTOR = types.int64, types.Array(types.int64, 1, "C")
-_LONG_SUM = 256  # one of more terms is taken in float64, or it would drift
+LONG_SUM = 256  # one of more terms is taken in float64, or it would drift
 
 
 @jit
@@ -119,7 +119,7 @@ def sum_into(addresses: Vector, targets: Vector, counts: Vector, like: np.ndarra
     sums = np.zeros((len(counts), like.size), like.dtype)
     long, wide = np.full(len(counts), -1), 0
     for k in range(len(counts)):
-        if counts[k] > _LONG_SUM:
+        if counts[k] > LONG_SUM:
             long[k], wide = wide, wide + 1
     if not wide:
         _add_rows(addresses, targets, sums, like)
@@ -138,3 +138,12 @@ def sum_into(addresses: Vector, targets: Vector, counts: Vector, like: np.ndarra
         for j in range(like.size if long[k] >= 0 else 0):
             sums[k, j] = exact[long[k], j]
     return sums
+
+
+@jit
+def add_at(sums: np.ndarray, ids: Vector, terms: np.ndarray) -> None:
+    """`sums[:, ids] += terms`, on three axes, with repeats and without the id of no row."""
+    for outer in range(len(sums)):
+        for k in range(len(ids)):
+            for inner in range(sums.shape[2] if ids[k] >= 0 else 0):
+                sums[outer, np.uint64(ids[k]), inner] += terms[outer, k, inner]

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparcel.graph.ir import Node
-from sparcel.graph.ops.lookup import check_ids, segment_sum
+from sparcel.graph.memory import gives_rows
+from sparcel.graph.ops.lookup import axis_in_memory, check_ids, flat_ids, segment_sum, stacked
 from sparcel.graph.types import INDEX
 from sparcel.runtime import grouping, kernels
 from sparcel.runtime.instructions import Kernel
@@ -49,7 +50,7 @@ def _gather(node: Node) -> Kernel | None:
         pairs = zip(xs[0::2], xs[1::2], strict=True)
         return [table[k] if type(table) is np.ndarray and k >= 0 else look_up([table], [k])[0] for table, k in pairs]
 
-    if node.attrs.get("batch"):
+    if not gives_rows(node):
         return None
     return (lambda *xs: look_up(xs[0::2], xs[1::2])) if node.inputs[1].shape else one_row_each
 
@@ -104,6 +105,33 @@ def _deal(node: Node) -> Kernel | None:
     return deal if node.outputs[1].dtype in SUMMABLE and not node.attrs.get("ordered", node.op == "MergeRows") else None
 
 
+def _scatter(node: Node) -> Kernel | None:
+    def scatter(like: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        flat, terms = flat_ids(like.shape, ids, batch), stacked(rows, ids.ndim)
+        axis, count, row = axis_in_memory(terms), math.prod(like.shape[: batch + 1]), like.shape[batch + 1 :]
+        if terms.shape != (len(flat), *row) or flat.max(initial=-1) >= count:
+            raise ValueError(f"rows of shape {rows.shape} at these ids do not fit an array of shape {like.shape}")
+        if len(flat) > kernels.LONG_SUM < np.bincount(flat + 1).max(initial=0):
+            flat, terms = map(np.asarray, merged([flat, terms], 1)[:2])
+        outer, inner = math.prod(row[:axis]), math.prod(row[axis:])
+        sums = np.zeros((outer, count, inner), rows.dtype)
+        kernels.add_at(sums, flat, np.moveaxis(terms, 0, axis).reshape(outer, len(flat), inner))
+        return np.moveaxis(sums.reshape(*row[:axis], count, *row[axis:]), axis, 0).reshape(like.shape)
+
+    batch = node.attrs.get("batch", 0)
+    return scatter if node.outputs[0].dtype in SUMMABLE else None
+
+
+def _reshape(node: Node) -> Kernel | None:
+    def reshape(x: Any) -> Any:
+        if type(x) is Rows and x.row == shape[-1:] and None not in shape:
+            return Rows(x.addresses, shape[:-1], x.row, x.dtype, x)
+        return np.asarray(x).reshape([-1 if size is None else size for size in shape])
+
+    shape = node.outputs[0].shape
+    return reshape if gives_rows(node) else None
+
+
 def _repeat(x: Any, counts: np.ndarray) -> Rows:
     rows = as_rows(x, 1)
     addresses = rows.addresses.repeat(counts)
@@ -152,6 +180,8 @@ FAST = {
     "Stitch": Fast(_stitch, slice(1, None), _ALL, True),
     "Deal": Fast(_deal, _ODD, _ODD, True),
     "MergeRows": Fast(_deal, _ODD, _ODD, True),
+    "Scatter": Fast(_scatter, _NONE, _NONE, False),
+    "Reshape": Fast(_reshape, _ALL, _ALL, False),
     "Repeat": Fast(lambda node: _repeat, _FIRST, _ALL, False),
     "SegmentSum": Fast(lambda node: _segment_sum if node.outputs[0].dtype in SUMMABLE else None, _FIRST, _NONE, False),
     "Concat": Fast(_concat, _ALL, _NONE, False),

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -96,8 +96,10 @@ def source(x: Any, lead: int) -> np.ndarray:
     array = np.asarray(x)
     if lead < 2 or array.flags.c_contiguous or not array.size or not array[(0,) * lead].flags.c_contiguous:
         return _matrix(array, lead)
-    offsets = (np.arange(size) * stride for size, stride in zip(array.shape[:lead], array.strides, strict=False))
-    return reduce(np.add.outer, offsets, np.int64(address_of(array))).reshape(-1)
+    addresses = np.array(address_of(array))
+    for size, stride in zip(array.shape[:lead], array.strides, strict=False):
+        addresses = addresses[..., None] + np.arange(size) * stride
+    return addresses.reshape(-1)
 
 
 def _matrix(array: np.ndarray, lead: int) -> np.ndarray:

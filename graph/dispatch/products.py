@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from sparcel.graph.dispatch.table import implements, promoted
-from sparcel.graph.tracer import FUNCTIONS, UFUNCS, bind, dims, operand
+from sparcel.graph.tracer import FUNCTIONS, UFUNCS, Tracer, bind, dims, operand
 from sparcel.graph.types import Array
 
 Term = tuple[Array, list[Hashable]]
@@ -22,7 +22,7 @@ def contract(xs: Sequence[Any], labels: Sequence[Sequence[Hashable]], out: Seque
     for x, names in zip(arrays, labels, strict=True):
         if x.ndim != len(names):
             raise ValueError(f"an operand of shape {dims(x)} is given {len(names)} subscripts")
-    terms = [_diagonal(x, list(names)) for x, names in zip(arrays, labels, strict=True)]
+    terms = [_diagonal(*_untransposed(x, list(names))) for x, names in zip(arrays, labels, strict=True)]
     sizes = {name: n for x, names in terms for name, n in zip(names, dims(x), strict=True) if n != 1}
     if any(
         n not in (1, None) and sizes[k] not in (n, None) for x, ks in terms for k, n in zip(ks, dims(x), strict=True)
@@ -51,6 +51,13 @@ def contract(xs: Sequence[Any], labels: Sequence[Sequence[Hashable]], out: Seque
         terms = [(bind("Contract", a, b, **attrs), names), *(term for k, term in enumerate(terms) if k not in (i, j))]
     result, names = terms[0]
     return np.transpose(result, [names.index(name) for name in out])
+
+
+def _untransposed(x: Array, names: list[Hashable]) -> Term:
+    """Labels stand in for a transpose, so that the gradient is laid out as what was transposed is."""
+    if not isinstance(x, Tracer) or (node := x.value.node).op != "Transpose" or node.device:
+        return x, names
+    return Tracer(x.recorder, node.inputs[0]), [names[node.attrs["order"].index(k)] for k in range(x.ndim)]
 
 
 def _diagonal(x: Array, names: list[Hashable]) -> Term:

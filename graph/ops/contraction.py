@@ -56,6 +56,7 @@ def as_matmul(left: Labels, right: Labels, out: Labels) -> Callable[[np.ndarray,
         shape, depth = a.shape[:a_cut] + b.shape[b_cut:], math.prod(a.shape[a_cut:])
         a = a.reshape(*shape[:lead], math.prod(shape[lead:a_cut]), depth)
         b = b.reshape(*shape[:lead], depth, math.prod(shape[a_cut:]))
+        b = b.copy() if lead and np.may_share_memory(a, b) else b  # BLAS is slow on small symmetric products
         return (a * b if depth == 1 else a @ b).reshape(shape).transpose(out_order)
 
     def plain(a: np.ndarray, b: np.ndarray) -> np.ndarray:

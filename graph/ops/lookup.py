@@ -54,7 +54,7 @@ def _lookup_labels(x: Typed, ids: Typed, batch: int) -> tuple[list[object], list
     return [*positions[:batch], "id", *row], positions, [*positions, *row]
 
 
-def _flat_ids(shape: Shape, ids: np.ndarray, batch: int) -> np.ndarray:
+def flat_ids(shape: Shape, ids: np.ndarray, batch: int) -> np.ndarray:
     """Positions among the rows of all batch entries together."""
     if shape[:batch] != ids.shape[:batch]:
         raise ValueError(f"ids of shape {ids.shape} cannot index an array of shape {shape}")
@@ -65,15 +65,27 @@ def _flat_ids(shape: Shape, ids: np.ndarray, batch: int) -> np.ndarray:
     return np.where(ids < 0, NO_ROW, ids + first).reshape(-1)
 
 
+def stacked(x: np.ndarray, lead: int) -> np.ndarray:
+    """`x` with its first `lead` axes as one."""
+    return x.reshape(math.prod(x.shape[:lead]), *x.shape[lead:])
+
+
+def axis_in_memory(x: np.ndarray) -> int:
+    """Where the first axis stood before a transpose. A result that keeps it there is contiguous once turned back."""
+    return sum(stride > x.strides[0] > 0 for stride in x.strides[1:])
+
+
 def gather(x: np.ndarray, ids: np.ndarray, *, batch: int = 0) -> np.ndarray:
     """`x[ids]`, taken separately for each entry of the first `batch` axes, which the two share."""
-    flat, rows = _flat_ids(x.shape, ids, batch), rows_of(x, batch + 1)
+    flat, rows = flat_ids(x.shape, ids, batch), stacked(x, batch + 1)
     real = flat >= 0
-    if real.all():
-        found = rows[flat]
-    else:
-        found = np.zeros((len(flat), rows.shape[1]), x.dtype)
+    if not real.all():
+        found = np.zeros((len(flat), *rows.shape[1:]), x.dtype)
         found[real] = rows[flat[real]]
+    elif (axis := axis_in_memory(rows)) and (turned := np.moveaxis(rows, 0, axis)).flags.c_contiguous:
+        found = np.moveaxis(turned.take(flat, axis), axis, 0)
+    else:
+        found = rows[flat]
     return found.reshape(ids.shape + x.shape[batch + 1 :])
 
 
@@ -105,7 +117,7 @@ def _scatter_type(like: Typed, ids: Typed, rows: Typed, *, batch: int = 0) -> Ty
 
 def scatter(like: np.ndarray, ids: np.ndarray, rows: np.ndarray, *, batch: int = 0) -> np.ndarray:
     """Zeros in the shape of `like`, with `rows` added at `ids`."""
-    distinct, sums = merge_rows(_flat_ids(like.shape, ids, batch), rows_of(rows, ids.ndim))
+    distinct, sums = merge_rows(flat_ids(like.shape, ids, batch), rows_of(rows, ids.ndim))
     result = np.zeros(like.shape, rows.dtype)
     rows_of(result, batch + 1)[distinct] = sums
     return result
@@ -128,7 +140,7 @@ define(
 
 def _scatter_max(like: np.ndarray, ids: np.ndarray, rows: np.ndarray, *, batch: int = 0) -> np.ndarray:
     """The lowest value in the shape of `like`, with the largest of `rows` at `ids`."""
-    flat, result = _flat_ids(like.shape, ids, batch), np.full(like.shape, limits(rows.dtype)[0], rows.dtype)
+    flat, result = flat_ids(like.shape, ids, batch), np.full(like.shape, limits(rows.dtype)[0], rows.dtype)
     np.maximum.at(rows_of(result, batch + 1), flat[flat >= 0], rows_of(rows, ids.ndim)[flat >= 0])
     return result
 

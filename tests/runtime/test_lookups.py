@@ -1,0 +1,115 @@
+"""Lookups in computed arrays, and looked-up rows that are reshaped, on the runtime's own kernels against NumPy."""
+
+import numpy as np
+import pytest
+
+import sparcel as sp
+from sparcel.graph.memory import gives_rows
+
+RNG = np.random.default_rng(0)
+ABOVE = np.triu_indices(7, 1)
+INDEXES = {
+    "rows": lambda x, ids: x[ids],
+    "a middle axis": lambda x, ids: x[:, ids],
+    "the last axis": lambda x, ids: x[..., ids],
+    "two axes": lambda x, ids: x[:, ids, ids[::-1]],
+    "a triangle": lambda x, ids: x[:, ABOVE[0], ABOVE[1]],
+    "a transpose": lambda x, ids: x.T[ids],
+    "a strided view": lambda x, ids: x[::-2][:, ids],
+    "each example's own": lambda x, ids: np.take_along_axis(
+        x, np.broadcast_to(ids.reshape(1, -1, 1), (7, ids.size, 1)), 1
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", [(0,), (5,), (3, 4), (3000,)], ids=["none", "few", "a matrix", "hot ids"])
+@pytest.mark.parametrize("name", INDEXES)
+def test_an_index_and_its_gradient_equal_numpy(name, shape):
+    x, ids, index = RNG.normal(size=(7, 7, 7)), RNG.integers(-7, 7, shape), INDEXES[name]
+    weights = RNG.normal(size=index(x, ids).shape)
+
+    def step(s, batch):
+        return s, (index(s[0] * 2, s[1]), sp.grad(lambda x: (index(x * 2, s[1]) * weights).sum())(s[0]))
+
+    with sp.Job(step, (x, ids)) as job:
+        found, gradient = job.step(())
+    np.testing.assert_array_equal(found, index(x * 2, ids), strict=True)
+    places = index(np.arange(x.size).reshape(x.shape), ids)
+    np.testing.assert_allclose(gradient.ravel(), 2 * np.bincount(places.ravel(), weights.ravel(), x.size), atol=1e-9)
+
+
+def test_padding_gives_a_computed_table_no_gradient():
+    x, ids = RNG.normal(size=(5, 3)), np.array([1, 4, 1, 0, 4])
+    with sp.Job(lambda x, ids: (x, sp.grad(lambda x: sp.nn.lookup(x * 2, ids, padding=4).sum())(x)), x) as job:
+        np.testing.assert_array_equal(job.step(ids), np.array([[2.0], [4], [0], [0], [0]]).repeat(3, 1))
+
+
+def test_a_hot_ids_sum_in_a_computed_table_does_not_drift():
+    weights, x = np.full(1_000_000, 0.1, np.float32), np.ones(3, np.float32)
+    with sp.Job(lambda x, b: (x, sp.grad(lambda x: np.abs(x)[b[0]] @ b[1])(x)), x) as job:
+        assert job.step((np.ones(len(weights), int), weights))[1] == pytest.approx(100_000, rel=2e-6)
+
+
+SHAPINGS = {
+    "a stack": lambda a, b: np.stack([a, b, a], 1),
+    "a stack on the last axis": lambda a, b: np.stack([a, b], -1),
+    "joined examples": lambda a, b: a.reshape(-1, 16) * b.reshape(-1, 16),
+    "joined rows": lambda a, b: a.reshape(len(a), -1) + b.reshape(len(b), -1),
+    "a new axis": lambda a, b: a[:, None] * b[:, :, None],
+    "a sum, whose gradient is a broadcast": lambda a, b: a.sum(1) + b.mean(1),
+}
+
+
+@pytest.mark.parametrize("layout", ["single", "rows"])
+@pytest.mark.parametrize("name", SHAPINGS)
+def test_reshaped_rows_train_as_in_numpy(name, layout):
+    tables, ids = list(RNG.normal(size=(2, 50, 16))), list(RNG.integers(50, size=(2, 800, 3)))
+
+    def loss(p, ids):
+        return np.mean(SHAPINGS[name](p[0][ids[0]], p[1][ids[1]]) ** 2)
+
+    options = {"devices": sp.Cluster.inline(2), "strategy": sp.Strategy(2, layouts={"*": layout})}
+    with sp.Trainer(loss, tables, sp.optim.SGD(1), **options) as trainer:
+        assert trainer.step(ids) == pytest.approx(loss(tables, ids))
+        gradients = [old - new for old, new in zip(tables, trainer.params, strict=True)]
+    way = RNG.normal(size=(2, 50, 16))
+    slope = (loss(tables + 1e-6 * way, ids) - loss(tables - 1e-6 * way, ids)) / 2e-6
+    assert (gradients * way).sum() == pytest.approx(slope, rel=1e-6)
+
+
+def test_stacked_rows_are_not_copied_one_table_at_a_time():
+    graph = sp.trace(lambda t, ids: np.stack([t[ids], t[ids + 1]], 1), np.ones((9, 4)), np.arange(3))
+    (stack,) = graph.outputs
+    assert [gives_rows(part.node) for part in stack.node.inputs] == [True, True]
+
+
+def test_reshaped_rows_that_are_an_output_keep_the_values_from_before_the_update():
+    table, ids, optimizer = RNG.normal(size=(9, 4)), np.array([[1, 2], [2, 5]]), sp.optim.SGD(1)
+
+    def step(table, ids):
+        rows = table[ids].reshape(-1, 4)
+        return optimizer.update(table, sp.SparseRows(ids.ravel(), rows, table.shape), optimizer.init(table))[0], rows
+
+    with sp.Job(step, table) as job:
+        np.testing.assert_array_equal(job.step(ids), table[ids.ravel()])
+        np.testing.assert_allclose(job.state, table * (1 - np.bincount(ids.ravel(), minlength=9))[:, None])
+
+
+PRODUCTS = {
+    "with its own transpose": lambda x, y: x @ x.swapaxes(1, 2),
+    "of two transposes": lambda x, y: x.transpose(1, 2, 0) @ y.transpose(2, 0, 1),
+    "with a diagonal": lambda x, y: np.einsum("iij,jkl->ikl", x.transpose(2, 0, 1), y.T),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_of_a_transpose_and_its_gradient_equal_numpy(name):
+    (x, y, way), product = RNG.normal(size=(3, 5, 5, 5)), PRODUCTS[name]
+
+    def total(x):
+        return np.sin(product(x, y + x)).sum()
+
+    with sp.Job(lambda x, batch: (x, (product(x, y + x), sp.grad(total)(x))), x) as job:
+        found, gradient = job.step(())
+    np.testing.assert_allclose(found, product(x, y + x), atol=1e-12)
+    assert (gradient * way).sum() == pytest.approx((total(x + 1e-6 * way) - total(x - 1e-6 * way)) / 2e-6, rel=1e-6)
