@@ -7,12 +7,14 @@ import ast
 import sys
 import time
 
+import interactions
 import workloads
 
 
 def chosen_workload():
     """The command line is: workload, its arguments as a dict, and a number of threads or devices."""
-    return sys.argv[1], *getattr(workloads, sys.argv[1])(**ast.literal_eval(sys.argv[2]))
+    name, arguments = sys.argv[1], ast.literal_eval(sys.argv[2])
+    return name, *getattr(interactions if name in interactions.INTERACTIONS else workloads, name)(**arguments)
 
 
 def serve(run, batches, requests=sys.stdin, report=lambda figure: print("figure", figure, flush=True)):

@@ -8,6 +8,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+from interactions import INTERACTIONS
+
 HERE = Path(__file__).parent.resolve()
 SPARCEL, DDP = "Sparcel, 2 actors", "PyTorch DDP, 2 processes"
 PEERS = {
@@ -18,7 +20,8 @@ PEERS = {
     "FBGEMM, 2 threads": ("with_fbgemm", 2),
     "TensorFlow, 2 threads": ("with_tensorflow", 2),
 }
-LOSS_TOLERANCE = {"ratings": 5e-5, "clicks": 1e-3, "bags": 1e-2, "dense": 1e-2}
+LOSS_TOLERANCE = {"ratings": 5e-5, "clicks": 1e-3, "bags": 1e-2, "dense": 1e-2} | dict.fromkeys(INTERACTIONS, 1e-3)
+NOT_FOR_FBGEMM = ("dense", "attention")  # no table, and rows that are not pooled
 
 
 class Contender:
@@ -93,7 +96,7 @@ def main():
         print(f"{workload}: the median, and the quartiles")
         entries = {SPARCEL: (sys.executable, "contender", workload, args.arguments, 2)}
         for name, (script, count) in PEERS.items():
-            if workload != "dense" or script != "with_fbgemm":
+            if workload not in NOT_FOR_FBGEMM or script != "with_fbgemm":
                 entries[name] = (args.peers, f"peers/{script}", workload, args.arguments, count)
         peers = race(entries, args.rounds)
         ours = peers.pop(SPARCEL)

@@ -1,8 +1,13 @@
 """The workloads in PyTorch, with sparse gradients, around any way of looking rows up."""
 
+from types import SimpleNamespace
+
 import torch
+from interactions import INTERACTIONS
 from torch import nn
 from torch.nn import functional
+
+XP = SimpleNamespace(**vars(torch) | {"take": lambda x, ids, axis: x.index_select(axis, torch.from_numpy(ids))})
 
 
 def tables_of(params):
@@ -36,16 +41,18 @@ class Tables(nn.ModuleList):
 class Model(nn.Module):
     """`tables(features)` gives a list of arrays, which joined hold each example's rows."""
 
-    def __init__(self, params, tables):
+    def __init__(self, name, params, tables):
         super().__init__()
-        self.tables = tables
-        self.w, self.b = (nn.ParameterList(map(torch.from_numpy, params.get(name, ()))) for name in "wb")
+        self.tables, self.interaction = tables, INTERACTIONS.get(name)
+        self.width = self.interaction and params["tables"][0].shape[1]
+        self.w, self.b = (nn.ParameterList(map(torch.from_numpy, params.get(key, ()))) for key in "wb")
 
     def forward(self, features, batch):
         rows = self.tables(features)
         if "rating" in batch:
             user, item = rows if len(rows) == 2 else rows[0].chunk(2, 1)
             return functional.mse_loss((user * item).sum(-1), batch["rating"])
+        rows = self.interaction(XP, rows, self.width) if self.interaction else rows
         rows = [*rows, batch["numbers"]] if "numbers" in batch else rows
         h = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
         for w, bias in zip(list(self.w)[:-1], list(self.b)[:-1], strict=True):

@@ -16,7 +16,7 @@ def work(rank, count, store, requests, **options):
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=count)
     name, _, params, batches = chosen_workload()
-    model = Model(params, Tables(tables_of(params), name == "bags"))
+    model = Model(name, params, Tables(tables_of(params), name == "bags"))
     train = trainer(
         torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=name == "dense"),
         optimizers(name, model),

@@ -34,5 +34,5 @@ def joined(features, batch):
 
 torch.set_num_threads(int(sys.argv[3]))
 name, _, params, batches = chosen_workload()
-model = Model(params, BatchedTables(tables_of(params), name == "bags"))
+model = Model(name, params, BatchedTables(tables_of(params), name == "bags"))
 serve(trainer(model, optimizers(name, model)), [joined(*as_tensors(batch)) for batch in batches])

@@ -1,12 +1,16 @@
 """A TensorFlow graph in a session, with its fused sparse Adagrad kernel, and a lazy Adam made of scatters."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 from contender import chosen_workload, serve
+from interactions import INTERACTIONS
 
 tf.disable_v2_behavior()
+XP = SimpleNamespace(einsum=tf.einsum, reshape=tf.reshape, softmax=tf.nn.softmax, stack=tf.stack, sum=tf.reduce_sum)
+XP.take = lambda x, ids, axis: tf.gather(x, ids, axis=axis)
 
 
 def leaves(batch):
@@ -21,7 +25,10 @@ def model(p, b):
         score = tf.reduce_sum(tf.gather(p["user"], b["user"]) * tf.gather(p["item"], b["item"]), -1)
         return tf.reduce_mean(tf.square(score - b["rating"]))
     if "numbers" in b:
-        rows = [*(tf.gather(table, b["ids"][:, k]) for k, table in enumerate(p["tables"])), b["numbers"]]
+        columns = [b["user"], b["item"]] if "user" in b else [b["ids"][:, k] for k in range(len(p["tables"]))]
+        rows = list(map(tf.gather, p["tables"], columns))
+        rows = INTERACTIONS[name](XP, rows, int(rows[0].shape[-1])) if name in INTERACTIONS else rows
+        rows.append(b["numbers"])
     else:
         rows = []
         for k, table in enumerate(p["tables"]):
