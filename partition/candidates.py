@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
+from itertools import product
 
 from sparcel.graph.feeds import batch_size
 from sparcel.partition.families import Family
@@ -16,7 +18,7 @@ def candidates(sketch: Sketch, strategy: Strategy, homes: Mapping[str, Home]) ->
     """The first is plain data parallelism: a replica on each device, large tables by rows and the rest mirrored."""
     found: list[Candidate] = []
     for grid in _grids(sketch, strategy, homes):
-        for for_tables, dense in _policies(sketch, grid):
+        for dense, for_tables in product(("mirrored", "single"), _policies(sketch, grid)):
             layouts = {}
             for family in sketch.families:
                 layout = family.fixed or (for_tables(family) if family.lookups and sketch.devices > 1 else dense)
@@ -51,10 +53,11 @@ def _replica_counts(sketch: Sketch, strategy: Strategy, homes: Mapping[str, Home
     return [most >> halvings for halvings in range(most.bit_length())]
 
 
-def _policies(sketch: Sketch, grid: Candidate) -> Iterator[tuple[Callable[[Family], str], str]]:
-    """A layout for each table, and one for all other variables."""
+def _policies(sketch: Sketch, grid: Candidate) -> list[Callable[[Family], str]]:
+    """Ways to give each table a layout. The last two save memory, and can meet more pins."""
     batch = batch_size(sketch.graph) or 0
 
+    @cache
     def cheapest(family: Family) -> str:
         allowed = [name for name in LAYOUTS if name != "mirrored" or family.nbytes <= LARGEST_MIRRORED]
         return min(allowed, key=lambda layout: sketch.table_seconds(family, layout, grid))
@@ -65,9 +68,4 @@ def _policies(sketch: Sketch, grid: Candidate) -> Iterator[tuple[Callable[[Famil
     def large_by_rows(family: Family) -> str:
         return "rows" if family.nbytes > LARGEST_MIRRORED else cheapest(family)
 
-    yield plain, "mirrored"
-    yield large_by_rows, "mirrored"
-    yield cheapest, "mirrored"
-    for dense in ("mirrored", "single"):  # these save memory, and can meet more pins
-        yield lambda family: "rows", dense
-        yield lambda family: "single", dense
+    return [plain, large_by_rows, cheapest, lambda family: "rows", lambda family: "single"]

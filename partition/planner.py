@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from sparcel.graph.errors import PlacementError, at
+from sparcel.graph.feeds import batch_size
 from sparcel.graph.ir import Graph, Node
 from sparcel.graph.memory import no_collection
 from sparcel.graph.simplify import simplify
 from sparcel.partition.aggregate import aggregate
-from sparcel.partition.candidates import candidates
+from sparcel.partition.candidates import LARGEST_MIRRORED, candidates
 from sparcel.partition.constraints import Conflict, constraints
 from sparcel.partition.cut import cut, settle_sources
 from sparcel.partition.devices import Hardware
@@ -35,7 +36,7 @@ _MARGIN_EACH, _MOST_MARGIN = 0.015, 0.06  # for each device, since estimates are
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
 _MOST_BUILT, _NODE_BUDGET = 4, 20_000  # once either is passed, the best so far stands
 _MOST_NODES = 150_000
-_TINY_SECONDS, _TINY_NODES = 1.5e-4, 2000  # so little work is a trial run, and is laid out as a real one would be
+_TRIAL_SECONDS, _TRIAL_NODES, _TRIAL_BATCH = 1.5e-4, 2000, 128
 _WORTH_SEARCHING, _WORTH_SHARE = 1e-3, 0.06  # work that is free to move: in seconds, and as a share of all
 _Way = Callable[[], Iterable[Placement]]
 
@@ -122,8 +123,11 @@ class _Planner:
         return draft.forecast.simulation.seconds * (1 if draft.candidate is self.candidates[0] else self._margin)
 
     @cached_property
-    def _is_tiny(self) -> bool:
-        return len(self.graph.nodes) < _TINY_NODES and self.sketch.data_seconds() < _TINY_SECONDS
+    def _is_trial(self) -> bool:
+        """Variables keep their first homes, so a trial run is laid out as a real one would be."""
+        large = any(family.nbytes > LARGEST_MIRRORED for family in self.sketch.tables)
+        real = len(self.graph.nodes) >= _TRIAL_NODES or (large and (batch_size(self.graph) or 0) >= _TRIAL_BATCH)
+        return not real and self.sketch.data_seconds() < _TRIAL_SECONDS
 
     def _ranked(self, drafts: Sequence[_Draft]) -> Iterator[Candidate]:
         """The candidates to build, given the `drafts` that the caller adds as it goes."""
@@ -132,7 +136,7 @@ class _Planner:
             yield plain
             return
         room = max(device.memory or float("inf") for device in self.hardware.devices)
-        scores = [sketch.seconds(c) * (not self._is_tiny if c is plain else self._margin) for c in self.candidates]
+        scores = [sketch.seconds(c) * (not self._is_trial if c is plain else self._margin) for c in self.candidates]
         needs = [max(room, sketch.least_bytes(candidate)) for candidate in self.candidates]
         ranks = zip(needs, map(self._excess, self.candidates), scores, self.candidates, strict=True)
         best = None
@@ -229,8 +233,8 @@ class _Planner:
             return "the strategy, the devices and where the variables live leave no choice"
         if draft.candidate is not self.candidates[0]:
             return "it has the shortest estimated step of the candidates that could be built"
-        if self._is_tiny:
-            return "the step is too small for the choice to matter, so it is plain data parallelism"
+        if self._is_trial:
+            return "so small a step is taken for a trial, and gets plain data parallelism; one replica may be faster"
         return "it is plain data parallelism, and no other candidate is clearly faster"
 
     def _options(self, chosen: _Draft, drafts: Sequence[_Draft]) -> list[Option]:

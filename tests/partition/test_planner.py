@@ -28,10 +28,22 @@ def branches(count=4, size=512):
 
 def test_large_tables_go_by_rows_and_small_ones_are_mirrored():
     plan = planned(tables((10**7, 10), batch=8192, width=64), 4)
-    assert plan.layouts == {"tables/0": "rows", "tables/1": "mirrored", "w": "mirrored"}
+    assert (plan.layouts["tables/0"], plan.layouts["tables/1"]) == ("rows", "mirrored")
     homes = homes_in(plan)
-    assert homes["tables/0"].devices == homes["w"].devices == (0, 1, 2, 3)
+    assert homes["tables/0"].devices == homes["tables/1"].devices == (0, 1, 2, 3)
     assert homes["optimizer/slots/tables/0/squares"] == homes["tables/0"]
+
+
+def test_a_network_with_a_large_batch_is_mirrored():
+    homes = homes_in(planned(network(2, 256, 8192), 4))
+    assert {(home.layout, home.devices) for home in homes.values()} == {("mirrored", (0, 1, 2, 3))}
+
+
+@pytest.mark.parametrize(("rows", "batch", "trial"), [(1000, 256, True), (10**7, 8, True), (10**7, 256, False)])
+def test_a_small_step_is_spread_over_the_devices_only_as_a_trial(rows, batch, trial):
+    plan = planned(tables((rows, 10), batch), 2)
+    assert ("trial" in plan.explain("tables/0"), plan.layouts["tables/0"] == "rows") == (trial, trial)
+    assert (plan.estimate.bytes_sent > 0) == trial
 
 
 def test_a_strategy_is_obeyed_and_the_first_pattern_wins():
