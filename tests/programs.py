@@ -215,7 +215,7 @@ def join(x, c):
 @move
 def matrix(x, c):
     x = x.reshape(len(x), -1)
-    return c.one_of(np.tril, np.triu, np.diagonal, np.trace, lambda x: np.diag(x[:, 0]))(x)
+    return c.one_of(np.tril, np.triu, np.diagonal, np.trace, lambda x: np.diag(x[:2000, 0]))(x)  # it is square
 
 
 # Indexing and writing
