@@ -3,6 +3,9 @@ BIN := .venv/bin
 PACKAGES := $(shell find api cluster graph partition runtime -type f -not -path '*/__pycache__/*')
 # The development install is a tree of links, so it is made again whenever the list of files changes.
 INSTALLED := .venv/installed-$(firstword $(shell echo $(sort $(PACKAGES)) | cksum))
+# A plain install compiles bytecode too, so that actors start sooner. Each development install removes it.
+install = $(BIN)/pip install --quiet --editable '$(1)' --config-settings editable_mode=strict \
+	&& $(BIN)/python -m compileall -q build
 
 .PHONY: setup demo test lint bench
 
@@ -35,10 +38,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable . --config-settings editable_mode=strict
-	$(BIN)/python -m compileall -q build  # as a plain install does, so that actors start sooner
+	$(call install,.)
 	rm -f .venv/installed-* && touch $@
 
 .venv/dev: pyproject.toml | $(INSTALLED)
-	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings editable_mode=strict
+	$(call install,.[dev])
 	touch $@
