@@ -29,12 +29,13 @@ from sparcel.partition.simulator import simulate
 from sparcel.partition.strategy import Strategy
 
 State = dict[str, Any]
-_OPTIMIZER = Adagrad(0.01)
+_OPTIMIZER = Adagrad(1e-12)  # values that trained down to zero would be subnormal, which slows some processors
 _IDS, _SMALL = 16384, 4096  # a table of so few rows stays in the cache
 _ROUNDS, _BATCHES = 7, 32
 _FACTORS = (1 / 8, 4096.0)  # how much faster and slower than at first a rate may turn out
 # A probe that repeats one op keeps its code and data in the caches. A model does not, so one decides these.
 _COOLED = ("row_seconds", "op_seconds")
+_COOLED_FACTORS = (0.8, _FACTORS[1])  # cold code is no faster, so a model that seems so owes that to other rates
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def fitted_rates(hardware: Hardware, measured: Sequence[tuple[Probe, Plan, float
     for _ in range(4):
         for k, (probe, plan, seconds) in enumerate(measured):
             subgraphs, base = list(plan.subgraphs.values()), slowed(hardware, probe, 1 / factors[k])
-            costs, (low, high) = Costs(subgraphs), _FACTORS
+            costs, (low, high) = Costs(subgraphs), _COOLED_FACTORS if probe.rates == _COOLED else _FACTORS
             while high > 1.005 * low:
                 factors[k] = math.sqrt(low * high)
                 hardware = slowed(base, probe, factors[k])
