@@ -1,10 +1,13 @@
 """Where values lie, and when they die. The runtime frees by this, and the planner estimates memory by it."""
 
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from sparcel.graph.ir import Node, Value
+from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 
 _GIVE_ROWS = ("Serve", "Stitch", "Deal", "MergeRows", "Repeat")
@@ -54,6 +57,35 @@ def applied_in_place(nodes: Sequence[Node], updates: dict[str, Value], outputs: 
             for old, new in zip(node.inputs, node.outputs, strict=False)
         )
     }
+
+
+def use_counts(graph: Graph) -> Counter[Value]:
+    return Counter([*results(graph), *(value for node in graph.nodes for value in node.inputs)])
+
+
+class Gradient(NamedTuple):
+    """The (ids, rows) `pairs` that an update reads where they lie, and the nodes that need not run for that."""
+
+    pairs: list[Value]
+    absorbed: list[Node]
+
+
+def gradient_of(apply: Node, uses: Mapping[Value, int]) -> Gradient:
+    """An update joins and merges by itself, so a Concat or a Deal that nothing else reads would do that twice."""
+
+    def private(op: str, *values: Value) -> bool:
+        return all(value.node.op == op and uses[value] == 1 and not value.node.attrs.get("axis") for value in values)
+
+    given, found = operands(apply.inputs, apply.attrs["rule"])[2], Gradient([], [])
+    ids, rows = given[0::2], given[1::2]
+    if len(given) == 2 and private("Concat", *given) and len(ids[0].node.inputs) == len(rows[0].node.inputs):
+        found.absorbed.extend(value.node for value in given)
+        ids, rows = (value.node.inputs for value in given)
+    for pair in zip(ids, rows, strict=True):
+        dealt = private("Deal", *pair) and pair[0].node.outputs == pair
+        found.absorbed.extend([pair[0].node] * dealt)
+        found.pairs.extend(pair[0].node.inputs if dealt else pair)
+    return found
 
 
 @contextmanager

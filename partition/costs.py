@@ -1,7 +1,7 @@
 """The time of each node, as the runtime would run it.
 
 The runtime makes one loop of a run of element-wise ops, passes looked-up rows by address, and reads the parts of an
-update's concat nodes where they lie. What it never writes out costs neither time nor memory here.
+update's gradient where they lie. What it never writes out costs neither time nor memory here.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from sparcel.graph.chains import Chain, chained
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import gives_rows
+from sparcel.graph.memory import gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
@@ -47,10 +47,12 @@ class Costs:
         self.sizes = Sizes(graphs)
         self.loops: dict[Node, Chain] = {}  # the compiled loop that a node is part of
         self.unwritten: set[Value] = set()
+        self.merged: dict[Node, Sequence[Value]] = {}  # the (ids, rows) pairs of each node that merges some
         self.rounds = rounds(graphs)
         self.held = max(sum(self.sizes.nbytes(n.outputs[0]) for n in g.nodes if n.op == "Variable") for g in graphs)
         for graph in graphs:
             self._find_loops(graph)
+            self._find_merges(graph)
 
     def seconds(self, node: Node, host: Host, threads: int = 1) -> float:
         """Before the commit, and in all rounds of the loops that the node stands in."""
@@ -60,6 +62,9 @@ class Costs:
     def code(self, node: Node) -> str:
         """Nodes with the same answer are run by much the same code."""
         return "loop" if node in self.loops else "view" if OPS[node.op].view else node.op
+
+    def merged_ids(self, node: Node) -> int:
+        return sum(map(self.sizes.count, self.merged.get(node, ())[0::2]))
 
     def commit_seconds(self, graph: Graph, host: Host) -> float:
         """Writing a device's updates, after every device has reported success."""
@@ -74,7 +79,7 @@ class Costs:
 
     def _seconds(self, node: Node, host: Host, threads: int) -> float:
         op, nbytes = OPS[node.op], self.sizes.nbytes
-        if node.op in _BY_ROW and (node.op != "Gather" or gives_rows(node)):
+        if node.op in _BY_ROW and (node.op != "Gather" or gives_rows(node)) and node.outputs[0] not in self.unwritten:
             return self._by_row(node, host)
         if node in self.loops:
             loop = self.loops[node]
@@ -102,17 +107,14 @@ class Costs:
     def _by_row(self, node: Node, host: Host) -> float:
         (calls, passes), count = _BY_ROW[node.op], self.sizes.count
         inputs, extra = node.inputs, 0.0
-        if node.op == "SparseApply":
-            pairs = operands(inputs, node.attrs["rule"])[2]
-            inputs = tuple(v for part in pairs for v in (part.node.inputs if part in self.unwritten else [part]))
-            ids = sum(map(count, pairs[0::2]))
+        if node in self.merged:
+            inputs, ids = tuple(self.merged[node]), self.merged_ids(node)
+            rows = node.inputs[0].shape[0] if node.op == "SparseApply" else None
+            left = distinct(ids, rows) if rows else sum(map(count, node.outputs[0::2]))
+            extra = moving(sum(map(self.sizes.nbytes, inputs[1::2])) * max(0, 1 - left / max(1, ids)), host)
         elif node.op in ("Gather", "Serve"):
             ids = sum(map(count, inputs[1:]))
             extra = ids * reaching(self.sizes.nbytes(inputs[0]), self.held, host)
-        elif node.op in ("Deal", "MergeRows"):
-            ids = sum(map(count, inputs[0::2]))
-            repeated = max(0, sum(map(self.sizes.nbytes, inputs[1::2])) - sum(map(self.sizes.nbytes, node.outputs)))
-            extra = moving(repeated, host)
         else:
             ids = self.sizes.shape(node.outputs[0])[0] if node.op == "Repeat" else count(inputs[0])
         calls += (len(inputs) + len(node.outputs)) / 2
@@ -122,12 +124,18 @@ class Costs:
         chains = [item for item in chained(graph.nodes) if isinstance(item, Chain)]
         self.loops |= {node: chain for chain in chains for node in chain.nodes}
         loop, escaping = self.loops.get, set(results(graph))
-        for node in graph.nodes:
-            if chains:
-                escaping.update([value for value in node.inputs if loop(value.node) is not loop(node)])
-            if node.op == "SparseApply":
-                self.unwritten.update(value for value in node.inputs[-2:] if value.node.op == "Concat")
+        for node in graph.nodes if chains else ():
+            escaping.update([value for value in node.inputs if loop(value.node) is not loop(node)])
         self.unwritten.update(value for chain in chains for value in chain.made - escaping)
+
+    def _find_merges(self, graph: Graph) -> None:
+        applies = [node for node in graph.nodes if node.op == "SparseApply"]
+        uses = use_counts(graph) if applies else {}
+        for apply in applies:
+            self.merged[apply], absorbed = gradient_of(apply, uses)
+            self.unwritten.update(value for node in absorbed for value in node.outputs)
+        merges = (node for node in graph.nodes if node.op in ("Deal", "MergeRows"))
+        self.merged |= {node: node.inputs for node in merges if node.outputs[0] not in self.unwritten}
 
 
 def moving(nbytes: float, host: Host) -> float:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.memory import gives_rows, last_uses
-from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
 from sparcel.partition.costs import Costs
@@ -71,7 +70,7 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
     items.append(Item(min(_LOADING_BYTES, sum(item.nbytes for item in resident) // 32), "buffers", "loading"))
     beyond_toy = max(0, sum(item.nbytes for item in items) - _TOY_BYTES)
     items.append(Item(min(_NODE_BYTES * len(graph.nodes), beyond_toy), "constants", "program"))
-    merged = max((_merged_ids(node, costs) for node in graph.nodes), default=0)
+    merged = max(map(costs.merged_ids, graph.nodes), default=0)
     items.append(Item(min(_MERGING_BYTES * merged, beyond_toy), "buffers", "merging ids"))
     parts = dict.fromkeys(PARTS, 0)
     for item in items:
@@ -124,11 +123,5 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
 
 
 def _addresses(node: Node, value: Value, costs: Costs) -> int:
-    rows = _merged_ids(node, costs) if node.op == "SparseApply" else math.prod(costs.sizes.shape(value)[:1])
+    rows = costs.merged_ids(node) if node.op == "SparseApply" else math.prod(costs.sizes.shape(value)[:1])
     return _ADDRESS_BYTES * rows
-
-
-def _merged_ids(node: Node, costs: Costs) -> int:
-    if node.op == "SparseApply":
-        return sum(map(costs.sizes.count, operands(node.inputs, node.attrs["rule"])[2][0::2]))
-    return sum(map(costs.sizes.count, node.inputs[0::2])) if node.op in ("Deal", "MergeRows") else 0

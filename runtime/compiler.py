@@ -12,7 +12,7 @@ import numpy as np
 
 from sparcel.graph.chains import Chain, chained
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import applied_in_place, gives_rows
+from sparcel.graph.memory import applied_in_place, gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.runtime.fusion import chain_kernel
@@ -40,13 +40,14 @@ class Compiler:
     def __init__(self, graph: Graph, peers: Peers, compile_body: Callable[[Graph, Peers], Kernel]) -> None:
         self.graph, self.peers, self.compile_body = graph, peers, compile_body
         self.in_place = applied_in_place(graph.nodes, graph.updates, graph.outputs)
-        self.users = Counter([*results(graph), *(value for node in graph.nodes for value in node.inputs)])
+        self.users = use_counts(graph)
+        self.gradients = {node: gradient_of(node, self.users) for node in graph.nodes if node.op == "SparseApply"}
         self.known: dict[Value, Any] = {}  # worked out now, as they depend on constants alone
         self.lazy: set[Value] = set()  # these may be Rows or Pending tables
         self.borrowed: set[Value] = set()  # these may point into a variable
 
     def instructions(self) -> Iterator[Instruction]:
-        absorbed = {value.node for node in self.graph.nodes if node.op == "SparseApply" for value in self._joined(node)}
+        absorbed = {node for gradient in self.gradients.values() for node in gradient.absorbed}
         items = list(chained([node for node in self.graph.nodes if not self._settled(node)], instructions_for))
         spare = spare_operands(items, results(self.graph))
         for item in items:
@@ -63,15 +64,6 @@ class Compiler:
         if cheap and op.kernel and not op.several and all(value in self.known for value in node.inputs):
             self.known[node.outputs[0]] = op.kernel(*map(self.known.get, node.inputs), **node.attrs)
         return node.op in ("Variable", "Input", "_Arg") or (bool(node.outputs) and node.outputs[0] in self.known)
-
-    def _joined(self, apply: Node) -> Sequence[Value]:
-        """The concat nodes before an update, if it can read their parts where they lie."""
-        pair = operands(apply.inputs, apply.attrs["rule"])[2]
-        joins = all(
-            value.node.op == "Concat" and not value.node.attrs["axis"] and self.users[value] == 1 for value in pair
-        )
-        aligned = joins and len(pair) == 2 and len(pair[0].node.inputs) == len(pair[1].node.inputs)
-        return pair if aligned else ()
 
     def _single(self, node: Node, spare: Sequence[Value]) -> Instruction:
         op, reads = OPS[node.op], list(node.inputs)
@@ -125,16 +117,14 @@ class Compiler:
 
     def _apply(self, node: Node) -> Instruction:
         rule = CompiledRule(node.attrs["rule"])
-        tables, others, pairs = operands(node.inputs, rule.graph)
-        if joined := self._joined(node):
-            pairs = [part for pair in zip(joined[0].node.inputs, joined[1].node.inputs, strict=True) for part in pair]
+        (tables, others, _), pairs = operands(node.inputs, rule.graph), self.gradients[node].pairs
         reads = [*tables, *others, *pairs]
         plain = [*range(len(tables), len(reads) - len(pairs)), *range(len(reads) - len(pairs), len(reads), 2)]
         arrays = [k for k in plain if reads[k] in self.lazy]
         if node in self.in_place:  # its gradient is read during the commit, when tables change
             copied = [k for k in range(len(tables), len(reads)) if reads[k] in self.borrowed and k not in plain]
             kernel = _converting(_converting(partial(rule.in_place, len(reads)), arrays, np.asarray), copied, np.array)
-            kind = _kind(reads, rule.kind, *others) if rule.kind and not arrays and not copied else None
+            kind = _kind(tables, rule.kind, len(pairs), *others) if rule.kind and not arrays and not copied else None
             return Instruction([node], kernel, reads, node.outputs[:1], True, kind)
         self.lazy.update(node.outputs)
         self.borrowed.update(node.outputs)

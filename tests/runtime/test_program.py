@@ -257,6 +257,19 @@ def test_like_tables_share_their_kernel_calls_and_equal_numpy(layout, devices):
     assert {"CheckIds", "SparseApply"} < shared
 
 
+@pytest.mark.parametrize(("layout", "early_merges"), [("single", [0, 1]), ("mirrored", [1, 1])])
+@pytest.mark.parametrize("shape", [(30,), (30, 2)])
+def test_a_gradient_is_merged_early_only_if_it_is_sent(shape, layout, early_merges):
+    table, ids = TABLES[0], RNG.integers(9, size=shape)
+    options = {"devices": sp.Cluster.inline(2), "strategy": sp.Strategy(2, layouts={"*": layout})}
+    with sp.Trainer(lambda table, ids: np.sum(table[ids] ** 2), table, sp.optim.SGD(0.1), **options) as trainer:
+        trainer.step(ids)
+        counts = np.bincount(ids.ravel(), minlength=9)[:, None]
+        np.testing.assert_allclose(trainer.params, table - 0.2 * counts * table, atol=1e-12)
+        programs = [Program(graph, Mock()) for graph in trainer.plan.subgraphs.values()]
+    assert sorted(sum(step.nodes[0].op == "Deal" for step in p.instructions) for p in programs) == early_merges
+
+
 def test_a_bad_id_is_put_down_to_its_own_lookup_among_many():
     def step(tables, ids):
         first = tables[0][ids[0]]
