@@ -38,13 +38,14 @@ class Placer:
         return Costs([self.graph])
 
     def beside_neighbours(self, dealt: Mapping[Group, int] | None = None) -> Placement:
-        """Each group goes where most of its data already is; a variable that several read, to the one with fewest."""
+        """Each group goes where most of its data already is; a variable that several read, to the least busy."""
         devices, reasons = dict(self.constraints.bound), dict(self.constraints.reasons)
         for group, device in (dealt or {}).items():
             for node in group.nodes:
                 devices[node.name], reasons[node.name] = device, "the layers are spread over the devices in order"
-        loads = [0.0] * len(self.hardware.devices)
-        for group in sorted(self.constraints.open, key=lambda group: len(group.allowed)):
+        loads, serving = [0] * len(self.hardware.devices), [0] * len(self.hardware.devices)
+        served = {group: self._served(group) for group in self.constraints.open}
+        for group in sorted(self.constraints.open, key=lambda group: (len(group.allowed), -served[group])):
             if group.nodes[0].name in devices:
                 continue
             near = defaultdict[int, float](float)
@@ -55,10 +56,11 @@ class Placer:
             choices = sorted(device for device in near if near[device] >= _CLOSE * most) or [group.allowed[0]]
             if len(group.allowed) < len(loads) or all(node.op != "Variable" for node in group.nodes):
                 del choices[1:]  # only variables are worth dealing out
-            device = min(choices, key=loads.__getitem__)
+            device = min(choices, key=lambda k: (served[group] and serving[k], loads[k]))
+            serving[device] += served[group]
             loads[device] += sum(node.op == "Variable" for node in group.nodes)
             why = (
-                "several devices read it alike, and that one had the fewest variables"
+                "several devices read it alike, and that one was the least busy"
                 if len(choices) > 1
                 else "most of the data that it exchanges is there"
                 if near
@@ -117,6 +119,10 @@ class Placer:
         least = max(needs.sum() / memory.sum(), *(loads / memory), max(groups, default=0) / memory.max())
         shares = {_FULL, (_FULL + least) / 2, *(least * factor for factor in (1.001, 1.1, 1.3, 2))}
         return sorted((s for s in shares if s > least), key=lambda share: share if share > 1 else -share)
+
+    def _served(self, group: Group) -> int:
+        lookups = [node for node in group.nodes if node.op == "Gather" and node.inputs[0].node.op == "Variable"]
+        return self.costs.sizes.looked_up(lookups) if lookups else 0
 
     def _resident_bytes(self, node: Node) -> float:
         return self.costs.sizes.nbytes(node.outputs[0]) if node.op == "Variable" else 0.0

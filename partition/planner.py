@@ -27,6 +27,7 @@ from sparcel.partition.notes import notes
 from sparcel.partition.overflow import does_not_fit, overflow
 from sparcel.partition.place import Placement, Placer
 from sparcel.partition.plan import Plan, find_homes
+from sparcel.partition.pooling import pool
 from sparcel.partition.rationale import TOO_LARGE, Option, Rationale, summary, variable_choices
 from sparcel.partition.regions import close_regions, closed_placement, open_regions
 from sparcel.partition.sketch import Sketch
@@ -156,7 +157,7 @@ class _Planner:
         return max(0, len(self.graph.nodes) * candidate.replicas - _MOST_NODES) * (candidate.replicas > 1)
 
     def _drafts(self, candidate: Candidate) -> list[_Draft]:
-        duplicated = narrow(aggregate(duplicate(self.graph, candidate)))
+        duplicated = pool(narrow(aggregate(duplicate(self.graph, candidate))))
         placer = Placer(duplicated.graph, constraints(duplicated, self.sketch.devices, self.homes), self.hardware)
         drafts: list[_Draft] = []
         for placements in self._ways(candidate, placer, drafts):

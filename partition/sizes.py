@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.types import INDEX, Shape, Type
 from sparcel.partition.regions import MARKS, Construct, Region, predicates
@@ -21,6 +22,8 @@ class Sizes:
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self._shapes: dict[Value, Shape] = {}
         self._ranges: dict[Value, float] = {}  # for ids, the number of rows that they point into
+        ragged = (value.node for graph in graphs for value in graph.inputs if "lengths" in value.node.attrs)
+        self._ragged = {(node.attrs["lengths"], node.attrs.get("rows")): node for node in ragged}
         sent: dict[int, Node] = {}
         for node in _senders_first(graphs):
             if node.op == "Send":
@@ -44,6 +47,10 @@ class Sizes:
 
     def nbytes(self, value: Value) -> int:
         return math.prod(self._shapes.get(value, value.shape)) * value.dtype.itemsize
+
+    def looked_up(self, nodes: Iterable[Node]) -> int:
+        """The bytes that the lookups among these nodes read."""
+        return sum(self.nbytes(node.outputs[0]) for node in nodes if node.op == "Gather")
 
     def draws(self, ids: Sequence[Value]) -> int:
         """How many ids there are in these arrays, of which one that comes twice touches no more rows."""
@@ -75,6 +82,9 @@ class Sizes:
             examples = max(1, node.attrs.get("examples", 1))
             start, stop = node.attrs.get("rows", (0, examples))
             return node.attrs.get("expected", 1) * (stop - start) // examples
+        counts = node.inputs[1].node if node.op == "Repeat" else None
+        if counts and (values := self._ragged.get((feed_name(counts), counts.attrs.get("rows")))):
+            return self._dynamic_size(values, rows)
         if node.op in _MERGING:
             return math.ceil(distinct(self.draws(node.inputs[0::2]), rows) / node.attrs.get("shards", 1))
         if node.op == "Concat" and node.outputs[0].shape[node.attrs["axis"]] is None:

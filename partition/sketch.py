@@ -10,6 +10,7 @@ from sparcel.partition.costs import Costs, applying, moving, reaching, row_bytes
 from sparcel.partition.devices import Hardware
 from sparcel.partition.distribution import Distribution, Partial
 from sparcel.partition.families import Family
+from sparcel.partition.pooling import Pool, Pools
 from sparcel.partition.propagation import grid_for, propagate
 from sparcel.partition.simulator import cold_start, driver_slowdown
 from sparcel.partition.sizes import distinct
@@ -39,6 +40,16 @@ class Sketch:
     @cached_property
     def costs(self) -> Costs:
         return Costs([self.graph])
+
+    @cached_property
+    def _pools(self) -> Pools:
+        return Pools(self.graph, self.costs.sizes)
+
+    @cached_property
+    def _most_owners(self) -> float:
+        """Tables that are whole take turns among the devices, but the busiest one sets the pace."""
+        served = [1 + self.costs.sizes.looked_up(family.lookups) for family in self.tables]
+        return sum(served) / max(served)
 
     @cached_property
     def _seconds(self) -> list[float]:
@@ -86,7 +97,7 @@ class Sketch:
         shards = candidate.devices if layout == "rows" else 1
         held = self.costs.held / (1 if layout == "mirrored" else candidate.devices)
         reach = 0.4 * row + reaching(family.rows * size / shards, held, host)
-        owners = min(replicas, len(self.tables))  # tables that are whole take turns
+        owners = min(replicas, self._most_owners)
         seconds = 0.0
         for lookup in family.lookups:
             ids = sizes.count(lookup.inputs[1])
@@ -95,7 +106,8 @@ class Sketch:
                 mine = waves * (8 + 2 * shards + 3 * replicas) * op + ids / replicas * 1.8 * row
                 mine += served * (reach - 0.2 * row) + self._wire(served * size, shards)
             elif layout == "single" and replicas > 1:
-                mine = 2 * waves * op + (4 * pieces * op + ids * reach + self._wire(ids * size, replicas)) / owners
+                pooled = self._pooled(self._pools.after(lookup.outputs[0]), owners, replicas)
+                mine = 2 * waves * op + (4 * pieces * op + ids * reach) / owners + pooled
             else:
                 mine = 2 * waves * op + ids / replicas * reach
             seconds += mine * self.costs.rounds.get(lookup.region, 1)
@@ -103,13 +115,22 @@ class Sketch:
             tables, _, pairs = operands(apply.inputs, apply.attrs["rule"])
             ids, draws = sum(map(sizes.count, pairs[0::2])), sizes.draws(pairs[0::2])
             dealt = distinct(draws / pieces, family.rows) * waves if pieces * shards > 1 else draws
-            arriving, targets = dealt * replicas / shards, {"rows": shards, "mirrored": replicas}.get(layout, 1)
+            pool = self._pools.before(pairs[1::2], dealt * replicas * size) if layout == "single" else None
+            arriving = ids if pool else dealt * replicas / shards
+            targets = {"rows": shards, "mirrored": replicas}.get(layout, 1)
             merging = (3 + 3 * pieces) * op + arriving * 1.8 * row + applying(arriving, tables, host, held, shards)
             seconds += merging / (owners if layout == "single" else 1)
-            if pieces * shards > 1:
+            if pool:
+                seconds += self._pooled(pool, owners, replicas) * (replicas > 1)
+            elif pieces * shards > 1:
                 seconds += waves * (3 + 3 * targets) * op + ids / replicas * 1.8 * row
                 seconds += self._wire(dealt * size * max(1, targets - 1 if shards == 1 else 1), max(shards, replicas))
         return seconds
+
+    def _pooled(self, pool: Pool, owners: float, replicas: int) -> float:
+        """Sending a pool's bytes, and doing its work on as many devices as hold tables instead of on the replicas."""
+        work = sum(self.costs.seconds(node, self.host) for node in pool.nodes)
+        return (self._wire(pool.nbytes, replicas) + work) / owners - work / replicas
 
     def family_bytes(self, family: Family, layout: str, candidate: Candidate) -> float:
         """On a device that holds some of it. A dense update's result stays beside the old value until the commit."""

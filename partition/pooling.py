@@ -1,0 +1,104 @@
+"""Pool rows beside a table that lives on one device, so that a bag travels as one row, and so does its gradient.
+
+the table's device:   Gather -> Mul -> Sum               Broadcast -> Mul -> Deal -> SparseApply
+                                        |                    ^
+a replica:                              +--> the model ------+
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.registry import OPS
+from sparcel.partition.emitter import Duplicated
+from sparcel.partition.sizes import Sizes
+
+_WORTH_MOVING = 2  # how many times fewer bytes must travel, since the table's device then works for every replica
+_LIGHT = ("Sum", "Max", "Min", "SegmentSum", "Repeat", "Reshape", "Broadcast")
+_Way = Iterator[tuple[Node, Value, Sequence[Value]]]  # each node, the value beyond it, and its other operands
+
+
+class Pool(NamedTuple):
+    """If the `nodes` run on the table's device, `nbytes` travel."""
+
+    nodes: Sequence[Node]
+    nbytes: float
+
+
+class Pools:
+    """The nodes named in `fixed` stay where they are."""
+
+    def __init__(self, graph: Graph, sizes: Sizes, fixed: Collection[str] = ()) -> None:
+        self._sizes, self._fixed = sizes, fixed
+        self._only_reader: dict[Value, Node | None] = dict.fromkeys(results(graph))
+        for node in graph.nodes:
+            for value in _operands(node):
+                self._only_reader[value] = None if value in self._only_reader else node
+
+    def after(self, rows: Value) -> Pool:
+        """What shrinks the rows that were looked up."""
+        return self._pool(rows, self._onwards(rows))
+
+    def before(self, gradients: Sequence[Value], merged: float) -> Pool | None:
+        """What spreads these gradients over their rows, unless it is better to send so many `merged` bytes."""
+        parts = [self._pool(rows, self._backwards(rows)) for rows in gradients]
+        pool = Pool([node for part in parts for node in part.nodes], sum(part.nbytes for part in parts))
+        return pool if pool.nodes and pool.nbytes * _WORTH_MOVING <= merged else None
+
+    def _onwards(self, value: Value) -> _Way:
+        while (node := self._only_reader.get(value)) and _is_light(node):
+            others, value = [other for other in _operands(node) if other is not value], node.outputs[0]
+            yield node, value, others
+
+    def _backwards(self, value: Value) -> _Way:
+        while self._only_reader.get(value) and _is_light(node := value.node):
+            value, *others = sorted(_operands(node), key=self._travels, reverse=True)
+            yield node, value, others
+
+    def _pool(self, rows: Value, way: _Way) -> Pool:
+        """As few nodes along the way as will do."""
+        nodes, aside, most = [], 0, self._travels(rows) / _WORTH_MOVING
+        for node, beyond, others in way:
+            nodes.append(node)
+            aside += sum(map(self._travels, others))
+            if aside >= most or node.device or node.name in self._fixed or node.region != rows.node.region:
+                break
+            if aside + self._travels(beyond) <= most:
+                return Pool(nodes, aside + self._travels(beyond))
+        return Pool((), self._travels(rows))
+
+    def _travels(self, value: Value) -> int:
+        return self._sizes.nbytes(value) * (value.node.op not in ("Const", "Iota"))
+
+
+def pool(duplicated: Duplicated) -> Duplicated:
+    graph, lanes, tied = duplicated.graph, duplicated.lanes, {name for tie in duplicated.ties for name in tie}
+    served = [n for n in graph.nodes if n.op in ("Gather", "SparseApply") and n.name in tied and n.name not in lanes]
+    if not served:
+        return duplicated
+    sizes, moved = Sizes([graph]), dict[str, str]()
+    pools = Pools(graph, sizes, tied)
+    for node in served:
+        nodes = [*pools.after(node.outputs[0]).nodes] if node.op == "Gather" else []
+        for dealt in node.inputs[-1].node.inputs if node.op == "SparseApply" else ():
+            if dealt.node.op == "Deal" and (found := pools.before(dealt.node.inputs[1::2], sizes.nbytes(dealt))):
+                nodes += [dealt.node, *found.nodes]
+        moved |= {other.name: node.name for other in nodes}
+    left = {name: lane for name, lane in lanes.items() if name not in moved}
+    return replace(duplicated, lanes=left, ties=[*duplicated.ties, *moved.items()])
+
+
+def _operands(node: Node) -> list[Value]:
+    """A shape that is not known ahead travels with its value."""
+    unread = OPS[node.op].shape_only
+    return [*dict.fromkeys(value for k, value in enumerate(node.inputs) if k not in unread or None in value.shape)]
+
+
+def _is_light(node: Node) -> bool:
+    """Whether it is no more work than copying the rows would be."""
+    if node.op == "Contract":
+        most_axes = max(len(value.shape) for value in (*node.inputs, *node.outputs))
+        return len({*node.attrs["left"], *node.attrs["right"]}) == most_axes
+    return node.op in _LIGHT or (OPS[node.op].axes is broadcast_axes and OPS[node.op].exact)
