@@ -1,10 +1,11 @@
 """Pool rows beside a table that lives on one device, so that a bag travels as one row, and so does its gradient.
 
-the table's device:   Gather -> Mul -> Sum               Broadcast -> Mul -> Deal -> SparseApply
-                                        |                    ^
-a replica:                              +--> the model ------+
+the table's device:   CheckIds -> Gather -> Mul -> Sum               Broadcast -> Mul -> Deal -> SparseApply
+                                                    |                    ^
+a replica:                                          +--> the model ------+
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,11 +32,11 @@ class Pools:
     """The nodes named in `fixed` stay where they are."""
 
     def __init__(self, graph: Graph, sizes: Sizes, fixed: Collection[str] = ()) -> None:
-        self._sizes, self._fixed = sizes, fixed
-        self._only_reader: dict[Value, Node | None] = dict.fromkeys(results(graph))
+        self.sizes, self._fixed = sizes, fixed
+        self._readers: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in results(graph)})
         for node in graph.nodes:
             for value in _operands(node):
-                self._only_reader[value] = None if value in self._only_reader else node
+                self._readers[value].append(node)
 
     def after(self, rows: Value) -> Pool:
         """What shrinks the rows that were looked up."""
@@ -47,13 +48,25 @@ class Pools:
         pool = Pool([node for part in parts for node in part.nodes], sum(part.nbytes for part in parts))
         return pool if pool.nodes and pool.nbytes * _WORTH_MOVING <= merged else None
 
+    def feeding(self, nodes: Collection[Node]) -> list[Node]:
+        """The checks of fed ids that only these nodes read. Beside them, a check gets its ids from the driver."""
+        ids = dict.fromkeys(node.inputs[1] for node in nodes if node.op == "Gather")
+        fed = [value for value in ids if value.node.op == "CheckIds" and value.node.inputs[0].node.op == "Input"]
+        return [v.node for v in fed if self._may_move(v.node) and all(node in nodes for node in self._readers[v])]
+
+    def _only_reader(self, value: Value) -> Node | None:
+        return self._readers[value][0] if len(self._readers[value]) == 1 else None
+
+    def _may_move(self, node: Node) -> bool:
+        return not node.device and node.name not in self._fixed
+
     def _onwards(self, value: Value) -> _Way:
-        while (node := self._only_reader.get(value)) and _is_light(node):
+        while (node := self._only_reader(value)) and _is_light(node):
             others, value = [other for other in _operands(node) if other is not value], node.outputs[0]
             yield node, value, others
 
     def _backwards(self, value: Value) -> _Way:
-        while self._only_reader.get(value) and _is_light(node := value.node):
+        while self._only_reader(value) and _is_light(node := value.node):
             value, *others = sorted(_operands(node), key=self._travels, reverse=True)
             yield node, value, others
 
@@ -63,31 +76,39 @@ class Pools:
         for node, beyond, others in way:
             nodes.append(node)
             aside += sum(map(self._travels, others))
-            if aside >= most or node.device or node.name in self._fixed or node.region != rows.node.region:
+            if aside >= most or not self._may_move(node) or node.region != rows.node.region:
                 break
             if aside + self._travels(beyond) <= most:
                 return Pool(nodes, aside + self._travels(beyond))
         return Pool((), self._travels(rows))
 
     def _travels(self, value: Value) -> int:
-        return self._sizes.nbytes(value) * (value.node.op not in ("Const", "Iota"))
+        return self.sizes.nbytes(value) * (value.node.op not in ("Const", "Iota"))
 
 
 def pool(duplicated: Duplicated) -> Duplicated:
     graph, lanes, tied = duplicated.graph, duplicated.lanes, {name for tie in duplicated.ties for name in tie}
-    served = [n for n in graph.nodes if n.op in ("Gather", "SparseApply") and n.name in tied and n.name not in lanes]
-    if not served:
+    tables = defaultdict[Value, list[Node]](list)  # with their lookups and updates
+    for node in graph.nodes:
+        if node.op in ("Gather", "SparseApply") and node.name in tied and node.name not in lanes:
+            tables[node.inputs[0]].append(node)
+    if not tables:
         return duplicated
-    sizes, moved = Sizes([graph]), dict[str, str]()
-    pools = Pools(graph, sizes, tied)
-    for node in served:
-        nodes = [*pools.after(node.outputs[0]).nodes] if node.op == "Gather" else []
-        for dealt in node.inputs[-1].node.inputs if node.op == "SparseApply" else ():
-            if dealt.node.op == "Deal" and (found := pools.before(dealt.node.inputs[1::2], sizes.nbytes(dealt))):
-                nodes += [dealt.node, *found.nodes]
-        moved |= {other.name: node.name for other in nodes}
+    pools, moved = Pools(graph, Sizes([graph]), tied), dict[str, str]()
+    for served in tables.values():
+        pooled = [other for node in served for other in _pooled_for(node, pools)]
+        moved |= {node.name: served[0].name for node in (*pooled, *pools.feeding(dict.fromkeys(served + pooled)))}
     left = {name: lane for name, lane in lanes.items() if name not in moved}
     return replace(duplicated, lanes=left, ties=[*duplicated.ties, *moved.items()])
+
+
+def _pooled_for(node: Node, pools: Pools) -> Iterator[Node]:
+    if node.op == "Gather":
+        yield from pools.after(node.outputs[0]).nodes
+        return
+    for part in node.inputs[-1].node.inputs:
+        if part.node.op == "Deal" and (found := pools.before(part.node.inputs[1::2], pools.sizes.nbytes(part))):
+            yield from (part.node, *found.nodes)
 
 
 def _operands(node: Node) -> list[Value]:

@@ -78,6 +78,13 @@ def test_any_pooling_gives_the_one_device_answer(name, examples, replicas):
     trained((POOLED | OTHERS)[name], make_batch(examples), 4, replicas=replicas)
 
 
+@pytest.mark.parametrize("name", ["a mean", "a ragged mean"])
+def test_a_bags_ids_go_straight_to_its_table(name):
+    plan = trained(POOLED[name], make_batch(), 3, replicas=3)
+    checks = [plan.placement[node.name] for node in plan.graph.nodes if node.op == "CheckIds"]
+    assert checks == [plan.placement["table"]] * 3
+
+
 def test_a_pinned_sum_stays_where_it_is():
     def both_pinned(table, b):
         with sp.device("cpu:0"):

@@ -227,7 +227,7 @@ def test_a_rule_with_a_matrix_product_equals_numpy():
 
 def many_tables(p, b):
     rows = [table[ids] for table, ids in zip(p, b, strict=True)]
-    return sum((x.reshape(len(x), -1).sum(-1) ** 2).mean() for x in rows) + (rows[0] * rows[1]).sum()
+    return (sum(x.reshape(len(x), -1).sum(-1) for x in rows) ** 2).mean() + (rows[0] * rows[1]).sum()
 
 
 def many_ids(rng, tables):
