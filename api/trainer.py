@@ -4,7 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,11 @@ import numpy as np
 from sparcel.batches import Batches, example_count
 from sparcel.cluster.checkpoint_file import Position
 from sparcel.cluster.cluster import Cluster
-from sparcel.cluster.engine import Request, checked_seed
+from sparcel.cluster.engine import checked_seed
 from sparcel.cluster.recovery import Checkpoints
 from sparcel.cluster.runner import Runner
 from sparcel.graph import tree
 from sparcel.graph.errors import TraceError
-from sparcel.graph.feeds import RANDOM_KEY
 from sparcel.optim import Optimizer
 from sparcel.partition.strategy import Strategy
 from sparcel.positions import position_of
@@ -153,12 +151,8 @@ class Trainer(Runner):
 
     def _applied(self, fn: Callable[..., Any], batches: Iterable[Any]) -> Iterator[Any]:
         reading = Reading(fn, self._model.has_state)
-
-        def request(number: int, batch: Any) -> Request:
-            made = self._job._request(reading, batch, is_step=False)
-            return made._replace(feeds={**made.feeds, RANDOM_KEY: self._engine.random_key(self.steps, number)})
-
-        return self._engine.stream(starmap(request, enumerate(batches)))
+        requests = (self._job._request(reading, batch, is_step=False) for batch in batches)
+        return self._engine.stream(request._replace(part=k) for k, request in enumerate(requests))
 
     def _mean_loss(self, batches: Iterable[Any]) -> float:
         found = list(_counted(lambda given: self._applied(self._model.loss_only, given), batches))

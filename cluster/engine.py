@@ -42,6 +42,7 @@ class Request(NamedTuple):
     computation: Computation
     feeds: Mapping[str, np.ndarray]
     applied: Callable[[Any], None] | None = None
+    part: int = 0  # its number among the batches that are read between two steps, so that each has its own draws
 
 
 class _Flight:
@@ -129,7 +130,6 @@ class Engine:
             raise ended
 
     def random_key(self, step: int, part: int = 0) -> np.ndarray:
-        """`part` numbers the batches that are read between two steps."""
         return np.array(derive_key(self.seed, step, part) if part else derive_key(self.seed, step))
 
     def read(self, name: str, ids: np.ndarray) -> np.ndarray:
@@ -273,7 +273,7 @@ class Engine:
         for name, schedule in request.computation.per_step.items():
             feeds.setdefault(name, np.array(rate_at(schedule, step)))
         if RANDOM_KEY in request.computation.graph and RANDOM_KEY not in feeds:
-            feeds[RANDOM_KEY] = self.random_key(step)
+            feeds[RANDOM_KEY] = self.random_key(step, request.part)
         return feeds
 
 
