@@ -73,18 +73,21 @@ class Gradient(NamedTuple):
 def gradient_of(apply: Node, uses: Mapping[Value, int]) -> Gradient:
     """An update joins and merges by itself, so a Concat or a Deal that nothing else reads would do that twice."""
 
-    def private(op: str, *values: Value) -> bool:
-        return all(value.node.op == op and uses[value] == 1 and not value.node.attrs.get("axis") for value in values)
+    def only_from(op: str, attrs: Mapping[str, int], values: Sequence[Value]) -> bool:
+        return all(value.node.op == op and value.node.attrs == attrs and uses[value] == 1 for value in values)
 
     given, found = operands(apply.inputs, apply.attrs["rule"])[2], Gradient([], [])
     ids, rows = given[0::2], given[1::2]
-    if len(given) == 2 and private("Concat", *given) and len(ids[0].node.inputs) == len(rows[0].node.inputs):
+    joined = len(given) == 2 and only_from("Concat", {"axis": 0}, given)
+    if joined and len(ids[0].node.inputs) == len(rows[0].node.inputs):
         found.absorbed.extend(value.node for value in given)
         ids, rows = (value.node.inputs for value in given)
     for pair in zip(ids, rows, strict=True):
-        dealt = private("Deal", *pair) and pair[0].node.outputs == pair
-        found.absorbed.extend([pair[0].node] * dealt)
-        found.pairs.extend(pair[0].node.inputs if dealt else pair)
+        if only_from("Deal", {"shards": 1}, pair) and (deal := pair[0].node) is pair[1].node:
+            found.absorbed.append(deal)
+            found.pairs.extend(deal.inputs)
+        else:
+            found.pairs.extend(pair)
     return found
 
 

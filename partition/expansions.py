@@ -53,7 +53,9 @@ def _dealt(
             held.setdefault(None, []).append(emitter.once(value))
     if shards == 1 and list(held) == [None] and all(len(ids.shape) == 1 for ids in held[None][0::2]):
         return [held[None]]
-    deals = [emitter.add(node, mine, lane, "Deal", {"shards": shards}, "deal", False) for lane, mine in held.items()]
+    # Merging all micro-batches' ids at once would take the memory that they are there to save.
+    attrs = {"shards": shards} | ({"early": True} if any(lane and lane.wave for lane in held) else {})
+    deals = [emitter.add(node, mine, lane, "Deal", attrs, "deal", False) for lane, mine in held.items()]
     return [[part for deal in deals for part in deal.outputs[2 * k : 2 * k + 2]] for k in range(shards)]
 
 

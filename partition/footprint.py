@@ -68,10 +68,10 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
     items.append(Item(2 * sum(map(nbytes, graph.inputs)), "buffers", "two batches"))
     items.append(Item(sum(map(nbytes, graph.outputs)), "buffers", "outputs"))
     items.append(Item(min(_LOADING_BYTES, sum(item.nbytes for item in resident) // 32), "buffers", "loading"))
-    beyond_toy = max(0, sum(item.nbytes for item in items) - _TOY_BYTES)
+    merging = _MERGING_BYTES * max(map(costs.merged_ids, graph.nodes), default=0)
+    beyond_toy = max(0, sum(item.nbytes for item in items) + merging - _TOY_BYTES)
     items.append(Item(min(_NODE_BYTES * len(graph.nodes), beyond_toy), "constants", "program"))
-    merged = max(map(costs.merged_ids, graph.nodes), default=0)
-    items.append(Item(min(_MERGING_BYTES * merged, beyond_toy), "buffers", "merging ids"))
+    items.append(Item(min(merging, beyond_toy), "buffers", "merging ids"))
     parts = dict.fromkeys(PARTS, 0)
     for item in items:
         parts[item.kind] += item.nbytes

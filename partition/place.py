@@ -16,6 +16,7 @@ from sparcel.partition.devices import Hardware
 from sparcel.partition.duplicate import FREE
 from sparcel.partition.footprint import live_at_peak
 from sparcel.partition.problem import Problem, solve
+from sparcel.partition.sizes import Sizes
 
 _FULL = 0.9  # the share of each device's memory that the search is first given
 _CLOSE = 0.9  # devices that hold this share of the nearest one's data count as just as near
@@ -38,12 +39,12 @@ class Placer:
         return Costs([self.graph])
 
     def beside_neighbours(self, dealt: Mapping[Group, int] | None = None) -> Placement:
-        """Each group goes where most of its data already is; a variable that several read, to the least busy."""
+        """Each group goes where most of its data already is; a variable that several read, to the one with fewest."""
         devices, reasons = dict(self.constraints.bound), dict(self.constraints.reasons)
         for group, device in (dealt or {}).items():
             for node in group.nodes:
                 devices[node.name], reasons[node.name] = device, "the layers are spread over the devices in order"
-        loads, serving = [0] * len(self.hardware.devices), [0] * len(self.hardware.devices)
+        loads = [(0, 0)] * len(self.hardware.devices)  # variables, and then the bytes that are looked up in them
         served = {group: self._served(group) for group in self.constraints.open}
         for group in sorted(self.constraints.open, key=lambda group: (len(group.allowed), -served[group])):
             if group.nodes[0].name in devices:
@@ -56,11 +57,10 @@ class Placer:
             choices = sorted(device for device in near if near[device] >= _CLOSE * most) or [group.allowed[0]]
             if len(group.allowed) < len(loads) or all(node.op != "Variable" for node in group.nodes):
                 del choices[1:]  # only variables are worth dealing out
-            device = min(choices, key=lambda k: (served[group] and serving[k], loads[k]))
-            serving[device] += served[group]
-            loads[device] += sum(node.op == "Variable" for node in group.nodes)
+            variables, serving = loads[device := min(choices, key=loads.__getitem__)]
+            loads[device] = (variables + sum(node.op == "Variable" for node in group.nodes), serving + served[group])
             why = (
-                "several devices read it alike, and that one was the least busy"
+                "several devices read it alike, and that one had the fewest variables"
                 if len(choices) > 1
                 else "most of the data that it exchanges is there"
                 if near
@@ -120,9 +120,14 @@ class Placer:
         shares = {_FULL, (_FULL + least) / 2, *(least * factor for factor in (1.001, 1.1, 1.3, 2))}
         return sorted((s for s in shares if s > least), key=lambda share: share if share > 1 else -share)
 
+    @cached_property
+    def _sizes(self) -> Sizes:
+        """Far quicker to find than all the costs."""
+        return Sizes([self.graph])
+
     def _served(self, group: Group) -> int:
         lookups = [node for node in group.nodes if node.op == "Gather" and node.inputs[0].node.op == "Variable"]
-        return self.costs.sizes.looked_up(lookups) if lookups else 0
+        return self._sizes.looked_up(lookups) if lookups else 0
 
     def _resident_bytes(self, node: Node) -> float:
         return self.costs.sizes.nbytes(node.outputs[0]) if node.op == "Variable" else 0.0

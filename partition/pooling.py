@@ -90,7 +90,8 @@ def pool(duplicated: Duplicated) -> Duplicated:
     graph, lanes, tied = duplicated.graph, duplicated.lanes, {name for tie in duplicated.ties for name in tie}
     tables = defaultdict[Value, list[Node]](list)  # with their lookups and updates
     for node in graph.nodes:
-        if node.op in ("Gather", "SparseApply") and node.name in tied and node.name not in lanes:
+        serves_every_replica = node.name in tied and node.name not in lanes
+        if serves_every_replica and node.op in ("Gather", "SparseApply"):
             tables[node.inputs[0]].append(node)
     if not tables:
         return duplicated
@@ -106,7 +107,7 @@ def _pooled_for(node: Node, pools: Pools) -> Iterator[Node]:
     if node.op == "Gather":
         yield from pools.after(node.outputs[0]).nodes
         return
-    for part in node.inputs[-1].node.inputs:
+    for part in node.inputs[-1].node.inputs:  # of its `aggr_concat`
         if part.node.op == "Deal" and (found := pools.before(part.node.inputs[1::2], pools.sizes.nbytes(part))):
             yield from (part.node, *found.nodes)
 

@@ -19,8 +19,8 @@ def _route(ids: np.ndarray, *, shards: int) -> list[np.ndarray]:
     return [find(np.concatenate(owned), ids), *(part // shards for part in owned)]
 
 
-def _deal(*pairs: np.ndarray, shards: int) -> list[np.ndarray]:
-    """A merged (ids, rows) pair for each shard, in its own row numbers."""
+def _deal(*pairs: np.ndarray, shards: int, early: bool = False) -> list[np.ndarray]:
+    """A merged (ids, rows) pair for each shard, in its own row numbers. An `early` one is never left to the update."""
     ids, rows = merge_rows(*pairs)
     owned = [ids % shards == k for k in range(shards)]
     return [part for mine in owned for part in (ids[mine] // shards, rows[mine])]
@@ -44,7 +44,7 @@ define(
     lambda places, *replies: Type(gathered_shape(replies[0], places), replies[0].dtype),
     lambda places, *replies: gather(np.concatenate(replies), places),
 )
-define("Deal", lambda *pairs, shards: merged_types(*pairs) * shards, _deal, several=True)
+define("Deal", lambda *pairs, shards, early=False: merged_types(*pairs) * shards, _deal, several=True)
 define("Localize", lambda ids, **_: type_of(ids), _localize)
 define(  # the flattened value in runs, one for each device that reduces it
     "Chunk",

@@ -92,13 +92,29 @@ def test_a_network_larger_than_any_device_trains_as_on_one(microbatches):
     assert max(plan.estimate.memory.values()) <= memory and set(plan.layouts.values()) == {"single"}
 
 
+def allocated_by_a_step(trainer, batch):
+    trainer.step(batch)
+    tracemalloc.start()
+    trainer.step(batch)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def test_merging_many_ids_is_estimated_and_micro_batches_bound_it():
+    ids, peaks = np.random.default_rng(0).integers(1000, size=(8192, 50)), []
+    for microbatches in (1, 16):
+        table, strategy = sp.init.zeros((1000, 32)), sp.Strategy(microbatches=microbatches)
+        with sp.Trainer(lambda t, i: np.tanh(t[i].sum(1)).mean(), table, sp.optim.SGD(1), strategy=strategy) as trainer:
+            peaks.append(allocated_by_a_step(trainer, ids))
+            estimate = trainer.plan.estimate.memory["cpu:0"]
+        assert microbatches > 1 or 0.8 < estimate / peaks[0] < 1.3
+    assert peaks[1] < 0.6 * peaks[0]
+
+
 def test_the_estimate_of_live_values_is_near_what_a_step_allocates():
     loss, params, batch = network(layers=6, width=64, batch=4096)
     with sp.Trainer(loss, params, sp.optim.Adagrad(0.1)) as trainer:
-        trainer.step(batch)
-        tracemalloc.start()
-        trainer.step(batch)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        peak = allocated_by_a_step(trainer, batch)
         (footprint,) = trainer.plan._forecast.footprints
     assert footprint.parts["values"] * 0.8 < peak < (footprint.parts["values"] + footprint.parts["buffers"]) * 1.2

@@ -97,13 +97,24 @@ def test_a_pinned_sum_stays_where_it_is():
     assert [plan.placement[node.name] for node in sums] == ["cpu:1", "cpu:1"]
 
 
-def test_the_busiest_tables_go_to_different_devices():
+def homes_for(lengths):
+    """The devices of like tables, whose bags have these lengths."""
+
     def loss(tables, ids):
         return sum((table[mine].sum(1) ** 2).mean() for table, mine in zip(tables, ids, strict=True))
 
-    tables, ids = [PARAMS["table"]] * 4, [np.zeros((EXAMPLES, length), int) for length in (40, 2, 40, 2)]
+    tables, ids = [PARAMS["table"]] * len(lengths), [np.zeros((EXAMPLES, length), int) for length in lengths]
     options = {"devices": sp.Cluster.inline(2), "strategy": sp.Strategy(2, layouts={"*": "single"})}
     with sp.Trainer(loss, tables, sp.optim.SGD(0.1), **options) as trainer:
         trainer.step(ids)
-        homes = [trainer.plan.placement[str(k)] for k in range(4)]
+        return [trainer.plan.placement[str(k)] for k in range(len(tables))]
+
+
+def test_the_busiest_tables_go_to_different_devices():
+    homes = homes_for([40, 2, 40, 2])
     assert homes[0] != homes[2] and homes[1] != homes[3]
+
+
+def test_one_busy_table_does_not_drive_all_others_to_one_device():
+    homes = homes_for([40, 2, 2, 2, 2, 2])
+    assert homes.count("cpu:0") == homes.count("cpu:1")
