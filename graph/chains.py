@@ -5,12 +5,13 @@ A total is a sum across rows, which is not known until the loop ends.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sparcel.graph.alignment import Alignment, alignment, by_element, padded
-from sparcel.graph.ir import Node, Value, read_inputs
-from sparcel.graph.memory import gives_rows
+from sparcel.graph.ir import Graph, Node, Value, read_inputs
+from sparcel.graph.memory import gives_rows, may_lie_in_state
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
 
@@ -32,6 +33,11 @@ class Chain:
 
     def reads(self) -> list[Value]:
         return [value for value in self.aligned if value not in self.made]
+
+    def results(self, uses: Mapping[Value, int]) -> dict[Value, int]:
+        """The values that are needed outside the loop, and how often."""
+        inside = Counter(value for node in self.nodes for value in node.inputs)
+        return {v: uses[v] - inside[v] for node in self.nodes for v in node.outputs if uses[v] > inside[v]}
 
     def is_wide(self, value: Value) -> bool:
         return self.aligned[value][-1] > 1
@@ -76,6 +82,19 @@ class Chain:
             return {reads[0]: narrow, result: narrow}
         last = () if result.shape == narrow else (1,)
         return {value: padded(value.shape + last, narrow) for value in (*reads, result)} if by_element(node) else {}
+
+
+def updating(items: Iterable[Node | Chain], graph: Graph, uses: Mapping[Value, int]) -> dict[Chain, list[Value]]:
+    """The chains that can wait for the commit and write in place, with the variable that each result replaces."""
+    replaces, found = {new: graph[name].outputs[0] for name, new in graph.updates.items()}, {}
+    for chain in (item for item in items if isinstance(item, Chain) and any(map(replaces.get, item.made))):
+        results = chain.results(uses)
+        if all(count == 1 and new in replaces and chain.is_full(new) for new, count in results.items()):
+            own = [replaces[new] for new in results]
+            state = (value for value in chain.reads() if value.shape and may_lie_in_state(value))
+            if all(value in own and chain.is_full(value) for value in state):
+                found[chain] = own
+    return found
 
 
 def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Iterator[Node | Chain]:

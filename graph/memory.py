@@ -24,6 +24,13 @@ def gives_rows(node: Node) -> bool:
     return not node.attrs.get("batch") and (maker.inputs[0].node if maker.op == "Reshape" else maker).op != "Transpose"
 
 
+def may_lie_in_state(value: Value) -> bool:
+    """Whether writing a variable might change it."""
+    while OPS[value.node.op].view:
+        value = value.node.inputs[0]
+    return value.node.op in ("Variable", "If", "While", "SparseApply") or gives_rows(value.node)
+
+
 def last_uses(steps: Sequence[tuple[Iterable[Value], Iterable[Value]]], kept: Iterable[Value]) -> list[list[Value]]:
     """For each step, given as what it reads and what it makes, the values that nothing needs after it."""
     needed, dying = set(kept), []

@@ -5,10 +5,10 @@ update's gradient where they lie. What it never writes out costs neither time no
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from sparcel.graph.chains import Chain, chained
-from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.chains import Chain, chained, updating
+from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.memory import gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import operands
@@ -51,8 +51,9 @@ class Costs:
         self.rounds = rounds(graphs)
         self.held = max(sum(self.sizes.nbytes(n.outputs[0]) for n in g.nodes if n.op == "Variable") for g in graphs)
         for graph in graphs:
-            self._find_loops(graph)
-            self._find_merges(graph)
+            uses = use_counts(graph)
+            self._find_loops(graph, uses)
+            self._find_merges(graph, uses)
 
     def seconds(self, node: Node, host: Host, threads: int = 1) -> float:
         """Before the commit, and in all rounds of the loops that the node stands in."""
@@ -71,7 +72,8 @@ class Costs:
         seconds = 0.0
         for value in graph.updates.values():
             if value.node.op != "SparseApply":
-                seconds += host.op_seconds + moving(2 * self.sizes.nbytes(value), host)
+                passes = 1 if value in self.unwritten else 2
+                seconds += host.op_seconds + moving(passes * self.sizes.nbytes(value), host)
             elif not value.port:
                 tables, _, pairs = operands(value.node.inputs, value.node.attrs["rule"])
                 seconds += applying(self.sizes.draws(pairs[0::2]), tables, host, self.held)
@@ -120,18 +122,15 @@ class Costs:
         calls += (len(inputs) + len(node.outputs)) / 2
         return calls * host.op_seconds + ids * passes * host.row_seconds + extra
 
-    def _find_loops(self, graph: Graph) -> None:
+    def _find_loops(self, graph: Graph, uses: Mapping[Value, int]) -> None:
         chains = [item for item in chained(graph.nodes) if isinstance(item, Chain)]
         self.loops |= {node: chain for chain in chains for node in chain.nodes}
-        loop, escaping = self.loops.get, set(results(graph))
-        for node in graph.nodes if chains else ():
-            escaping.update([value for value in node.inputs if loop(value.node) is not loop(node)])
-        self.unwritten.update(value for chain in chains for value in chain.made - escaping)
+        in_place = updating(chains, graph, uses)
+        for chain in chains:
+            self.unwritten |= chain.made if chain in in_place else chain.made.difference(chain.results(uses))
 
-    def _find_merges(self, graph: Graph) -> None:
-        applies = [node for node in graph.nodes if node.op == "SparseApply"]
-        uses = use_counts(graph) if applies else {}
-        for apply in applies:
+    def _find_merges(self, graph: Graph, uses: Mapping[Value, int]) -> None:
+        for apply in (node for node in graph.nodes if node.op == "SparseApply"):
             self.merged[apply], absorbed = gradient_of(apply, uses)
             self.unwritten.update(value for node in absorbed for value in node.outputs)
         merges = (node for node in graph.nodes if node.op in ("Deal", "MergeRows"))

@@ -133,9 +133,11 @@ class Sketch:
         return (self._wire(pool.nbytes, replicas) + work) / owners - work / replicas
 
     def family_bytes(self, family: Family, layout: str, candidate: Candidate) -> float:
-        """On a device that holds some of it. A dense update's result stays beside the old value until the commit."""
-        updated = not family.applies and any(node.name in self.graph.updates for node in family.nodes)
-        return family.nbytes * (1 + updated) / (candidate.devices if layout == "rows" else 1)
+        """On a device that holds some of it. A dense update keeps its results, or its gradient, until the commit."""
+        new = [self.graph.updates[n.name] for n in family.nodes if n.name in self.graph.updates and not family.applies]
+        nbytes = self.costs.sizes.nbytes
+        waiting = sum(nbytes(v) for v in new if v not in self.costs.unwritten) or max(map(nbytes, new), default=0)
+        return (family.nbytes + waiting) / (candidate.devices if layout == "rows" else 1)
 
     def least_bytes(self, candidate: Candidate) -> float:
         """What the fullest device holds at least."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import count
@@ -10,12 +9,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sparcel.graph.chains import Chain, chained
+from sparcel.graph.chains import Chain, chained, updating
 from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.memory import applied_in_place, gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
-from sparcel.runtime.fusion import chain_kernel
+from sparcel.runtime.fusion import chain_kernel, update_kernel
 from sparcel.runtime.instructions import Instruction, Kernel
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import FAST
@@ -49,9 +48,12 @@ class Compiler:
     def instructions(self) -> Iterator[Instruction]:
         absorbed = {node for gradient in self.gradients.values() for node in gradient.absorbed}
         items = list(chained([node for node in self.graph.nodes if not self._settled(node)], instructions_for))
-        spare = spare_operands(items, results(self.graph))
+        late = updating(items, self.graph, self.users)
+        spare = spare_operands(items, [*results(self.graph), *(value for chain in late for value in chain.reads())])
         for item in items:
-            if item not in absorbed:
+            if isinstance(item, Chain) and item in late:
+                yield self._update(item, late[item])
+            elif item not in absorbed:
                 yield self._chain(item, spare[item]) if isinstance(item, Chain) else self._single(item, spare[item])
 
     def _settled(self, node: Node) -> bool:
@@ -131,9 +133,13 @@ class Compiler:
         return Instruction([node], _converting(rule.pending, arrays, np.asarray), reads, node.outputs, True)
 
     def _chain(self, chain: Chain, spare: Sequence[Value]) -> Instruction:
-        inside = Counter(value for node in chain.nodes for value in node.inputs)
-        outputs = [value for node in chain.nodes for value in node.outputs if self.users[value] > inside[value]]
+        outputs = list(chain.results(self.users))
         return Instruction(chain.nodes[-1:], chain_kernel(chain, outputs, spare), chain.reads(), outputs, True)
+
+    def _update(self, chain: Chain, variables: Sequence[Value]) -> Instruction:
+        outputs = list(chain.results(self.users))
+        self.in_place.update(value.node for value in outputs)
+        return Instruction(chain.nodes[-1:], update_kernel(chain, outputs), [*chain.reads(), *variables], outputs, True)
 
 
 def _kind(reads: Sequence[Value], *traits: Hashable) -> Hashable:

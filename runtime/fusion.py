@@ -2,21 +2,43 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sparcel.graph.chains import Chain
 from sparcel.graph.ir import Value
-from sparcel.runtime.loops import compile_loop, uniform
+from sparcel.runtime.loops import compile_loop, run_loop, uniform
 from sparcel.runtime.reuse import donors
 from sparcel.runtime.rows import every_row, source
 
 
 def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value]) -> Callable[..., list[np.ndarray]]:
     """A kernel from `chain.reads()` to some of its values. It may write over the `spare` operands."""
+    prepare, rooms = _preparing(chain, outputs), donors(chain.reads(), outputs, [*filter(chain.is_full, spare)])
+    fresh = [np.zeros if value in chain.totals else np.empty for value in outputs]
+
+    def run(*xs: Any) -> list[np.ndarray]:
+        made = [
+            xs[k] if k is not None and xs[k].flags.c_contiguous else new(value.shape, value.dtype)
+            for value, k, new in zip(outputs, rooms, fresh, strict=True)
+        ]
+        prepare(*xs, *made)()
+        return made
+
+    return run
+
+
+def update_kernel(chain: Chain, outputs: Sequence[Value]) -> Callable[..., list[Any]]:
+    """A kernel on `chain.reads()` and a variable for each output. Its first result writes them all, and cannot fail."""
+    prepare = _preparing(chain, outputs)
+    return lambda *xs: [prepare(*xs), *[None] * (len(outputs) - 1)]
+
+
+def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable[[], None]]:
+    """From the chain's operands and an array for each output, to what runs the loop on them."""
     lead, inputs = chain.shape[:-1], chain.reads()
-    rooms = donors(inputs, outputs, [*filter(chain.is_full, spare)])
 
     def varies(value: Value) -> bool:
         return math.prod(chain.aligned[value][:-1]) > 1
@@ -37,15 +59,10 @@ def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value])
         *(reaching(value) if varies(value) else lambda x, _: uniform(x) for value in inputs),
         *map(reaching, outputs),
     ]
-    fresh = [np.zeros if value in chain.totals else np.empty for value in outputs]
 
-    def run(*xs: Any) -> list[np.ndarray]:
-        memory: list[object] = []
-        made = [
-            xs[k] if k is not None and xs[k].flags.c_contiguous else new(value.shape, value.dtype)
-            for value, k, new in zip(outputs, rooms, fresh, strict=True)
-        ]
-        loop(math.prod(lead), *[rows(x, memory) for rows, x in zip(reach, (*xs, *made), strict=True)])
-        return made
+    def prepare(*xs: Any) -> Callable[[], None]:
+        memory: list[object] = [xs]
+        arguments = [rows(x, memory) for rows, x in zip(reach, xs, strict=True)]
+        return partial(run_loop, loop, math.prod(lead), arguments, memory)
 
-    return run
+    return prepare

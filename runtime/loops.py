@@ -54,6 +54,10 @@ def compile_loop(
     return native.compiled(str(function.module), arrays)
 
 
+def run_loop(loop: Callable[..., None], count: int, arguments: Sequence[Any], kept_alive: object) -> None:
+    loop(count, *arguments)
+
+
 def uniform(x: Any) -> np.ndarray:
     """An operand that all rows share. It is a copy, as it may be part of a table that the loop writes."""
     return np.array(x, order="C")

@@ -14,7 +14,7 @@ from sparcel.graph.ops.update import operands
 from sparcel.runtime import kernels
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import SUMMABLE, merged
-from sparcel.runtime.loops import compile_loop, uniform
+from sparcel.runtime.loops import compile_loop, run_loop, uniform
 from sparcel.runtime.rows import Pending, identities, look_up, source, split
 
 
@@ -43,7 +43,7 @@ class CompiledRule:
         asked = split(ids, bounds)
         rows = [kernels.rows_at(identities([*inputs[k::arity], *asked]), 0) for k in range(len(tables))]
         arguments = [gradient.addresses, *rows, *map(uniform, others), *self.constants, *rows]
-        return [partial(_run, self.loop, len(ids), arguments, gradient), *[None] * (len(inputs) // arity - 1)]
+        return [partial(run_loop, self.loop, len(ids), arguments, gradient), *[None] * (len(inputs) // arity - 1)]
 
     def pending(self, *inputs: Any) -> list[Pending]:
         tables, others, pairs = operands(inputs, self.graph)
@@ -72,10 +72,6 @@ def _by_element(node: Node) -> bool:
     """Whether it keeps each element of a row in its place, or sums the whole row."""
     width = _width(node.outputs[0])
     return width == 1 if node.op == "Sum" else node.op != "Contract" and width >= max(map(_width, node.inputs))
-
-
-def _run(loop: Callable[..., None], count: int, arguments: Sequence[Any], kept_alive: object) -> None:
-    loop(count, *arguments)
 
 
 def _write(updates: Sequence[Pending]) -> None:

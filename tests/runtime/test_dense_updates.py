@@ -1,0 +1,78 @@
+"""Dense updates, large enough to be loops that write in place at the commit, against plain NumPy."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import sparcel as sp
+
+RNG = np.random.default_rng(0)
+SIZE = 130
+STATE = {name: RNG.normal(size=(SIZE, SIZE)) for name in "ab"} | {"rate": np.array(0.5)}
+BATCH = {"x": RNG.normal(size=(6, SIZE)), "ids": RNG.permutation(SIZE)}
+
+
+def gradient_used_again(s, g, ids):
+    a = s["a"] - g * 2
+    between = (s["b"] @ s["b"]).trace()
+    return {"a": a}, ((g + between) * 3).max()
+
+
+STEPS = {  # from the state, a gradient and some ids, to the variables that change and an output
+    "a variable and its slot": lambda s, g, ids: ({"b": (b := s["b"] * 0.9 + g), "a": s["a"] - b * 2}, 0),
+    "a swap": lambda s, g, ids: ({"a": s["b"] * 2 + g, "b": s["a"] * 3 + g}, 0),
+    "a rate that changes too": lambda s, g, ids: ({"rate": s["rate"] / 2, "a": s["a"] - s["rate"] * g}, 0),
+    "its own rows, reversed": lambda s, g, ids: ({"a": s["a"] * 2 + s["a"][::-1]}, 0),
+    "one of its own rows": lambda s, g, ids: ({"a": s["a"] * 2 + s["a"][0]}, 0),
+    "its own rows, looked up": lambda s, g, ids: ({"a": s["a"] * 2 + s["a"][ids]}, 0),
+    "a variable that another loop writes": lambda s, g, ids: (
+        {"a": s["a"] * 2 + 1, "b": np.tanh(g) * 2 + s["a"] * s["b"]},
+        0,
+    ),
+    "a variable that takes the old value": lambda s, g, ids: ({"a": s["a"] * 2 + g, "b": s["a"]}, s["a"]),
+    "one result for two variables": lambda s, g, ids: (dict.fromkeys("ab", s["a"] * 2 + g), 0),
+    "a result that is also read": lambda s, g, ids: ({"a": (a := s["a"] * 2 + g)}, a[0]),
+    "a row's own norm": lambda s, g, ids: ({"a": s["a"] / (s["a"] * s["a"]).sum(1, keepdims=True)}, 0),
+    "through a branch": lambda s, g, ids: (
+        {"a": s["a"] * 2 + 1, "b": sp.cond(ids[0] >= 0, lambda: s["a"], lambda: g) * 2 + s["b"]},
+        0,
+    ),
+    "a gradient used again": gradient_used_again,
+}
+
+
+@pytest.mark.parametrize(("devices", "layout"), [(1, "single"), (2, "single"), (2, "mirrored"), (2, "rows")])
+@pytest.mark.parametrize("name", STEPS)
+def test_an_update_reads_the_state_as_it_was(name, devices, layout):
+    def step(state, batch):
+        changed, output = STEPS[name](state, batch["x"].T @ batch["x"], batch["ids"])
+        return state | changed, output
+
+    wanted, strategy = STATE, sp.Strategy(devices, layouts={"[ab]": layout})
+    with sp.Job(step, STATE, devices=sp.Cluster.inline(devices), strategy=strategy) as job:
+        for _ in range(2):
+            wanted, output = step(wanted, BATCH)
+            np.testing.assert_allclose(job.step(BATCH), output, rtol=1e-9)
+        for key, value in wanted.items():
+            np.testing.assert_allclose(job.state[key], value, rtol=1e-9, atol=1e-12)
+
+
+def test_a_step_that_fails_later_writes_nothing():
+    with sp.Job(lambda a, ids: (a * 2 + 1, (a @ a)[ids]), STATE["a"]) as job:
+        with pytest.raises(sp.StepError):
+            job.step(np.array([SIZE]))
+        np.testing.assert_array_equal(job.state, STATE["a"])
+
+
+def test_a_step_holds_the_gradient_but_no_second_copy_of_the_weights_or_slots():
+    weights, x = sp.init.normal((1024, 1024)), np.ones((4, 1024), np.float32)
+    with sp.Trainer(lambda w, x: np.tanh(x @ w).sum(), weights, sp.optim.Adam(0.1)) as trainer:
+        trainer.step(x)
+        tracemalloc.start()
+        trainer.step(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        estimate = trainer.plan.estimate.memory["cpu:0"]
+    one = 4 << 20
+    assert peak < 1.2 * one and 4 * one < estimate < 4.3 * one
