@@ -63,7 +63,7 @@ def test_ctrl_c_at_any_message_leaves_steps_truthful(tmp_path):
 
 def test_memory_and_descriptors_stay_flat(actors):
     growth = endurance.growth(actors, steps=2000)
-    assert max(memory for memory, _ in growth.values()) < 2 << 20
+    assert max(memory for memory, _ in growth.values()) < 2 << 20, growth
     assert [descriptors for _, descriptors in growth.values()] == [0, 0, 0]
 
 
