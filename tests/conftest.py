@@ -49,3 +49,9 @@ def interrupt_after():
             signal.signal(signal.SIGINT, before)
 
     return interrupting
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored, and some tests press it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
