@@ -8,26 +8,18 @@
 
 import argparse
 import os
-import re
 import resource
 import subprocess
 import sys
 import tempfile
 from collections import deque
 from itertools import cycle, islice
-from pathlib import Path
 
 import faults
 import numpy as np
 import psutil
 
 import sparcel as sp
-
-
-def held(pid):
-    """Resident bytes, but for the libraries' pages, which the system drops and reads back as it likes."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
 
 
 def growth(cluster, steps):
@@ -37,7 +29,7 @@ def growth(cluster, steps):
         pids, readings = {"driver": os.getpid()} | {device.name: device.pid for device in cluster.devices}, []
         for count in (steps // 10, steps):
             deque(trainer.run(islice(cycle(batches), count)), 0)
-            readings.append([(held(pid), psutil.Process(pid).num_fds()) for pid in pids.values()])
+            readings.append([(p.memory_info().rss, p.num_fds()) for p in map(psutil.Process, pids.values())])
     return dict(zip(pids, np.subtract(readings[1], readings[0]).tolist(), strict=True))
 
 
