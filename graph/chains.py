@@ -84,15 +84,15 @@ class Chain:
         return {value: padded(value.shape + last, narrow) for value in (*reads, result)} if by_element(node) else {}
 
 
-def updating(items: Iterable[Node | Chain], graph: Graph, uses: Mapping[Value, int]) -> dict[Chain, list[Value]]:
+def updating(items: Iterable[Node | Chain], graph: Graph, uses: Mapping[Value, int]) -> dict[Chain, dict[Value, Value]]:
     """The chains that can wait for the commit and write in place, with the variable that each result replaces."""
     replaces, found = {new: graph[name].outputs[0] for name, new in graph.updates.items()}, {}
     for chain in (item for item in items if isinstance(item, Chain) and any(map(replaces.get, item.made))):
         results = chain.results(uses)
         if all(count == 1 and new in replaces and chain.is_full(new) for new, count in results.items()):
-            own = [replaces[new] for new in results]
+            own = {new: replaces[new] for new in results}
             state = (value for value in chain.reads() if value.shape and may_lie_in_state(value))
-            if all(value in own and chain.is_full(value) for value in state):
+            if all(value in own.values() and chain.is_full(value) for value in state):
                 found[chain] = own
     return found
 

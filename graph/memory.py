@@ -40,15 +40,6 @@ def last_uses(steps: Sequence[tuple[Iterable[Value], Iterable[Value]]], kept: It
     return dying[::-1]
 
 
-def owners(nodes: Iterable[Node]) -> dict[Value, Value]:
-    """For each value, the one whose memory it may be a view of; itself, if none."""
-    owner: dict[Value, Value] = {}
-    for node in nodes:
-        for value in node.outputs:
-            owner[value] = owner[node.inputs[0]] if OPS[node.op].view else value
-    return owner
-
-
 def applied_in_place(nodes: Sequence[Node], updates: dict[str, Value], outputs: Iterable[Value]) -> set[Node]:
     """The SparseApply nodes whose results only replace their own tables, and so can write when the step commits."""
     read = {*outputs, *(value for node in nodes for value in node.inputs)}
@@ -90,7 +81,7 @@ def gradient_of(apply: Node, uses: Mapping[Value, int]) -> Gradient:
         found.absorbed.extend(value.node for value in given)
         ids, rows = (value.node.inputs for value in given)
     for pair in zip(ids, rows, strict=True):
-        if only_from("Deal", {"shards": 1}, pair) and (deal := pair[0].node) is pair[1].node:
+        if only_from("Deal", {"shards": 1}, pair) and (deal := pair[0].node) is pair[1].node:  # so not `early`
             found.absorbed.append(deal)
             found.pairs.extend(deal.inputs)
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, Protocol
@@ -136,10 +136,10 @@ class Compiler:
         outputs = list(chain.results(self.users))
         return Instruction(chain.nodes[-1:], chain_kernel(chain, outputs, spare), chain.reads(), outputs, True)
 
-    def _update(self, chain: Chain, variables: Sequence[Value]) -> Instruction:
-        outputs = list(chain.results(self.users))
+    def _update(self, chain: Chain, replaces: Mapping[Value, Value]) -> Instruction:
+        outputs, reads = list(replaces), [*chain.reads(), *replaces.values()]
         self.in_place.update(value.node for value in outputs)
-        return Instruction(chain.nodes[-1:], update_kernel(chain, outputs), [*chain.reads(), *variables], outputs, True)
+        return Instruction(chain.nodes[-1:], update_kernel(chain, outputs), reads, outputs, True)
 
 
 def _kind(reads: Sequence[Value], *traits: Hashable) -> Hashable:

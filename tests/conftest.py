@@ -39,14 +39,12 @@ def interrupt_after():
 
     @contextmanager
     def interrupting(seconds):
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
         timer.start()
         try:
             yield
         finally:
             timer.cancel()
-            signal.signal(signal.SIGINT, before)
 
     return interrupting
 
