@@ -102,9 +102,9 @@ def _dealt(examples: int, size: int, rng: np.random.Generator, start: int) -> It
 
 def _taken(data: Any, examples: slice | np.ndarray) -> Any:
     def take(leaf: Any) -> Any:
-        # `take` is the faster, but first copies the whole of an array that has gaps, such as a column of a matrix.
+        # `take` is the faster, most of all in this mode, but first copies the whole of an array that has gaps.
         plain = isinstance(examples, slice) or isinstance(leaf, Ragged) or not leaf.flags.c_contiguous
-        return leaf[examples] if plain else leaf.take(examples, 0)
+        return leaf[examples] if plain else leaf.take(examples, 0, mode="wrap")
 
     return tree.map_leaves(take, data)
 
