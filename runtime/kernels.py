@@ -11,7 +11,7 @@ from sparcel.runtime.pointers import LANES, add_lanes, array_at, copy_bytes, loo
 
 Vector = np.ndarray
 INT, VECTOR = types.int64, types.Array(types.int64, 1, "C")
-LONG_SUM = 256  # one of more terms is taken in float64, or it would drift
+LONG_SUM = 64  # a float32 sum of many more terms would drift
 
 
 @jit
@@ -100,44 +100,31 @@ def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
 
 
 @jit
-def _add_rows(addresses: Vector, targets: Vector, sums: np.ndarray, like: np.ndarray) -> None:
-    first, stride, width = np.int64(sums.ctypes.data), sums.strides[0], like.size
+def add_rows(addresses: Vector, targets: Vector, sums: np.ndarray) -> None:
+    """Add each row to its target among the `sums`. After every `LONG_SUM` terms, a sum is carried over in float64."""
+    first, width, size = np.int64(sums.ctypes.data), sums.shape[1], sums.shape[1] * sums.itemsize
+    terms, carriers, carried = np.zeros(len(sums), np.uint64), np.empty(len(sums), np.int64), 0
+    carries, owners = np.empty((len(targets) // LONG_SUM, width)), np.empty(len(targets) // LONG_SUM, np.int64)
     for k in range(len(addresses)):
-        to, row = pointer(first + targets[k] * stride, sums.dtype), pointer(addresses[k], like.dtype)
-        later = _later(addresses, k, like.nbytes)
-        prefetch(later + like.nbytes - 1)
+        target, later = np.uint64(targets[k]), _later(addresses, k, size)
+        to, row = pointer(first + targets[k] * size, sums.dtype), pointer(addresses[k], sums.dtype)
+        prefetch(later + size - 1)
         for start in range(0, width - LANES + 1, LANES):
-            prefetch(later + start * like.itemsize)
+            prefetch(later + start * sums.itemsize)
             add_lanes(to, row, start)
         for j in range(width & -LANES, width):
             to[j] += row[j]
-
-
-@jit
-def sum_into(addresses: Vector, targets: Vector, counts: Vector, like: np.ndarray) -> np.ndarray:
-    """Sum `k` has `counts[k]` terms: the rows whose target is `k`. They have the dtype and the width of `like`."""
-    sums = np.zeros((len(counts), like.size), like.dtype)
-    long, wide = np.full(len(counts), -1), 0
-    for k in range(len(counts)):
-        if counts[k] > LONG_SUM:
-            long[k], wide = wide, wide + 1
-    if not wide:
-        _add_rows(addresses, targets, sums, like)
-        return sums
-    # The terms of short sums go to the front, and those of long ones to the back.
-    rows, places, front, back = np.empty_like(addresses), np.empty_like(targets), 0, len(addresses) - 1
-    for k in range(len(addresses)):
-        rows[front] = rows[back] = addresses[k]
-        places[front], is_long = targets[k], long[targets[k]] >= 0
-        places[back] = long[targets[k]] if is_long else targets[k]
-        front, back = front + 1 - is_long, back - is_long
-    exact = np.zeros((wide, like.size))
-    _add_rows(rows[:front], places[:front], sums, like)
-    _add_rows(rows[front:], places[front:], exact, like)
-    for k in range(len(counts)):
-        for j in range(like.size if long[k] >= 0 else 0):
-            sums[k, j] = exact[long[k], j]
-    return sums
+        terms[target] += np.uint64(1)
+        if terms[target] % np.uint64(LONG_SUM) == 0:
+            if terms[target] == LONG_SUM:
+                carriers[target], owners[carried], carries[carried] = carried, target, 0
+                carried += 1
+            carry = carries[carriers[target]]
+            for j in range(width):
+                carry[j], to[j] = carry[j] + to[j], 0
+    for k in range(carried):
+        for j in range(width):
+            sums[owners[k], j] += carries[k, j]
 
 
 @jit

@@ -142,8 +142,8 @@ def _segment_sum(x: Any, counts: np.ndarray) -> np.ndarray:
     rows = as_rows(x, 1)
     if counts.sum() != len(rows.addresses) or counts.min(initial=0) < 0:
         return segment_sum(np.asarray(x), counts)  # which says what is wrong
-    targets, like = np.arange(len(counts)).repeat(counts), zero_row(rows.row, rows.dtype)
-    sums = kernels.sum_into(rows.addresses, targets, np.array(counts), like)
+    sums = np.zeros((len(counts), math.prod(rows.row)), rows.dtype)
+    kernels.add_rows(rows.addresses, np.arange(len(counts)).repeat(counts), sums)
     return sums.reshape(len(counts), *rows.row)
 
 

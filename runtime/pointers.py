@@ -73,12 +73,11 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 @intrinsic
 def add_lanes(typing: Any, target: Any, source: Any, start: Any) -> Any:
-    """`target[start : start + LANES] += source[start : start + LANES]`, on pointers. The target may be the wider."""
+    """`target[start : start + LANES] += source[start : start + LANES]`, on pointers."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kinds = [ir.VectorType(context.get_value_type(side.dtype), LANES) for side in (target, source)]
-        to, of = (builder.bitcast(builder.gep(args[k], [args[2]]), kinds[k].as_pointer()) for k in (0, 1))
-        term = builder.fpext(builder.load(of, align=1), kinds[0])
-        builder.store(builder.fadd(builder.load(to, align=1), term), to, align=1)
+        kind = ir.VectorType(context.get_value_type(target.dtype), LANES).as_pointer()
+        to, of = (builder.bitcast(builder.gep(side, [args[2]]), kind) for side in args[:2])
+        builder.store(builder.fadd(builder.load(to, align=1), builder.load(of, align=1)), to, align=1)
 
     return types.void(target, source, types.int64), emit

@@ -5,8 +5,9 @@ import pytest
 
 import sparcel as sp
 from sparcel.graph.ops.lookup import merge_rows
+from sparcel.runtime.grouping import route
 from sparcel.runtime.lookups import merged
-from sparcel.runtime.rows import look_up
+from sparcel.runtime.rows import identities, look_up
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -21,6 +22,17 @@ def test_merging_and_dealing_equal_the_reference(seed):
     wanted_ids, wanted_rows = merge_rows(*pairs)
     np.testing.assert_array_equal(np.sort(ids), wanted_ids)
     np.testing.assert_allclose(np.asarray(rows)[np.argsort(ids)], wanted_rows, atol=300 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("shards", [1, 2, 3, 7, 49, 4095])
+def test_routed_ids_are_distinct_and_lead_back_to_the_given_ones(shards):
+    rng = np.random.default_rng(shards)
+    edges = np.ravel(rng.integers(2**50 // shards, size=(500, 1)) * shards + [-1, 0, 1])
+    ids = rng.choice([-1, *range(50), *edges], 5000)
+    places, local, starts = route(identities([ids]), shards)
+    distinct = local[: starts[-1]] * shards + np.repeat(np.arange(shards), np.diff(starts))
+    np.testing.assert_array_equal(np.sort(distinct), np.unique(ids[ids >= 0]))
+    np.testing.assert_array_equal(np.append(distinct, -1)[places], ids)
 
 
 @pytest.mark.parametrize("size", [1, 31, 32, 33, 64, 1000])
