@@ -15,6 +15,9 @@ from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
 
+REDUCTIONS = ("Sum", "Max", "Min")
+IN_LIBM = ("Pow", "Exp", "Exp2", "Expm1", "Log", "Log2", "Log10", "Log1p", "Cbrt", "Sin", "Cos", "Tanh", "Hypot", "Erf")
+TRANSCENDENTALS = (*IN_LIBM, "Expit", "LogAddExp")
 _FEWEST_ELEMENTS = 1 << 14  # below this, a compilation never pays for itself
 _NARROWEST = 8
 _LONGEST_SUM = 4096  # NumPy's sum is more exact for more terms
@@ -27,7 +30,7 @@ class Alignment(NamedTuple):
 
 def alignment(node: Node) -> Alignment | None:
     """The loop that a node could start."""
-    if node.op in ("Sum", "Contract"):
+    if node.op in (*REDUCTIONS, "Contract"):
         return _summing(node) if node.outputs[0].dtype.kind == "f" else None
     shape = node.outputs[0].shape
     if not (_is_worth_a_loop(shape) and by_element(node)):
@@ -36,10 +39,9 @@ def alignment(node: Node) -> Alignment | None:
 
 
 def by_element(node: Node) -> bool:
-    # NumPy's transcendental functions are vectorised, and faster than a compiled scalar loop.
     op = OPS[node.op]
-    exact = node.op == "Combine" or (op.axes is broadcast_axes and op.exact)
-    return exact and node.outputs[0].dtype.kind in "fb" and _is_fixed(node)
+    able = node.op == "Combine" or (op.axes is broadcast_axes and (op.exact or node.op in TRANSCENDENTALS))
+    return able and node.outputs[0].dtype.kind in "fb" and _is_fixed(node)
 
 
 def padded(shape: Shape, like: Shape) -> Shape:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sparcel.graph.alignment import Alignment, alignment, by_element, padded
+from sparcel.graph.alignment import TRANSCENDENTALS, Alignment, alignment, by_element, padded
 from sparcel.graph.ir import Graph, Node, Value, read_inputs
 from sparcel.graph.memory import gives_rows, may_lie_in_state
 from sparcel.graph.registry import OPS
@@ -17,6 +17,7 @@ from sparcel.graph.types import Shape
 
 _MOST_SUMS = 4  # each one goes over the row again
 _SHORT_ROW = 256  # NumPy's call for each row no longer counts beside a longer one
+_SLOW_IN_NUMPY = ("Where", *TRANSCENDENTALS)
 MAY_WAIT = ("Send", "Recv", "If", "While")
 
 
@@ -68,10 +69,10 @@ class Chain:
         return [self] if len(work) > 1 or any(map(self._is_slow_alone, work)) else self.nodes
 
     def _is_slow_alone(self, node: Node) -> bool:
-        """NumPy's `where` branches on each element. NumPy also copies looked-up rows first, and may go row by row."""
+        """NumPy has no vector code for many ops. It also copies looked-up rows first, and may go row by row."""
         uneven = any(1 < math.prod(shape) < math.prod(self.shape) for shape in self.aligned.values())
         looked_up = any(gives_rows(value.node) for value in self.reads())
-        return node.op == "Where" or looked_up or (uneven and self.shape[-1] <= _SHORT_ROW)
+        return node.op in _SLOW_IN_NUMPY or looked_up or (uneven and self.shape[-1] <= _SHORT_ROW)
 
     def _narrow(self, node: Node) -> Mapping[Value, Shape]:
         """The alignment of a node that goes on with narrow values."""

@@ -32,10 +32,11 @@ _BY_ROW: dict[str, tuple[float, float]] = {
     "SparseApply": (1, 1.8),
 }
 # For each element: in `math_seconds` where one is too few, and in `row_seconds` for ops that use no vector unit.
-_MATH = {"Log": 1.5, "Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 1.5}
+_MATH = {"Log": 1.5, "Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 1.5, "LogAddExp": 3}
 _SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 1, "Expit": 0.8, "Erf": 1.3, "LogAddExp": 3}
 _SCALAR |= {"Scatter": 0.5, "TopK": 0.3, "ArgSort": 5, "CumSum": 0.5}
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
+_LOOP_MATH = (4, 0.5)  # of NumPy's time for a function: on a narrow value, which takes a whole vector, and a wide one
 _PRODUCT_PASSES = 5  # BLAS packs its operands, clears its result, and goes over that for each block
 _RULE_FLOPS = 40  # what a root and a division for each element are worth, in a product's time
 
@@ -88,7 +89,8 @@ class Costs:
             moved = [v for v in node.inputs if self.loops.get(v.node) != loop and not op.view]
             moved += [v for v in node.outputs if v not in self.unwritten and not op.view]
             rows = sum(math.prod(value.shape[:-1]) for value in moved)
-            return host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * _LOOP_ROW * host.row_seconds
+            seconds = host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * _LOOP_ROW * host.row_seconds
+            return seconds + _LOOP_MATH[loop.is_wide(node.outputs[0])] * self._math_seconds(node, host)
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
         result, read = node.outputs[0], [v for k, v in enumerate(node.inputs) if k not in op.shape_only]
@@ -99,12 +101,16 @@ class Costs:
         largest = max(node.outputs[0], *read, key=self.sizes.count) if read else result
         if node.op in _SCALAR:
             seconds += self.sizes.count(largest) * _SCALAR[node.op] * host.row_seconds
-        elif not op.exact and op.axes is broadcast_axes:
-            seconds += self.sizes.count(largest) * _MATH.get(node.op, 1) * host.math_seconds
+        else:
+            seconds += self._math_seconds(node, host)
         calls = max(1, len(read) / 2)
         if len(largest.shape) > 1 and any(value.shape not in ((), largest.shape) for value in (*read, result)):
             seconds += math.prod(self.sizes.shape(largest)[:-1]) * calls * host.row_seconds  # NumPy goes row by row
         return host.op_seconds * calls + seconds
+
+    def _math_seconds(self, node: Node, host: Host) -> float:
+        transcendental = not OPS[node.op].exact and OPS[node.op].axes is broadcast_axes
+        return transcendental * self.sizes.count(node.outputs[0]) * _MATH.get(node.op, 1) * host.math_seconds
 
     def _by_row(self, node: Node, host: Host) -> float:
         (calls, passes), count = _BY_ROW[node.op], self.sizes.count

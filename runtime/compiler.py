@@ -19,6 +19,7 @@ from sparcel.runtime.instructions import Instruction, Kernel
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import FAST
 from sparcel.runtime.reuse import donors, is_ufunc, overwriting, spare_operands
+from sparcel.runtime.transcendentals import by_vector
 from sparcel.runtime.updates import CompiledRule
 
 _ROUNDS_UNWATCHED = 16
@@ -47,7 +48,8 @@ class Compiler:
 
     def instructions(self) -> Iterator[Instruction]:
         absorbed = {node for gradient in self.gradients.values() for node in gradient.absorbed}
-        items = list(chained([node for node in self.graph.nodes if not self._settled(node)], instructions_for))
+        nodes = [node for node in self.graph.nodes if not self._settled(node)]
+        items = list(chained(nodes, partial(instructions_for, library=by_vector())))
         late = updating(items, self.graph, self.users)
         spare = spare_operands(items, [*results(self.graph), *(value for chain in late for value in chain.reads())])
         for item in items:

@@ -9,19 +9,21 @@ import numpy as np
 
 from sparcel.graph.chains import Chain
 from sparcel.graph.ir import Value
+from sparcel.runtime.lanes import neutral
 from sparcel.runtime.loops import compile_loop, run_loop, uniform
 from sparcel.runtime.reuse import donors
 from sparcel.runtime.rows import every_row, source
+from sparcel.runtime.transcendentals import by_vector
 
 
 def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value]) -> Callable[..., list[np.ndarray]]:
     """A kernel from `chain.reads()` to some of its values. It may write over the `spare` operands."""
     prepare, rooms = _preparing(chain, outputs), donors(chain.reads(), outputs, [*filter(chain.is_full, spare)])
-    fresh = [np.zeros if value in chain.totals else np.empty for value in outputs]
+    fresh = [partial(np.full, fill_value=neutral(v.node)) if v in chain.totals else np.empty for v in outputs]
 
     def run(*xs: Any) -> list[np.ndarray]:
         made = [
-            xs[k] if k is not None and xs[k].flags.c_contiguous else new(value.shape, value.dtype)
+            xs[k] if k is not None and xs[k].flags.c_contiguous else new(value.shape, dtype=value.dtype)
             for value, k, new in zip(outputs, rooms, fresh, strict=True)
         ]
         prepare(*xs, *made)()
@@ -54,7 +56,7 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
 
         return (lambda x, _: source(x, axes)) if aligned == lead else repeated
 
-    loop = compile_loop(chain.nodes, inputs, outputs, chain.shape[-1], varies, chain.is_wide, chain.totals)
+    loop = compile_loop(chain.nodes, inputs, outputs, chain.shape[-1], varies, chain.is_wide, by_vector(), chain.totals)
     reach = [
         *(reaching(value) if varies(value) else lambda x, _: uniform(x) for value in inputs),
         *map(reaching, outputs),

@@ -1,6 +1,6 @@
 """Element-wise ops as LLVM instructions on short vectors. They round as NumPy does: nothing is fused or reordered."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -10,6 +10,7 @@ from llvmlite import ir
 from sparcel.graph.ir import Node, read_inputs
 
 Lanes = Any  # an LLVM value of a vector type
+Emitters = Mapping[str, Callable[..., Lanes]]  # for each op, from a builder and the operands that it reads
 _FLOATS = {np.dtype(np.float32): ir.FloatType(), np.dtype(np.float64): ir.DoubleType()}
 _INT = ir.IntType(32)
 
@@ -19,33 +20,36 @@ def element(dtype: np.dtype) -> ir.Type:
     return _FLOATS.get(dtype) or ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
 
 
-def shuffled(b: ir.IRBuilder, x: Lanes, positions: list[int]) -> Lanes:
-    """A position past the end gives zero."""
+def shuffled(b: ir.IRBuilder, x: Lanes, positions: Sequence[int], beyond: float = 0) -> Lanes:
+    """A position past the end gives `beyond`."""
     chosen = [min(position, x.type.count) for position in positions]
-    return b.shuffle_vector(x, x.type(None), ir.VectorType(_INT, len(chosen))(chosen))
+    return b.shuffle_vector(x, x.type([beyond] * x.type.count), ir.VectorType(_INT, len(chosen))(chosen))
 
 
-def total(b: ir.IRBuilder, x: Lanes) -> Lanes:
+def reduced(b: ir.IRBuilder, node: Node, x: Lanes, y: Lanes) -> Lanes:
+    """Two of the node's terms as one."""
+    return _builtin(f"{node.op.lower()}imum", b, x, y) if node.op in ("Max", "Min") else b.fadd(x, y)
+
+
+def neutral(node: Node) -> float:
+    """What the node gives for no terms."""
+    return {"Max": -np.inf, "Min": np.inf}.get(node.op, 0.0)
+
+
+def total(b: ir.IRBuilder, node: Node, x: Lanes) -> Lanes:
     """By folding in halves: a fixed order, whatever the CPU's own vectors hold."""
     while half := x.type.count // 2:
-        x = b.fadd(shuffled(b, x, [*range(half)]), shuffled(b, x, [*range(half, 2 * half)]))
+        x = reduced(b, node, shuffled(b, x, range(half)), shuffled(b, x, range(half, 2 * half)))
     return x
 
 
-def _declared(b: ir.IRBuilder, name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
+def declared(b: ir.IRBuilder, name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
     return b.module.globals.get(name) or ir.Function(b.module, ir.FunctionType(result, parameters), name)
 
 
-def _builtin(name: str, b: ir.IRBuilder, x: Lanes) -> Lanes:
-    return b.call(_declared(b, f"llvm.{name}.v{x.type.count}{x.type.element.intrinsic_name}", x.type, x.type), [x])
-
-
-def _from_libm(name: str, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
-    kind, result = xs[0].type.element, xs[0]
-    function = _declared(b, name + "f" * (kind == ir.FloatType()), kind, *[kind] * len(xs))
-    for lane in map(_INT, range(result.type.count)):
-        result = b.insert_element(result, b.call(function, [b.extract_element(x, lane) for x in xs]), lane)
-    return result
+def _builtin(name: str, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
+    kind = xs[0].type
+    return b.call(declared(b, f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *[kind] * len(xs)), xs)
 
 
 def _compare(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
@@ -71,7 +75,6 @@ def _cast(b: ir.IRBuilder, x: Lanes, old: np.dtype, new: np.dtype) -> Lanes:
 
 
 _RELATIONS = {"Equal": "==", "NotEqual": "!=", "Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="}
-_IN_LIBM = ("Pow", "Exp", "Exp2", "Expm1", "Log", "Log2", "Log10", "Log1p", "Cbrt", "Sin", "Cos", "Tanh", "Hypot")
 _ON_FLOATS: dict[str, Callable[..., Lanes]] = {
     "Add": ir.IRBuilder.fadd,
     "Sub": ir.IRBuilder.fsub,
@@ -85,8 +88,8 @@ _ON_FLOATS: dict[str, Callable[..., Lanes]] = {
     "Maximum": partial(_extreme, ">"),
     "Minimum": partial(_extreme, "<"),
     **{op: partial(_compare, relation) for op, relation in _RELATIONS.items()},
-    **{op: partial(_from_libm, op.lower()) for op in _IN_LIBM},
-    "Sum": lambda b, x: x,  # these two give one term, and loops add them up
+    "Isfinite": lambda b, x: _compare("==", b, b.fsub(x, x), x.type(None)),
+    **dict.fromkeys(("Sum", "Max", "Min"), lambda b, x: x),  # these and the next give one term, and loops reduce them
     "Contract": ir.IRBuilder.fmul,
 }
 _ON_BOOLEANS: dict[str, Callable[..., Lanes]] = {
@@ -96,8 +99,8 @@ _ON_BOOLEANS: dict[str, Callable[..., Lanes]] = {
 }
 
 
-def instructions_for(node: Node) -> Callable[..., Lanes] | None:
-    """What emits the node, given a builder and the operands that it reads; None if it is left to NumPy."""
+def instructions_for(node: Node, library: Emitters) -> Callable[..., Lanes] | None:
+    """What emits the node, with transcendental functions from `library`; None if it is left to NumPy."""
     given = [value.dtype for value in read_inputs(node)]
     if len(node.outputs) != 1 or not given or np.dtype(np.float16) in given:
         return None
@@ -108,7 +111,7 @@ def instructions_for(node: Node) -> Callable[..., Lanes] | None:
         return lambda b, x: _cast(b, x, old, new)
     if node.op == "Where":
         return ir.IRBuilder.select if given == [np.dtype(bool), new, new] else None
-    table = _ON_FLOATS if old in _FLOATS else _ON_BOOLEANS if old.kind == "b" else {}
+    table = _ON_FLOATS | dict(library) if old in _FLOATS else _ON_BOOLEANS if old.kind == "b" else {}
     if set(given) != {old}:
         return None
     if node.op == "Combine" and (pairwise := table.get(node.attrs["reducer"])):

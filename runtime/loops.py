@@ -1,4 +1,4 @@
-"""One compiled loop over rows for a run of element-wise ops and sums: an update rule, or a fused chain.
+"""One compiled loop over rows for a run of element-wise ops and reductions: an update rule, or a fused chain.
 
 Within a row a value is wide, with the row's shape, or narrow, with one element. An operand that differs from row
 to row is passed as a `rows.source`; one that does not is passed as it is. The vectors are spelled out, because
@@ -14,10 +14,10 @@ from llvmlite import ir
 
 from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.runtime import native
-from sparcel.runtime.lanes import Lanes, element, instructions_for, shuffled, total
+from sparcel.runtime.lanes import Emitters, Lanes, element, instructions_for, neutral, reduced, shuffled, total
 from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
-_LANES = 16
+_LANES, _STACK_BYTES = 16, 1 << 16
 _WORD, _INT, _BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 
 
@@ -28,14 +28,15 @@ def compile_loop(
     width: int,
     varies: Callable[[Value], bool],
     is_wide: Callable[[Value], bool],
+    library: Emitters,
     totals: Collection[Value] = (),
 ) -> Callable[..., None]:
-    """`loop(count, *inputs, *outputs)`, on arrays. An output may have the rows of an input. `totals` are added to."""
+    """`loop(count, *inputs, *outputs)`, on arrays. An output may have an input's rows. `totals` take in each row."""
     arrays = len(inputs) + len(outputs)
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_WORD] * (1 + arrays)), native.NAME)
     b, count = ir.IRBuilder(function.append_basic_block()), function.args[0]
     kinds = [*map(varies, inputs), *[True] * len(outputs)]
-    given, row = [_Array(b, *pair) for pair in zip(function.args[1:], kinds, strict=True)], _Row(b, width)
+    given, row = [_Array(b, *pair) for pair in zip(function.args[1:], kinds, strict=True)], _Row(b, width, library)
     for value, array in zip(inputs, given, strict=False):
         if not varies(value):
             row.read(value, array.first, is_wide(value))
@@ -93,8 +94,8 @@ class _Array:
 class _Row:
     """A narrow value is worked out once. A wide one is worked out again by each pass along the row that needs it."""
 
-    def __init__(self, b: ir.IRBuilder, width: int) -> None:
-        self.b, self.width = b, width
+    def __init__(self, b: ir.IRBuilder, width: int, library: Emitters) -> None:
+        self.b, self.width, self.library, self.stacked = b, width, library, 0
         self.narrow: dict[Value, Lanes] = {}
         self.wide: dict[Value, Any] = {}  # in order: an operand's address, or None for a node's result
 
@@ -112,6 +113,7 @@ class _Row:
         else:
             self.narrow[result] = self._emit(node, self.narrow.__getitem__)
         if sums:
+            self._keep_costly(result)
             self.narrow[result] = self._sum(result)
             self.wide.pop(result, None)
 
@@ -119,17 +121,37 @@ class _Row:
         for start, lanes in self._blocks() if targets else ():
             found = self._block([value for value, _ in targets], start, lanes)
             for (value, address), x in zip(targets, found, strict=True):
-                new = self.b.fadd(_load(self.b, address, start, value.dtype, lanes), x) if value in totals else x
-                _store(self.b, new, address, start, value.dtype)
+                old = _load(self.b, address, start, value.dtype, lanes) if value in totals else None
+                _store(self.b, reduced(self.b, value.node, old, x) if old else x, address, start, value.dtype)
 
     def _sum(self, value: Value) -> Lanes:
-        b, kind = self.b, ir.VectorType(element(value.dtype), _LANES)
+        b, kind, node = self.b, ir.VectorType(element(value.dtype), _LANES), value.node
         with b.goto_entry_block():
             sums = b.alloca(kind)
-        b.store(kind(None), sums)
+        b.store(kind([neutral(node)] * _LANES), sums)
         for start, lanes in self._blocks():
-            b.store(b.fadd(b.load(sums), shuffled(b, self._block([value], start, lanes)[0], [*range(_LANES)])), sums)
-        return total(b, b.load(sums))
+            terms = shuffled(b, self._block([value], start, lanes)[0], range(_LANES), neutral(node))
+            b.store(reduced(b, node, b.load(sums), terms), sums)
+        return total(b, node, b.load(sums))
+
+    def _keep_costly(self, value: Value) -> None:
+        """Write the library's results that `value` needs to the stack, so that no later pass calls it again."""
+        for costly in [v for v in self._needed([value]) if self.wide[v] is None and v.node.op in self.library]:
+            self.stacked += self.width * costly.dtype.itemsize
+            if self.stacked > _STACK_BYTES:
+                return
+            with self.b.goto_entry_block():
+                row = self.b.alloca(element(costly.dtype), self.width)
+                row.align, address = LINE, self.b.ptrtoint(row, _WORD)
+            self.write_wide([(costly, address)], ())
+            self.wide[costly] = address
+
+    def _needed(self, wanted: Sequence[Value]) -> list[Value]:
+        needed = set(wanted)
+        for value in reversed(self.wide):
+            if value in needed and self.wide[value] is None:
+                needed.update(read_inputs(value.node))
+        return [value for value in self.wide if value in needed]
 
     def _blocks(self) -> Iterator[tuple[Any, int]]:
         """The start and the size of a full block, inside a loop over them, and then of what is left."""
@@ -141,23 +163,20 @@ class _Row:
             yield _WORD(full * _LANES), rest
 
     def _block(self, wanted: Sequence[Value], start: Any, lanes: int) -> list[Lanes]:
-        needed, found = set(wanted), dict[Value, Lanes]()
-        for value in reversed(self.wide):
-            if value in needed and self.wide[value] is None:
-                needed.update(read_inputs(value.node))
+        found: dict[Value, Lanes] = {}
 
         def operand(value: Value) -> Lanes:
             return found[value] if value in found else shuffled(self.b, self.narrow[value], [0] * lanes)
 
-        for value, address in self.wide.items():
-            if value in needed and address is None:
+        for value in self._needed(wanted):
+            if (address := self.wide[value]) is None:
                 found[value] = self._emit(value.node, operand)
-            elif value in needed:
+            else:
                 found[value] = _load(self.b, address, start, value.dtype, lanes)
         return [*map(operand, wanted)]
 
     def _emit(self, node: Node, operand: Callable[[Value], Lanes]) -> Lanes:
-        emit = instructions_for(node)
+        emit = instructions_for(node, self.library)
         assert emit
         return emit(self.b, *map(operand, read_inputs(node)))
 

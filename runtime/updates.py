@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.alignment import REDUCTIONS
 from sparcel.graph.interpreter import call
 from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.ops.lookup import merge_rows
@@ -16,6 +17,7 @@ from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import SUMMABLE, merged
 from sparcel.runtime.loops import compile_loop, run_loop, uniform
 from sparcel.runtime.rows import Pending, identities, look_up, source, split
+from sparcel.runtime.transcendentals import BY_LANE
 
 
 class CompiledRule:
@@ -28,9 +30,9 @@ class CompiledRule:
         self.graph, self.loop, width = graph, None, _width(graph.inputs[0])
         widths = {_width(value) for node in graph.nodes for value in node.outputs}
         floats = all(value.dtype in SUMMABLE for value in graph.outputs)
-        if width and floats and widths <= {1, width} and all(instructions_for(n) and _by_element(n) for n in nodes):
+        if width and floats and widths <= {1, width} and all(map(_compiles, nodes)):
             inputs = [*graph.inputs, *(node.outputs[0] for node in constants)]
-            self.loop = compile_loop(nodes, inputs, graph.outputs, width, _varies, lambda value: _width(value) > 1)
+            self.loop = compile_loop(nodes, inputs, graph.outputs, width, _varies, lambda v: _width(v) > 1, BY_LANE)
         self.kind = self.loop and (id(self.loop), *(x.tobytes() for x in self.constants))  # equal for equal rules
 
     def in_place(self, arity: int, *inputs: Any) -> list[Callable[[], None] | None]:
@@ -68,10 +70,11 @@ def _width(value: Value) -> int:
     return 0 if None in inner else math.prod(inner)
 
 
-def _by_element(node: Node) -> bool:
-    """Whether it keeps each element of a row in its place, or sums the whole row."""
+def _compiles(node: Node) -> bool:
+    """Whether it has instructions, and keeps each element of a row in its place or reduces the whole row."""
     width = _width(node.outputs[0])
-    return width == 1 if node.op == "Sum" else node.op != "Contract" and width >= max(map(_width, node.inputs))
+    fits = width == 1 if node.op in REDUCTIONS else node.op != "Contract" and width >= max(map(_width, node.inputs))
+    return fits and bool(instructions_for(node, BY_LANE))
 
 
 def _write(updates: Sequence[Pending]) -> None:

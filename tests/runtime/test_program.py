@@ -23,6 +23,9 @@ CHAINS = {
     "a sum used again": lambda x, row, column: x - (x * row).sum(-1, keepdims=True) * 2,
     "a sum of a broadcast": lambda x, row, column: (np.broadcast_to(column, x.shape).sum(-1, keepdims=True) + x) * 2,
     "a sum across rows": lambda x, row, column: (x.sum(1), (x * x).sum((0, 1)), (x + column).mean(0)),
+    "extremes of a row": lambda x, row, column: ((x - 9).max(-1), (x + 9).min(-1, keepdims=True) * row),
+    "extremes across rows": lambda x, row, column: ((x - 9).max(1), (x + 9).min((0, 1)), (x * column).max(0)),
+    "a test for finite values": lambda x, row, column: np.where(np.isfinite(1e38 * x * 2), x, column),
     "a total used again": lambda x, row, column: (x[1:] - (x[1:] * 2).sum((0, 1)) / 99) * row,
     "a total of a broadcast": lambda x, row, column: np.broadcast_to(column, x.shape).sum(1) + 1,
     "a product with a vector": lambda x, row, column: ((x + 1) @ row, np.maximum(x, 0) @ row[:, None] * column),
@@ -37,7 +40,8 @@ def test_a_fused_chain_equals_numpy(name):
     assert any(isinstance(item, Chain) for item in chained(simplify(graph).nodes))
     with sp.Session(graph) as session:
         found = session.run({"x": X, "row": ROW, "column": COLUMN})
-    wanted = CHAINS[name](X, ROW, COLUMN)
+    with np.errstate(over="ignore"):
+        wanted = CHAINS[name](X, ROW, COLUMN)
     for ours, numpys in zip(found, wanted if isinstance(wanted, tuple) else [wanted], strict=True):
         assert ours.dtype == numpys.dtype
         np.testing.assert_allclose(ours, numpys, rtol=1e-5, atol=1e-5)
@@ -202,7 +206,7 @@ def test_a_random_chain_has_numpys_bits(seed):
 @pytest.mark.parametrize("width", [1, 3, 16, 21])
 def test_a_users_rule_is_one_loop_and_equals_numpy(width):
     def update(rows, grad, slots, step):
-        norm = slots + np.log1p((grad * grad).sum(1))
+        norm = slots + np.log1p((grad * grad).sum(1)) + np.exp(-(np.tanh(grad) ** 2)).max(1)
         return rows - np.tanh(grad) * (1 + norm[:, None]) ** -0.3, norm
 
     table, ids = RNG.normal(size=(50, width)).astype(np.float32), RNG.zipf(1.5, 3000) % 40

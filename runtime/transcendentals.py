@@ -1,0 +1,95 @@
+"""Functions such as exp in compiled loops, from the C library: a lane at a time, or a vector at a time.
+
+Update rules take them by lane, which rounds alike on every CPU, so that a mirrored table's copies agree.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+from llvmlite import binding, ir
+
+from sparcel.graph.alignment import IN_LIBM
+from sparcel.graph.tracing import trace
+from sparcel.graph.types import Array
+from sparcel.runtime.lanes import Emitters, Lanes, declared, instructions_for, shuffled
+
+_LIBRARY, _VECTOR_BYTES = "libmvec.so.1", 32  # of its AVX2 variants
+
+
+def _is_single(x: Lanes) -> bool:
+    return x.type.element == ir.FloatType()
+
+
+def _by_lane(name: str, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
+    kind, result = xs[0].type.element, xs[0]
+    function = declared(b, name + "f" * _is_single(result), kind, *[kind] * len(xs))
+    for lane in map(ir.IntType(32), range(result.type.count)):
+        result = b.insert_element(result, b.call(function, [b.extract_element(x, lane) for x in xs]), lane)
+    return result
+
+
+BY_LANE: Emitters = {op: partial(_by_lane, op.lower()) for op in IN_LIBM}
+
+
+@cache
+def by_vector() -> Emitters:
+    """Empty unless glibc has them all for this CPU. NumPy then runs them, outside the loop."""
+    try:
+        library = ctypes.CDLL(_LIBRARY)
+        found = {op: partial(_by_vector, _variant(library, op, 4), _variant(library, op, 8)) for op in IN_LIBM}
+    except (OSError, AttributeError):
+        return {}
+    composed: Emitters = {"Exp": _exp, "Log": _log, "Expit": _expit, "LogAddExp": _log_add_exp}
+    found |= {op: partial(_inlined, function, dict(found)) for op, function in composed.items()}
+    return found if binding.get_host_cpu_features().get("avx2") else {}
+
+
+def _variant(library: ctypes.CDLL, op: str, size: int) -> int:
+    """The function's address, by its name in the vector ABI, for elements of `size` bytes."""
+    operands = "vv" if op in ("Pow", "Hypot") else "v"
+    name = f"_ZGVdN{_VECTOR_BYTES // size}{operands}_{op.lower()}{'f' * (size == 4)}"
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+def _by_vector(single: int, double: int, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
+    count, (address, size) = xs[0].type.count, (single, 4) if _is_single(xs[0]) else (double, 8)
+    kind, result = ir.VectorType(xs[0].type.element, _VECTOR_BYTES // size), xs[0]
+    function = b.inttoptr(ir.IntType(64)(address), ir.FunctionType(kind, [kind] * len(xs)).as_pointer())
+    for start in range(0, count, kind.count):
+        lanes = [min(start + k, count - 1) for k in range(kind.count)]
+        part = b.call(function, [shuffled(b, x, lanes) for x in xs])
+        for k in range(min(kind.count, count - start)):
+            result = b.insert_element(result, b.extract_element(part, ir.IntType(32)(k)), ir.IntType(32)(start + k))
+    return result
+
+
+def _inlined(function: Callable[..., Array], library: Emitters, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
+    graph = trace(function, *[np.zeros((), np.float32 if _is_single(xs[0]) else np.float64)] * len(xs))
+    found = dict(zip(graph.inputs, xs, strict=True))
+    for node in graph.nodes:
+        if node.op == "Const":
+            found[node.outputs[0]] = xs[0].type([float(node.attrs["value"])] * xs[0].type.count)
+        elif emit := instructions_for(node, library):
+            found[node.outputs[0]] = emit(b, *map(found.get, node.inputs))
+    return found[graph.outputs[0]]
+
+
+# The library takes a slow path where exp underflows and log has no finite value, and masks make those common.
+def _exp(x: Array) -> Array:
+    vanishes = x < np.log(np.finfo(x.dtype).smallest_subnormal) - 1
+    return np.where(vanishes, 0, np.exp(np.where(vanishes, 0, x)))
+
+
+def _log(x: Array) -> Array:
+    return np.where(x > 0, np.log(np.where(x > 0, x, 1)), np.where(x == 0, x.dtype.type(-np.inf), np.nan))
+
+
+def _expit(x: Array) -> Array:
+    small = _exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+def _log_add_exp(x: Array, y: Array) -> Array:
+    return np.maximum(x, y) + np.log1p(_exp(np.where(x == y, 0, -np.abs(x - y))))
