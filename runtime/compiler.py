@@ -14,14 +14,15 @@ from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.memory import applied_in_place, gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
+from sparcel.runtime import draws, lookups
 from sparcel.runtime.fusion import chain_kernel, update_kernel
 from sparcel.runtime.instructions import Instruction, Kernel
 from sparcel.runtime.lanes import instructions_for
-from sparcel.runtime.lookups import FAST
 from sparcel.runtime.reuse import donors, is_ufunc, overwriting, spare_operands
 from sparcel.runtime.transcendentals import by_vector
 from sparcel.runtime.updates import CompiledRule
 
+_FAST = lookups.FAST | draws.FAST
 _ROUNDS_UNWATCHED = 16
 
 
@@ -83,7 +84,7 @@ class Compiler:
             kernel, accepts = self._control(node), range(len(reads))
             self.lazy.update(node.outputs)
             self.borrowed.update(node.outputs)
-        elif (fast := FAST.get(node.op)) and (kernel := fast.make(node)):
+        elif (fast := _FAST.get(node.op)) and (kernel := fast.make(node)):
             accepts, batches = range(len(reads))[fast.accepts], fast.batches
             self.lazy.update(node.outputs[fast.gives])
         elif op.kernel and is_ufunc(node) and (donor := donors(reads, node.outputs, spare)[0]) is not None:

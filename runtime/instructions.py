@@ -5,7 +5,7 @@ check 0, look up 0, check 1, look up 1, concat   ->   check 0 and 1, look up 0 a
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from sparcel.graph.chains import MAY_WAIT
 from sparcel.graph.errors import StepError
@@ -14,6 +14,15 @@ from sparcel.graph.ir import Node, Value
 
 Kernel = Callable[..., Any]
 FAILURES = (StepError, ValueError, IndexError, MemoryError)
+
+
+class Fast(NamedTuple):
+    """The runtime's own kernel for an op."""
+
+    make: Callable[[Node], Kernel | None]  # a node's kernel, or None for NumPy's
+    accepts: slice = slice(0)  # the inputs that may be Rows or Pending tables
+    gives: slice = slice(0)  # and the outputs
+    batches: bool = False  # whether the kernel serves any number of like nodes
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Fast kernels for the ops that read, route and merge rows. They take and give `Rows` where they can."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from sparcel.graph.memory import gives_rows
 from sparcel.graph.ops.lookup import axis_in_memory, check_ids, flat_ids, segment_sum, stacked
 from sparcel.graph.types import INDEX
 from sparcel.runtime import grouping, kernels
-from sparcel.runtime.instructions import Kernel
+from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, zero_row
 
@@ -162,13 +162,6 @@ def _concat(node: Node) -> Kernel | None:
         return None
     sizes = np.array([math.prod(value.shape[1:]) * dtype.itemsize for value in node.inputs])
     return concat
-
-
-class Fast(NamedTuple):
-    make: Callable[[Node], Kernel | None]  # a node's kernel, or None for NumPy's
-    accepts: slice  # the inputs that may be Rows or Pending tables
-    gives: slice  # and the outputs
-    batches: bool  # whether the kernel serves any number of like nodes
 
 
 _NONE, _FIRST, _ODD, _ALL = slice(0), slice(1), slice(1, None, 2), slice(None)

@@ -10,7 +10,7 @@ from sparcel.graph.ops.sources import declared
 from sparcel.graph.registry import Axes, define
 from sparcel.graph.types import INDEX, Shape, Type, Typed
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def derive_key(*parts: object) -> int:
@@ -18,7 +18,7 @@ def derive_key(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little", signed=True)
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def mix(x: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser, in place."""
     x ^= x >> 30
     x *= 0xBF58476D1CE4E5B9
@@ -28,10 +28,13 @@ def _mix(x: np.ndarray) -> np.ndarray:
     return x
 
 
+def row_seeds(key: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return mix(mix(rows.reshape(-1).astype(np.uint64) + GOLDEN) ^ key.astype(np.uint64))
+
+
 def random_rows(key: np.ndarray, rows: np.ndarray, *, row: Shape, dtype: np.dtype, normal: bool = False) -> np.ndarray:
     """A `row`-shaped draw for each of `rows`: uniform in [0, 1), standard normal, or for int64 any value."""
-    seeds = _mix(_mix(rows.reshape(-1, 1).astype(np.uint64) + _GOLDEN) ^ key.astype(np.uint64))
-    bits = _mix(seeds + np.arange(1, math.prod(row) + 1, dtype=np.uint64) * _GOLDEN)
+    bits = mix(row_seeds(key, rows)[:, None] + np.arange(1, math.prod(row) + 1, dtype=np.uint64) * GOLDEN)
     if dtype == INDEX:
         values = bits.view(INDEX)
     elif normal:

@@ -5,6 +5,8 @@ import pytest
 
 import sparcel as sp
 from sparcel.graph.ops.lookup import merge_rows
+from sparcel.graph.ops.random import random_rows
+from sparcel.runtime.draws import uniform_kernel
 from sparcel.runtime.grouping import route
 from sparcel.runtime.lookups import merged
 from sparcel.runtime.rows import identities, look_up
@@ -55,3 +57,12 @@ def test_looked_up_rows_and_arrays_are_joined_as_numpy_does(rows, dtype):
     ids = rng.integers(9, size=rows)
     with sp.Job(lambda tables, batch: (tables, join(tables, *batch)), tables) as job:
         np.testing.assert_array_equal(job.step((x, ids)), join(tables, x, ids), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(20_000,), (700, 33), (9, 50, 41)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_large_uniform_draw_has_the_references_bits(shape, dtype):
+    (draw,) = sp.trace(lambda: sp.random.uniform(shape, dtype=dtype)).outputs
+    key, rows = np.array(-(2**62) - 7), np.arange(shape[0]) + 5
+    found = uniform_kernel(draw.node)(key, rows)
+    np.testing.assert_array_equal(found, random_rows(key, rows, **draw.node.attrs), strict=True)

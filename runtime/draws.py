@@ -1,0 +1,37 @@
+"""Large uniform draws, such as dropout's, in one pass. They have the bits of the reference kernel."""
+
+import math
+
+import numpy as np
+from numba.extending import register_jitable
+
+from sparcel.graph.ir import Node
+from sparcel.graph.jit import jit
+from sparcel.graph.ops.random import GOLDEN, mix, row_seeds
+from sparcel.runtime.instructions import Fast, Kernel
+
+_FEWEST_VALUES = 1 << 14  # below this, a compilation never pays for itself
+_mix = register_jitable(mix)
+
+
+@jit
+def _fill(seeds: np.ndarray, values: np.ndarray) -> None:
+    digits = np.finfo(values.dtype).nmant + 1
+    for k in range(len(seeds)):
+        for j in range(values.shape[1]):
+            bits = _mix(seeds[k] + np.uint64(j + 1) * GOLDEN)
+            values[k, j] = np.int64(bits >> np.uint64(64 - digits)) * 2.0**-digits
+
+
+def uniform_kernel(node: Node) -> Kernel | None:
+    def draw(key: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        values = np.empty((rows.size, math.prod(row)), result.dtype)
+        _fill(row_seeds(key, rows), values)
+        return values.reshape(rows.shape + row)
+
+    row, result = node.attrs["row"], node.outputs[0]
+    large = None in result.shape or math.prod(result.shape) >= _FEWEST_VALUES
+    return draw if large and result.dtype in (np.float32, np.float64) and not node.attrs.get("normal") else None
+
+
+FAST = {"Random": Fast(uniform_kernel)}
