@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tracemalloc
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import faults
 import numpy as np
 import pytest
+from allocations import allocations
 from faults import batches, bits, state, trainer
 
 import sparcel as sp
@@ -311,8 +311,6 @@ def test_no_whole_table_passes_through_the_driver(tmp_path, monkeypatch):
     with trainer(sp.Cluster.inline(2), rows=rows) as job:
         job.step(batch)
         job.save(tmp_path), job.restore(tmp_path), job.step(batch)  # all is compiled now
-        tracemalloc.start()  # which sees neither the devices' own tables nor the file, as both are mapped
-        job.save(tmp_path), job.restore(tmp_path), job.step(batch)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert peak < rows * 16 / 4
+        with allocations() as allocated:  # which sees neither the devices' own tables nor the file, as both are mapped
+            job.save(tmp_path), job.restore(tmp_path), job.step(batch)
+    assert allocated.peak < rows * 16 / 4

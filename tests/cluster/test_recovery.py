@@ -3,12 +3,12 @@
 import os
 import signal
 import time
-import tracemalloc
 from dataclasses import replace
 
 import faults
 import numpy as np
 import pytest
+from allocations import allocations
 from faults import batches, bits, kill, state, train, trainer
 
 import sparcel as sp
@@ -168,11 +168,9 @@ def test_batches_wait_for_a_replay_in_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "MEMORY_BYTES", 1 << 20)
     with sp.Job(lambda s, x: (s * 0.5 + x.mean(), ()), 0.0, checkpoints=sp.Checkpoints(tmp_path)) as job:
         job.step(np.zeros(1 << 15))
-        tracemalloc.start()
-        list(job.run(np.full(1 << 15, float(k)) for k in range(100)))
-        held = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
+        with allocations() as allocated:
+            list(job.run(np.full(1 << 15, float(k)) for k in range(100)))
         before = float(job.state)
         kill(job, 0)
-        assert float(job.state) == before == pytest.approx(196) and held < 4 << 20
+        assert float(job.state) == before == pytest.approx(196) and allocated.held < 4 << 20
     assert [path.name for path in tmp_path.iterdir()] == [".sparcel-lock"]

@@ -1,8 +1,8 @@
-import tracemalloc
 from functools import partial
 
 import numpy as np
 import pytest
+from allocations import allocations
 from control_programs import check_control, check_control_passes, draw_control_program
 from programs import assert_close, assert_gradient
 
@@ -103,13 +103,11 @@ def test_a_skipped_update_changes_nothing_and_no_table_is_copied(layout):
     options = {"devices": sp.Cluster.inline(2), "strategy": sp.Strategy(2, layouts={"*table*": layout})}
     with sp.Job(step, (params, optimizer.init(params)), **options) as job:
         assert job.step({"id": np.array([4, 5]), "x": np.float32([1, -1])}).tolist() == [0, 2]
-        tracemalloc.start()
-        assert job.step({"id": np.array([4, 7]), "x": np.float32([1, np.inf])}).tolist() == [0, 1]
-        assert job.step({"id": np.array([7, 8]), "x": np.float32([1, 1])}).tolist() == [0, 0]
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        with allocations() as allocated:
+            assert job.step({"id": np.array([4, 7]), "x": np.float32([1, np.inf])}).tolist() == [0, 1]
+            assert job.step({"id": np.array([7, 8]), "x": np.float32([1, 1])}).tolist() == [0, 0]
         assert job.state[0]["table"][[4, 5, 6, 7], 0].tolist() == [0, 2, 1, 0]
-    assert peak < 1_000_000
+    assert allocated.peak < 1_000_000
 
 
 def test_an_error_inside_a_loop_releases_every_device(devices):
@@ -168,10 +166,9 @@ def test_a_long_loop_has_a_short_plan_and_keeps_only_what_it_carries():
         with sp.Trainer(recurrence(rounds), w, sp.optim.SGD(0), devices=sp.Cluster.inline(2)) as trainer:
             for name, run in (("forward", partial(trainer.apply, recurrence(rounds))), ("gradient", trainer.step)):
                 run(x)
-                tracemalloc.start()
-                run(x)
-                peaks[name, rounds] = tracemalloc.get_traced_memory()[1]
-                tracemalloc.stop()
+                with allocations() as allocated:
+                    run(x)
+                peaks[name, rounds] = allocated.peak
             sizes.append(len(trainer.plan.placement))
     assert sizes[0] == sizes[1]
     assert peaks["forward", 1000] < peaks["forward", 10] + 20 * x.nbytes

@@ -1,9 +1,8 @@
 """Sparse gradients, on each kind of plan."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
+from allocations import allocations
 from numpy.testing import assert_allclose, assert_array_equal
 from plans import every_plan, fetched, on
 from programs import assert_gradient
@@ -105,11 +104,9 @@ def test_a_step_takes_the_same_temporary_memory_whatever_the_tables_size(plan):
         table, optimizer = sp.init.zeros((rows, 1)), sp.optim.Adagrad(0.1)
         with sp.Trainer(lambda t, ids: np.sin(t[ids]).sum(), table, optimizer, clip_norm=1, **on(plan)) as trainer:
             list(trainer.run([np.arange(8)] * 2))
-            tracemalloc.start()
-            trainer.step(np.arange(8) * 100)
-            most = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-            return most
+            with allocations() as allocated:
+                trainer.step(np.arange(8) * 100)
+            return allocated.peak
 
     assert peak(10_000_000) < peak(1000) + 50_000
 

@@ -1,10 +1,10 @@
 """Fitting memory, and refusing what does not."""
 
 import re
-import tracemalloc
 
 import numpy as np
 import pytest
+from allocations import allocations
 from planning import network, planned, tables
 from plans import fetched
 from programs import assert_close
@@ -94,11 +94,9 @@ def test_a_network_larger_than_any_device_trains_as_on_one(microbatches):
 
 def allocated_by_a_step(trainer, batch):
     trainer.step(batch)
-    tracemalloc.start()
-    trainer.step(batch)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+    with allocations() as allocated:
+        trainer.step(batch)
+    return allocated.peak
 
 
 def test_merging_many_ids_is_estimated_and_micro_batches_bound_it():

@@ -1,9 +1,8 @@
 """Dense updates, large enough to be loops that write in place at the commit, against plain NumPy."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
+from allocations import allocations
 
 import sparcel as sp
 
@@ -69,10 +68,8 @@ def test_a_step_holds_the_gradient_but_no_second_copy_of_the_weights_or_slots():
     weights, x = sp.init.normal((1024, 1024)), np.ones((4, 1024), np.float32)
     with sp.Trainer(lambda w, x: np.tanh(x @ w).sum(), weights, sp.optim.Adam(0.1)) as trainer:
         trainer.step(x)
-        tracemalloc.start()
-        trainer.step(x)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        with allocations() as allocated:
+            trainer.step(x)
         estimate = trainer.plan.estimate.memory["cpu:0"]
     one = 4 << 20
-    assert peak < 1.2 * one and 4 * one < estimate < 4.3 * one
+    assert allocated.peak < 1.2 * one and 4 * one < estimate < 4.3 * one
