@@ -1,6 +1,6 @@
 """Functions such as exp in compiled loops, from the C library: a lane at a time, or a vector at a time.
 
-Update rules take them by lane, which rounds alike on every CPU, so that a mirrored table's copies agree.
+Update rules take them by lane: vector code may round by the CPU's make, and a mirrored table's copies must agree.
 """
 
 import ctypes
@@ -36,14 +36,15 @@ BY_LANE: Emitters = {op: partial(_by_lane, op.lower()) for op in IN_LIBM}
 @cache
 def by_vector() -> Emitters:
     """Empty unless glibc has them all for this CPU. NumPy then runs them, outside the loop."""
+    if not binding.get_host_cpu_features().get("avx2"):
+        return {}
     try:
         library = ctypes.CDLL(_LIBRARY)
         found = {op: partial(_by_vector, _variant(library, op, 4), _variant(library, op, 8)) for op in IN_LIBM}
     except (OSError, AttributeError):
         return {}
     composed: Emitters = {"Exp": _exp, "Log": _log, "Expit": _expit, "LogAddExp": _log_add_exp}
-    found |= {op: partial(_inlined, function, dict(found)) for op, function in composed.items()}
-    return found if binding.get_host_cpu_features().get("avx2") else {}
+    return found | {op: partial(_inlined, function, found) for op, function in composed.items()}
 
 
 def _variant(library: ctypes.CDLL, op: str, size: int) -> int:
