@@ -16,8 +16,7 @@ from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
 
 REDUCTIONS = ("Sum", "Max", "Min")
-IN_LIBM = ("Pow", "Exp", "Exp2", "Expm1", "Log", "Log2", "Log10", "Log1p", "Cbrt", "Sin", "Cos", "Tanh", "Hypot", "Erf")
-TRANSCENDENTALS = (*IN_LIBM, "Expit", "LogAddExp")
+TRANSCENDENTALS = ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Expit", "LogAddExp")  # those that loops take
 _FEWEST_ELEMENTS = 1 << 14  # below this, a compilation never pays for itself
 _NARROWEST = 8
 _LONGEST_SUM = 4096  # NumPy's sum is more exact for more terms

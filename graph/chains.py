@@ -72,7 +72,8 @@ class Chain:
         """NumPy has no vector code for many ops. It also copies looked-up rows first, and may go row by row."""
         uneven = any(1 < math.prod(shape) < math.prod(self.shape) for shape in self.aligned.values())
         looked_up = any(gives_rows(value.node) for value in self.reads())
-        return node.op in _SLOW_IN_NUMPY or looked_up or (uneven and self.shape[-1] <= _SHORT_ROW)
+        by_row = uneven and self.shape[-1] <= _SHORT_ROW and not any(map(_has_gaps, self.reads()))
+        return node.op in _SLOW_IN_NUMPY or looked_up or by_row
 
     def _narrow(self, node: Node) -> Mapping[Value, Shape]:
         """The alignment of a node that goes on with narrow values."""
@@ -83,6 +84,11 @@ class Chain:
             return {reads[0]: narrow, result: narrow}
         last = () if result.shape == narrow else (1,)
         return {value: padded(value.shape + last, narrow) for value in (*reads, result)} if by_element(node) else {}
+
+
+def _has_gaps(value: Value) -> bool:
+    """Whether its rows are not contiguous, so that a loop would copy it first."""
+    return value.node.op == "Transpose" and value.node.attrs["order"][-1] != len(value.shape) - 1
 
 
 def updating(items: Iterable[Node | Chain], graph: Graph, uses: Mapping[Value, int]) -> dict[Chain, dict[Value, Value]]:

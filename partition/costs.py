@@ -32,11 +32,11 @@ _BY_ROW: dict[str, tuple[float, float]] = {
     "SparseApply": (1, 1.8),
 }
 # For each element: in `math_seconds` where one is too few, and in `row_seconds` for ops that use no vector unit.
-_MATH = {"Log": 1.5, "Log1p": 3, "Expm1": 3, "Pow": 4, "Tanh": 1.5, "LogAddExp": 3}
-_SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 1, "Expit": 0.8, "Erf": 1.3, "LogAddExp": 3}
-_SCALAR |= {"Scatter": 0.5, "TopK": 0.3, "ArgSort": 5, "CumSum": 0.5}
+_MATH = {"Log1p": 1.5, "Expm1": 1.5, "Pow": 8, "Tanh": 1.5, "LogAddExp": 3}
+_SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 0.3, "Scatter": 0.5}
+_SCALAR |= {"TopK": 0.3, "ArgSort": 5, "CumSum": 0.5}
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
-_LOOP_MATH = (4, 0.5)  # of NumPy's time for a function: on a narrow value, which takes a whole vector, and a wide one
+_LANES = 8  # in a loop, a function of a narrow value takes a whole vector
 _PRODUCT_PASSES = 5  # BLAS packs its operands, clears its result, and goes over that for each block
 _RULE_FLOPS = 40  # what a root and a division for each element are worth, in a product's time
 
@@ -90,7 +90,7 @@ class Costs:
             moved += [v for v in node.outputs if v not in self.unwritten and not op.view]
             rows = sum(math.prod(value.shape[:-1]) for value in moved)
             seconds = host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * _LOOP_ROW * host.row_seconds
-            return seconds + _LOOP_MATH[loop.is_wide(node.outputs[0])] * self._math_seconds(node, host)
+            return seconds + self._math_seconds(node, host) * (1 if loop.is_wide(node.outputs[0]) else _LANES)
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
         result, read = node.outputs[0], [v for k, v in enumerate(node.inputs) if k not in op.shape_only]

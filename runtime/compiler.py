@@ -14,15 +14,14 @@ from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.memory import applied_in_place, gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
-from sparcel.runtime import draws, lookups
-from sparcel.runtime.fusion import chain_kernel, update_kernel
+from sparcel.runtime import draws, fusion, lookups
 from sparcel.runtime.instructions import Instruction, Kernel
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.reuse import donors, is_ufunc, overwriting, spare_operands
 from sparcel.runtime.transcendentals import by_vector
 from sparcel.runtime.updates import CompiledRule
 
-_FAST = lookups.FAST | draws.FAST
+_FAST = lookups.FAST | fusion.FAST | draws.FAST
 _ROUNDS_UNWATCHED = 16
 
 
@@ -137,12 +136,12 @@ class Compiler:
 
     def _chain(self, chain: Chain, spare: Sequence[Value]) -> Instruction:
         outputs = list(chain.results(self.users))
-        return Instruction(chain.nodes[-1:], chain_kernel(chain, outputs, spare), chain.reads(), outputs, True)
+        return Instruction(chain.nodes[-1:], fusion.chain_kernel(chain, outputs, spare), chain.reads(), outputs, True)
 
     def _update(self, chain: Chain, replaces: Mapping[Value, Value]) -> Instruction:
         outputs, reads = list(replaces), [*chain.reads(), *replaces.values()]
         self.in_place.update(value.node for value in outputs)
-        return Instruction(chain.nodes[-1:], update_kernel(chain, outputs), reads, outputs, True)
+        return Instruction(chain.nodes[-1:], fusion.update_kernel(chain, outputs), reads, outputs, True)
 
 
 def _kind(reads: Sequence[Value], *traits: Hashable) -> Hashable:

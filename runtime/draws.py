@@ -11,7 +11,7 @@ from sparcel.graph.ops.random import GOLDEN, mix, row_seeds
 from sparcel.runtime.instructions import Fast, Kernel
 
 _FEWEST_VALUES = 1 << 14  # below this, a compilation never pays for itself
-_mix = register_jitable(mix)
+_mix = register_jitable(mix)  # its bits are fixed for good, so the kernel cache need not watch its file
 
 
 @jit

@@ -2,18 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from sparcel.graph.alignment import TRANSCENDENTALS
 from sparcel.graph.chains import Chain
-from sparcel.graph.ir import Value
-from sparcel.runtime.lanes import neutral
+from sparcel.graph.ir import Node, Value
+from sparcel.graph.tracer import bind
+from sparcel.graph.tracing import trace
+from sparcel.runtime.instructions import Fast, Kernel
+from sparcel.runtime.lanes import instructions_for, neutral
 from sparcel.runtime.loops import compile_loop, run_loop, uniform
 from sparcel.runtime.reuse import donors
 from sparcel.runtime.rows import every_row, source
 from sparcel.runtime.transcendentals import by_vector
+
+_BLOCK = 16
 
 
 def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value]) -> Callable[..., list[np.ndarray]]:
@@ -36,6 +42,30 @@ def update_kernel(chain: Chain, outputs: Sequence[Value]) -> Callable[..., list[
     """A kernel on `chain.reads()` and a variable for each output. Its first result writes them all, and cannot fail."""
     prepare = _preparing(chain, outputs)
     return lambda *xs: [prepare(*xs), *[None] * (len(outputs) - 1)]
+
+
+def _function_kernel(node: Node) -> Kernel | None:
+    """A function such as exp, outside any chain. It has the same bits as inside one, so equal values stay equal."""
+    if not instructions_for(node, by_vector()):
+        return None
+    dtype, loop = node.outputs[0].dtype, _function_loop(node.op, len(node.inputs), node.outputs[0].dtype)
+
+    def run(*xs: Any) -> np.ndarray:
+        whole = np.broadcast(*xs)
+        blocks = [np.empty((-(-whole.size // _BLOCK), _BLOCK), dtype) for _ in xs]
+        for block, x in zip(blocks, xs, strict=True):
+            block[-1:] = 1
+            (result := np.ndarray(whole.shape, dtype, block))[...] = x
+        loop(len(block), *blocks, block)
+        return result
+
+    return run
+
+
+@cache
+def _function_loop(op: str, arity: int, dtype: np.dtype) -> Callable[..., None]:
+    graph = trace(lambda *xs: bind(op, *xs), *np.zeros((arity, 1), dtype))
+    return compile_loop(graph.nodes[-1:], graph.inputs, graph.outputs, _BLOCK, bool, bool, by_vector())
 
 
 def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable[[], None]]:
@@ -68,3 +98,6 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
         return partial(run_loop, loop, math.prod(lead), arguments, memory)
 
     return prepare
+
+
+FAST = dict.fromkeys(TRANSCENDENTALS, Fast(_function_kernel))

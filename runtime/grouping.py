@@ -26,7 +26,10 @@ def _firsts(ids: Vector) -> Vector:
             firsts[k] = len(ids)
             continue
         slot = uint64(ids[k]) * _GOLDEN >> uint64(64 - bits)
-        while ids[(first := table[slot] or np.uint32(k + 1)) - _ONE] != ids[k]:
+        while True:
+            first = table[slot] or np.uint32(k + 1)  # so that an empty slot ends the search as a match does
+            if ids[first - _ONE] == ids[k]:
+                break
             slot = (slot + _ONE) & mask
         table[slot], firsts[k] = first, first - _ONE
     return firsts

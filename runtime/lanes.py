@@ -26,9 +26,9 @@ def shuffled(b: ir.IRBuilder, x: Lanes, positions: Sequence[int], beyond: float 
     return b.shuffle_vector(x, x.type([beyond] * x.type.count), ir.VectorType(_INT, len(chosen))(chosen))
 
 
-def reduced(b: ir.IRBuilder, node: Node, x: Lanes, y: Lanes) -> Lanes:
-    """Two of the node's terms as one."""
-    return _builtin(f"{node.op.lower()}imum", b, x, y) if node.op in ("Max", "Min") else b.fadd(x, y)
+def reduced(b: ir.IRBuilder, node: Node, *terms: Lanes) -> Lanes:
+    """Some of the node's terms as one."""
+    return reduce(partial(_builtin, f"{node.op.lower()}imum", b) if node.op in ("Max", "Min") else b.fadd, terms)
 
 
 def neutral(node: Node) -> float:

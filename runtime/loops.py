@@ -121,8 +121,8 @@ class _Row:
         for start, lanes in self._blocks() if targets else ():
             found = self._block([value for value, _ in targets], start, lanes)
             for (value, address), x in zip(targets, found, strict=True):
-                old = _load(self.b, address, start, value.dtype, lanes) if value in totals else None
-                _store(self.b, reduced(self.b, value.node, old, x) if old else x, address, start, value.dtype)
+                so_far = [_load(self.b, address, start, value.dtype, lanes)] if value in totals else []
+                _store(self.b, reduced(self.b, value.node, *so_far, x), address, start, value.dtype)
 
     def _sum(self, value: Value) -> Lanes:
         b, kind, node = self.b, ir.VectorType(element(value.dtype), _LANES), value.node

@@ -10,11 +10,20 @@ from functools import cache, partial
 import numpy as np
 from llvmlite import binding, ir
 
-from sparcel.graph.alignment import IN_LIBM
+from sparcel.graph.ir import Graph
 from sparcel.graph.tracing import trace
 from sparcel.graph.types import Array
 from sparcel.runtime.lanes import Emitters, Lanes, declared, instructions_for, shuffled
 
+_IN_LIBMVEC = (
+    "Exp",
+    "Expm1",
+    "Log",
+    "Log1p",
+    "Tanh",
+    "Erf",
+)  # its others are slow at 0, or miss exact values
+_IN_LIBM = (*_IN_LIBMVEC, "Pow", "Exp2", "Log2", "Log10", "Cbrt", "Sin", "Cos", "Hypot")
 _LIBRARY, _VECTOR_BYTES = "libmvec.so.1", 32  # of its AVX2 variants
 
 
@@ -30,7 +39,7 @@ def _by_lane(name: str, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
     return result
 
 
-BY_LANE: Emitters = {op: partial(_by_lane, op.lower()) for op in IN_LIBM}
+BY_LANE: Emitters = {op: partial(_by_lane, op.lower()) for op in _IN_LIBM}
 
 
 @cache
@@ -40,7 +49,7 @@ def by_vector() -> Emitters:
         return {}
     try:
         library = ctypes.CDLL(_LIBRARY)
-        found = {op: partial(_by_vector, _variant(library, op, 4), _variant(library, op, 8)) for op in IN_LIBM}
+        found = {op: partial(_by_vector, _variant(library, op, 4), _variant(library, op, 8)) for op in _IN_LIBMVEC}
     except (OSError, AttributeError):
         return {}
     composed: Emitters = {"Exp": _exp, "Log": _log, "Expit": _expit, "LogAddExp": _log_add_exp}
@@ -49,31 +58,36 @@ def by_vector() -> Emitters:
 
 def _variant(library: ctypes.CDLL, op: str, size: int) -> int:
     """The function's address, by its name in the vector ABI, for elements of `size` bytes."""
-    operands = "vv" if op in ("Pow", "Hypot") else "v"
-    name = f"_ZGVdN{_VECTOR_BYTES // size}{operands}_{op.lower()}{'f' * (size == 4)}"
+    name = f"_ZGVdN{_VECTOR_BYTES // size}v_{op.lower()}{'f' * (size == 4)}"
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
-def _by_vector(single: int, double: int, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
-    count, (address, size) = xs[0].type.count, (single, 4) if _is_single(xs[0]) else (double, 8)
-    kind, result = ir.VectorType(xs[0].type.element, _VECTOR_BYTES // size), xs[0]
-    function = b.inttoptr(ir.IntType(64)(address), ir.FunctionType(kind, [kind] * len(xs)).as_pointer())
+def _by_vector(single: int, double: int, b: ir.IRBuilder, x: Lanes) -> Lanes:
+    count, (address, size) = x.type.count, (single, 4) if _is_single(x) else (double, 8)
+    kind, done = ir.VectorType(x.type.element, _VECTOR_BYTES // size), x
+    function = b.inttoptr(ir.IntType(64)(address), ir.FunctionType(kind, [kind]).as_pointer())
     for start in range(0, count, kind.count):
-        lanes = [min(start + k, count - 1) for k in range(kind.count)]
-        part = b.call(function, [shuffled(b, x, lanes) for x in xs])
-        for k in range(min(kind.count, count - start)):
-            result = b.insert_element(result, b.extract_element(part, ir.IntType(32)(k)), ir.IntType(32)(start + k))
-    return result
+        part = b.call(function, [shuffled(b, x, [min(start + k, count - 1) for k in range(kind.count)])])
+        in_place = shuffled(b, part, [k % kind.count for k in range(count)])
+        done = b.select(ir.VectorType(ir.IntType(1), count)([int(k < start) for k in range(count)]), done, in_place)
+    return done
+
+
+@cache
+def _graph_of(function: Callable[..., Array], single: bool, arity: int) -> Graph:
+    return trace(function, *[np.zeros((), np.float32 if single else np.float64)] * arity)
 
 
 def _inlined(function: Callable[..., Array], library: Emitters, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
-    graph = trace(function, *[np.zeros((), np.float32 if _is_single(xs[0]) else np.float64)] * len(xs))
+    graph, kind = _graph_of(function, _is_single(xs[0]), len(xs)), xs[0].type
     found = dict(zip(graph.inputs, xs, strict=True))
     for node in graph.nodes:
         if node.op == "Const":
-            found[node.outputs[0]] = xs[0].type([float(node.attrs["value"])] * xs[0].type.count)
-        elif emit := instructions_for(node, library):
-            found[node.outputs[0]] = emit(b, *map(found.get, node.inputs))
+            found[node.outputs[0]] = kind([float(node.attrs["value"])] * kind.count)
+        elif node.op != "Input":
+            emit = instructions_for(node, library)
+            assert emit
+            found[node.outputs[0]] = emit(b, *(found[value] for value in node.inputs))
     return found[graph.outputs[0]]
 
 

@@ -12,8 +12,7 @@ from sparcel.graph.simplify import simplify
 from sparcel.runtime import transcendentals
 
 EDGES = [0, 1, 1e-42, 1e-20, 20, 87.5, 89, 103, 104.5, 709, 744, 747, 1e9, 3e38, np.inf, np.nan]
-UNARY = [np.exp, np.exp2, np.expm1, np.log, np.log2, np.log10, np.log1p, np.cbrt, np.sin, np.cos, np.tanh]
-FUNCTIONS = [*UNARY, special.erf, special.expit, np.power, np.hypot, np.logaddexp]
+FUNCTIONS = [np.exp, np.expm1, np.log, np.log1p, np.tanh, special.erf, special.expit, np.logaddexp]
 
 
 def computed(function, *arrays):
@@ -36,10 +35,36 @@ def test_each_is_right_to_a_few_bits_and_at_the_edges(function, dtype):
     np.testing.assert_allclose(computed(function, *xs), wanted, rtol=5 * limits.eps, atol=floor, strict=True)
 
 
-def test_a_value_does_not_depend_on_its_place_in_the_row():
-    column = np.random.default_rng(0).normal(size=(800, 1)).astype(np.float32)
-    found = computed(lambda x: np.tanh(np.exp(x)), column.repeat(27, 1))
-    np.testing.assert_array_equal(found, found[:, :1].repeat(27, 1))
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
+def test_a_value_has_the_same_bits_at_any_place_in_an_array_of_any_size(function, dtype):
+    def everywhere(s, x):
+        parts = [x, x[:, 0], x[:21, :3].T, x[0, 0], x[:0]]
+        return s, [function(*[part, part * 0.5][: function.nin]) for part in parts]
+
+    with sp.Job(everywhere, ()) as job:
+        whole, *parts = job.step(np.random.default_rng(0).exponential(size=(800, 1)).astype(dtype).repeat(27, 1))
+    np.testing.assert_array_equal(whole, whole[:, :1].repeat(27, 1))
+    for found, wanted in zip(parts, [whole[:, 0], whole[:21, :3].T, whole[0, 0], whole[:0]], strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_no_score_ranks_above_the_best_one(devices):
+    def above(s, x):
+        return s, (special.expit(x) > special.expit(x.max(1))[:, None]).sum()
+
+    with sp.Job(above, (), devices=sp.Cluster.inline(devices), strategy=sp.Strategy(devices)) as job:
+        assert job.step(np.random.default_rng(0).permutation(512 * 32).reshape(512, 32).astype(np.float32) / 9e3) == 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_exact_values_are_exact(dtype):
+    def exact(x):
+        return np.stack([np.exp(x), np.log(x + 1), special.expit(x), np.tanh(x + 99), np.tanh(x)], -1)
+
+    found = computed(exact, np.zeros((800, 27), dtype))
+    np.testing.assert_array_equal(found, np.broadcast_to([1, 0, 0.5, 1, 0], found.shape))
 
 
 def normalised(x):
@@ -56,7 +81,7 @@ def test_results_that_several_passes_need_are_right(width):
 
 def test_many_results_along_a_wide_row_do_not_overflow_the_stack():
     def repeated(x):
-        return reduce(lambda x, _: np.sin(x), range(300), x).sum(-1)
+        return reduce(lambda x, _: np.tanh(x), range(300), x).sum(-1)
 
     x = np.random.default_rng(0).random((5, 4096))
     np.testing.assert_allclose(computed(repeated, x), repeated(x), rtol=1e-12)
