@@ -17,7 +17,7 @@ from sparcel.graph.types import Shape
 
 REDUCTIONS = ("Sum", "Max", "Min")
 TRANSCENDENTALS = ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Expit", "LogAddExp")  # those that loops take
-_FEWEST_ELEMENTS = 1 << 14  # below this, a compilation never pays for itself
+FEWEST_ELEMENTS = 1 << 14  # below this, a compilation never pays for itself
 _NARROWEST = 8
 _LONGEST_SUM = 4096  # NumPy's sum is more exact for more terms
 
@@ -74,7 +74,7 @@ def _within(space: Sequence[Hashable], labels: Sequence[Hashable], shape: Shape)
 
 
 def _is_worth_a_loop(shape: Shape) -> bool:
-    return len(shape) > 1 and None not in shape and shape[-1] >= _NARROWEST and math.prod(shape) >= _FEWEST_ELEMENTS
+    return len(shape) > 1 and None not in shape and shape[-1] >= _NARROWEST and math.prod(shape) >= FEWEST_ELEMENTS
 
 
 def _is_fixed(node: Node) -> bool:

@@ -5,12 +5,12 @@ import math
 import numpy as np
 from numba.extending import register_jitable
 
+from sparcel.graph.alignment import FEWEST_ELEMENTS
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
 from sparcel.graph.ops.random import GOLDEN, mix, row_seeds
 from sparcel.runtime.instructions import Fast, Kernel
 
-_FEWEST_VALUES = 1 << 14  # below this, a compilation never pays for itself
 _mix = register_jitable(mix)  # its bits are fixed for good, so the kernel cache need not watch its file
 
 
@@ -30,7 +30,7 @@ def uniform_kernel(node: Node) -> Kernel | None:
         return values.reshape(rows.shape + row)
 
     row, result = node.attrs["row"], node.outputs[0]
-    large = None in result.shape or math.prod(result.shape) >= _FEWEST_VALUES
+    large = None in result.shape or math.prod(result.shape) >= FEWEST_ELEMENTS
     return draw if large and result.dtype in (np.float32, np.float64) and not node.attrs.get("normal") else None
 
 

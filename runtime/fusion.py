@@ -48,7 +48,8 @@ def _function_kernel(node: Node) -> Kernel | None:
     """A function such as exp, outside any chain. It has the same bits as inside one, so equal values stay equal."""
     if not instructions_for(node, by_vector()):
         return None
-    dtype, loop = node.outputs[0].dtype, _function_loop(node.op, len(node.inputs), node.outputs[0].dtype)
+    dtype = node.outputs[0].dtype
+    loop = _function_loop(node.op, len(node.inputs), dtype)
 
     def run(*xs: Any) -> np.ndarray:
         whole = np.broadcast(*xs)
@@ -65,7 +66,9 @@ def _function_kernel(node: Node) -> Kernel | None:
 @cache
 def _function_loop(op: str, arity: int, dtype: np.dtype) -> Callable[..., None]:
     graph = trace(lambda *xs: bind(op, *xs), *np.zeros((arity, 1), dtype))
-    return compile_loop(graph.nodes[-1:], graph.inputs, graph.outputs, _BLOCK, bool, bool, by_vector())
+    return compile_loop(
+        graph.nodes[-1:], graph.inputs, graph.outputs, _BLOCK, lambda _: True, lambda _: True, by_vector()
+    )
 
 
 def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable[[], None]]:

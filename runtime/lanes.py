@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from sparcel.graph.alignment import REDUCTIONS
 from sparcel.graph.ir import Node, read_inputs
 
 Lanes = Any  # an LLVM value of a vector type
@@ -89,7 +90,7 @@ _ON_FLOATS: dict[str, Callable[..., Lanes]] = {
     "Minimum": partial(_extreme, "<"),
     **{op: partial(_compare, relation) for op, relation in _RELATIONS.items()},
     "Isfinite": lambda b, x: _compare("==", b, b.fsub(x, x), x.type(None)),
-    **dict.fromkeys(("Sum", "Max", "Min"), lambda b, x: x),  # these and the next give one term, and loops reduce them
+    **dict.fromkeys(REDUCTIONS, lambda b, x: x),  # these and the next give one term, and loops reduce them
     "Contract": ir.IRBuilder.fmul,
 }
 _ON_BOOLEANS: dict[str, Callable[..., Lanes]] = {

@@ -10,20 +10,15 @@ from functools import cache, partial
 import numpy as np
 from llvmlite import binding, ir
 
+from sparcel.graph.alignment import TRANSCENDENTALS
 from sparcel.graph.ir import Graph
+from sparcel.graph.ops.elementwise import expit
 from sparcel.graph.tracing import trace
 from sparcel.graph.types import Array
 from sparcel.runtime.lanes import Emitters, Lanes, declared, instructions_for, shuffled
 
-_IN_LIBMVEC = (
-    "Exp",
-    "Expm1",
-    "Log",
-    "Log1p",
-    "Tanh",
-    "Erf",
-)  # its others are slow at 0, or miss exact values
-_IN_LIBM = (*_IN_LIBMVEC, "Pow", "Exp2", "Log2", "Log10", "Cbrt", "Sin", "Cos", "Hypot")
+_IN_LIBM = ["Pow", "Exp", "Exp2", "Expm1", "Log", "Log2", "Log10", "Log1p", "Cbrt", "Sin", "Cos", "Tanh"]
+_IN_LIBM += ["Hypot", "Erf"]
 _LIBRARY, _VECTOR_BYTES = "libmvec.so.1", 32  # of its AVX2 variants
 
 
@@ -47,13 +42,17 @@ def by_vector() -> Emitters:
     """Empty unless glibc has them all for this CPU. NumPy then runs them, outside the loop."""
     if not binding.get_host_cpu_features().get("avx2"):
         return {}
+    wanted = [op for op in TRANSCENDENTALS if op in _IN_LIBM]  # its others are slow at 0, or miss exact values
     try:
         library = ctypes.CDLL(_LIBRARY)
-        found = {op: partial(_by_vector, _variant(library, op, 4), _variant(library, op, 8)) for op in _IN_LIBMVEC}
+        plain = {op: partial(_by_vector, _variant(library, op, 4), _variant(library, op, 8)) for op in wanted}
     except (OSError, AttributeError):
         return {}
-    composed: Emitters = {"Exp": _exp, "Log": _log, "Expit": _expit, "LogAddExp": _log_add_exp}
-    return found | {op: partial(_inlined, function, found) for op, function in composed.items()}
+    guarded = plain | {"Exp": partial(_inlined, _exp, plain), "Log": partial(_inlined, _log, plain)}
+    return guarded | {
+        "Expit": partial(_inlined, expit, guarded),
+        "LogAddExp": partial(_inlined, _log_add_exp, guarded),
+    }
 
 
 def _variant(library: ctypes.CDLL, op: str, size: int) -> int:
@@ -101,10 +100,5 @@ def _log(x: Array) -> Array:
     return np.where(x > 0, np.log(np.where(x > 0, x, 1)), np.where(x == 0, x.dtype.type(-np.inf), np.nan))
 
 
-def _expit(x: Array) -> Array:
-    small = _exp(-np.abs(x))
-    return np.where(x >= 0, 1, small) / (1 + small)
-
-
 def _log_add_exp(x: Array, y: Array) -> Array:
-    return np.maximum(x, y) + np.log1p(_exp(np.where(x == y, 0, -np.abs(x - y))))
+    return np.maximum(x, y) + np.log1p(np.exp(np.where(x == y, 0, -np.abs(x - y))))

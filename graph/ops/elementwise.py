@@ -70,7 +70,7 @@ def _share(g: Array, wins: Array, ties: Array) -> Array:
     return np.where(wins, g, np.where(ties, g * 0.5, 0))
 
 
-def _expit(x: np.ndarray) -> np.ndarray:
+def expit(x: Array) -> Array:
     small = np.exp(-np.abs(x))
     return np.where(x >= 0, 1, small) / (1 + small)
 
@@ -168,7 +168,7 @@ transcendental(
     lambda g, y, a, b: g * _lead(a, b),
     lambda g, y, a, b: g * _lead(b, a),
 )
-elementwise("Expit", _expit, lambda g, y, x: g * y * (1 - y), exact=False)
+elementwise("Expit", expit, lambda g, y, x: g * y * (1 - y), exact=False)
 elementwise("Erf", partial(_special, "erf"), lambda g, y, x: g * _bell(x), exact=False)
 elementwise("Erfc", partial(_special, "erfc"), lambda g, y, x: -g * _bell(x), exact=False)
 elementwise("LogGamma", _log_gamma, lambda g, y, x, order: g * bind("LogGamma", x, order=order + 1), exact=False)
