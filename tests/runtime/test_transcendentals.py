@@ -50,9 +50,11 @@ def test_a_value_has_the_same_bits_at_any_place_in_an_array_of_any_size(function
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_no_score_ranks_above_the_best_one(devices):
+@pytest.mark.parametrize("function", [np.exp, special.expit], ids=["exp", "expit"])
+def test_no_score_ranks_above_the_best_one(function, devices):
     def above(s, x):
-        return s, (special.expit(x) > special.expit(x.max(1))[:, None]).sum()
+        best = np.take_along_axis(x, x.argmax(1)[:, None], 1)  # `max` would join the loop of the scores
+        return s, (function(x) > function(best)).sum()
 
     with sp.Job(above, (), devices=sp.Cluster.inline(devices), strategy=sp.Strategy(devices)) as job:
         assert job.step(np.random.default_rng(0).permutation(512 * 32).reshape(512, 32).astype(np.float32) / 9e3) == 0
