@@ -33,18 +33,25 @@ class Group:
 
 @dataclass
 class Constraints:
-    """Sources that are free to have anywhere are left out; `cut` puts one wherever they are read."""
+    """Free nodes are left out; `cut` puts one wherever they are read."""
 
     bound: dict[str, int] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     open: list[Group] = field(default_factory=list)
 
 
+def is_free(node: Node) -> bool:
+    """Whether any device can have its own. With its own check of fed ids, a table's device waits for no replica."""
+    if node.op != "CheckIds" or node.device or node.region or node.control:
+        return node.op in FREE
+    return all(value.node.op in FREE for value in node.inputs)
+
+
 def constraints(duplicated: Duplicated, devices: int, homes: Mapping[str, Home]) -> Constraints:
     found, sets, members = Constraints(), _colocation(duplicated), dict[Hashable, list[Node]]()
     lane_reasons = {lane.name: _lane_reason(lane) for lane in duplicated.lanes.values()}
     for node in duplicated.graph.nodes:
-        if node.op in FREE:
+        if is_free(node):
             continue
         lane = duplicated.lanes.get(node.name)
         if node.name in sets:

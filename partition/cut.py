@@ -10,37 +10,41 @@ from typing import Any
 
 from sparcel.graph.ir import Graph, Node, Value, add_node, copy_node, rebuild, unused
 from sparcel.graph.types import type_of
-from sparcel.partition.duplicate import FREE
+from sparcel.partition.constraints import is_free
 from sparcel.partition.order import global_order
 from sparcel.partition.regions import MARKS, Construct, enclosing, predicates
 
 
 def settle_sources(graph: Graph, placement: Mapping[str, int]) -> tuple[Graph, dict[str, int]]:
-    """Give each device its own node for every constant and input that it reads."""
-    placement, settled = dict(placement), dict[tuple[Node, int], Value]()
-    read = [(value.node, node.name) for node in graph.nodes for value in node.inputs if value.node.op in FREE]
-    read += [(value.node, name) for name, value in graph.updates.items() if value.node.op in FREE]
-    shared = {node for node, reader in read if placement.setdefault(node.name, placement[reader]) != placement[reader]}
+    """Give each device its own copy of every free node that it reads."""
+    placement, settled, shared = dict(placement), dict[tuple[Node, int], Value](), set[Node]()
+    free = set(filter(is_free, graph.nodes))
+    read = [(value.node, node) for node in graph.nodes for value in node.inputs if value.node in free]
+    read += [(value.node, graph[name]) for name, value in graph.updates.items() if value.node in free]
+    for node, reader in sorted(read, key=lambda pair: pair[1] in free):
+        device = placement.setdefault(reader.name, 0)
+        if placement.setdefault(node.name, device) != device:
+            shared.add(node)
 
-    def local(new: Graph, value: Value, device: int) -> Value:
-        node = value.node
-        if node.op not in FREE or placement[node.name] == device:
-            return value
+    def local(new: Graph, node: Node, device: int) -> Value:
+        if placement[node.name] == device:
+            return new[node.name].outputs[0]
         if (node, device) not in settled:
-            name = unused(f"{node.name}/on_{device}", graph)
-            settled[node, device], placement[name] = copy_node(new, node, (), name=name).outputs[0], device
+            name, inputs = unused(f"{node.name}/on_{device}", graph), [local(new, v.node, device) for v in node.inputs]
+            settled[node, device], placement[name] = copy_node(new, node, inputs, name=name).outputs[0], device
         return settled[node, device]
 
     def rewrite(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-        if not any(value.node.op in FREE for value in inputs):
+        if not any(value.node in shared for value in node.inputs):
             return None
-        inputs = [local(new, value, placement[node.name]) for value in inputs]
+        pairs, device = zip(node.inputs, inputs, strict=True), placement[node.name]
+        inputs = [local(new, old.node, device) if old.node in shared else value for old, value in pairs]
         return copy_node(new, node, inputs, control=[new[before.name] for before in node.control]).outputs
 
     new = graph
     if shared:
         new = rebuild(graph, rewrite)
-        new.updates = {name: local(new, value, placement[name]) for name, value in new.updates.items()}
+        new.updates |= {k: local(new, v.node, placement[k]) for k, v in graph.updates.items() if v.node in shared}
     return new, {node.name: placement.get(node.name, 0) for node in new.nodes}
 
 

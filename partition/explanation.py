@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from sparcel.graph.errors import GraphError, at, printable
 from sparcel.graph.ir import Graph, Node
 from sparcel.partition import insight
-from sparcel.partition.duplicate import FREE
+from sparcel.partition.constraints import is_free
 from sparcel.partition.plan import Plan, homes_in
 from sparcel.partition.quantities import counted, format_bytes, format_seconds
 from sparcel.partition.simulator import message_seconds
@@ -97,7 +97,7 @@ def _node(plan: Plan, found: Sequence[Node]) -> Iterator[str]:
         if span.name == node.name and span.stop > span.start:
             start, length = map(format_seconds, (span.start, span.stop - span.start))
             yield f"It starts {start} into the step and takes {length}."
-    if node.op not in FREE and node.name in plan.graph and len(plan.subgraphs) > 1:
+    if not is_free(node) and node.name in plan.graph and len(plan.subgraphs) > 1:
         yield "On each device, its inputs and outputs would cross between devices as follows:"
         yield from _some(list(_crossings(plan, node)))
 
@@ -105,7 +105,7 @@ def _node(plan: Plan, found: Sequence[Node]) -> Iterator[str]:
 def _crossings(plan: Plan, node: Node) -> Iterator[str]:
     """For its own device, its neighbours' and one other: what would be sent if only this node moved there."""
     sizes, names = Sizes([plan.graph]), list(plan.subgraphs)
-    ends = {(value, plan.placement[value.node.name]) for value in node.inputs if value.node.op not in FREE}
+    ends = {(value, plan.placement[value.node.name]) for value in node.inputs if not is_free(value.node)}
     ends |= {(v, plan.placement[other.name]) for other in plan.graph.nodes for v in other.inputs if v.node is node}
     near = {device for _, device in ends}
     far = [name for name in names if name not in near]

@@ -42,7 +42,7 @@ def reason(plan: Plan, name: str) -> str:
         return "it passes values between devices"
     if name in plan.graph and plan.graph[name].op in ("If", "While"):
         return "its predicate is decided there; every device with a part in it runs its own copy"
-    return "each device that reads an input or a constant has its own"
+    return "each device that reads an input, its checked ids or a constant has its own"
 
 
 def advice(plan: Plan) -> list[str]:

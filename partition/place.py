@@ -10,10 +10,9 @@ import numpy as np
 
 from sparcel.graph.errors import PlacementError
 from sparcel.graph.ir import Graph, Node, Value
-from sparcel.partition.constraints import Constraints, Group
+from sparcel.partition.constraints import Constraints, Group, is_free
 from sparcel.partition.costs import Costs
 from sparcel.partition.devices import Hardware
-from sparcel.partition.duplicate import FREE
 from sparcel.partition.footprint import live_at_peak
 from sparcel.partition.problem import Problem, solve
 from sparcel.partition.sizes import Sizes
@@ -146,7 +145,7 @@ class Placer:
 
     @cached_property
     def _tasks(self) -> dict[Node, int]:
-        return {node: k for k, node in enumerate(node for node in self.graph.nodes if node.op not in FREE)}
+        return {node: k for k, node in enumerate(node for node in self.graph.nodes if not is_free(node))}
 
     @cached_property
     def _memory(self) -> np.ndarray:

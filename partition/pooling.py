@@ -48,12 +48,6 @@ class Pools:
         pool = Pool([node for part in parts for node in part.nodes], sum(part.nbytes for part in parts))
         return pool if pool.nodes and pool.nbytes * _WORTH_MOVING <= merged else None
 
-    def feeding(self, nodes: Collection[Node]) -> list[Node]:
-        """The checks of fed ids that only these nodes read. Beside them, a check gets its ids from the driver."""
-        ids = dict.fromkeys(node.inputs[1] for node in nodes if node.op == "Gather")
-        fed = [value for value in ids if value.node.op == "CheckIds" and value.node.inputs[0].node.op == "Input"]
-        return [v.node for v in fed if self._may_move(v.node) and all(node in nodes for node in self._readers[v])]
-
     def _only_reader(self, value: Value) -> Node | None:
         return self._readers[value][0] if len(self._readers[value]) == 1 else None
 
@@ -97,8 +91,7 @@ def pool(duplicated: Duplicated) -> Duplicated:
         return duplicated
     pools, moved = Pools(graph, Sizes([graph]), tied), dict[str, str]()
     for served in tables.values():
-        pooled = [other for node in served for other in _pooled_for(node, pools)]
-        moved |= {node.name: served[0].name for node in (*pooled, *pools.feeding(dict.fromkeys(served + pooled)))}
+        moved |= {other.name: served[0].name for node in served for other in _pooled_for(node, pools)}
     left = {name: lane for name, lane in lanes.items() if name not in moved}
     return replace(duplicated, lanes=left, ties=[*duplicated.ties, *moved.items()])
 

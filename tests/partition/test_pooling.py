@@ -85,6 +85,12 @@ def test_a_bags_ids_go_straight_to_its_table(name):
     assert checks == [plan.placement["table"]] * 3
 
 
+def test_a_table_serves_every_replica_before_it_hears_from_any():
+    plan = trained(OTHERS["rows that the gradient reads"], make_batch(), 3, replicas=3)
+    ops = [node.op for node in plan.subgraphs[plan.placement["table"]].nodes]
+    assert ops[: ops.index("Recv")].count("Gather") == 3
+
+
 def test_a_pinned_sum_stays_where_it_is():
     def both_pinned(table, b):
         with sp.device("cpu:0"):
