@@ -81,7 +81,7 @@ class ActorCrew:
         def channels(host: str) -> dict[str, Any]:
             return {"host": host, "ip": ips[host] if len(ips) > 1 else None, **shared}
 
-        self.mailbox = mailbox = SocketMailbox(**channels(self._host))
+        self.mailbox = mailbox = SocketMailbox(**channels(self._host), spins=True)
         sharing = Counter(ips[device.host] for device in devices)
         settings = [(device.threads, sharing[ips[device.host]], channels(device.host)) for device in devices]
         self.pids, addresses = zip(*self._call("start", self._job, settings), strict=True)

@@ -16,7 +16,7 @@ from sparcel.cluster.options import cores
 from sparcel.graph.errors import DeviceLostError, PlacementError
 from sparcel.graph.memory import no_collection
 
-_START_SECONDS, _LEAVE_SECONDS, _SPIN_SECONDS = 240, 5, 0.002
+_START_SECONDS, _LEAVE_SECONDS = 240, 5
 _STOPPED = "it stopped"
 
 
@@ -29,7 +29,7 @@ class SparcelDevice:
             from sparcel.runtime import process, socket_mailbox, worker  # noqa: F401 (which loads the kernels)
 
             process.dedicate(threads)
-        self._mailbox = socket_mailbox.SocketMailbox(**channels, spin=_SPIN_SECONDS if sharing <= cores() else 0)
+        self._mailbox = socket_mailbox.SocketMailbox(**channels, spins=sharing <= cores())
         return os.getpid(), tuple(self._mailbox.address)
 
     def serve(self, number: int, kind: str, peers: Sequence[Sequence[Any]]) -> None:

@@ -58,11 +58,11 @@ class Dispatcher:
                 self.crew.mailbox.send(device, (kind, ticket, *arguments), arrays)
         return ticket
 
-    def finish(self, ticket: int, commit: bool = False) -> dict[int, Sequence[np.ndarray]]:
-        """Wait for every answer. If that fails or is interrupted, all open tickets are cancelled."""
+    def finish(self, ticket: int, commit: bool = False, spin: bool = False) -> dict[int, Sequence[np.ndarray]]:
+        """Wait for every answer, at first awake if `spin`. A failure or an interrupt cancels all open tickets."""
         with self.shield:
             try:
-                self._await(task := self.open[ticket])
+                self._await(task := self.open[ticket], spin)
             except BaseException:
                 self.cancel()
                 raise
@@ -98,12 +98,12 @@ class Dispatcher:
         if self.broken:
             raise self.broken.with_traceback(None)
 
-    def _await(self, task: _Task) -> None:
+    def _await(self, task: _Task, spin: bool) -> None:
         watched = time.monotonic()
         while task.failure is None and len(task.answers) < len(task.devices):
             self.shield.check()
             self.check()
-            for (number, device, failure), arrays in self.crew.mailbox.poll(_POLL_SECONDS):
+            for (number, device, failure), arrays in self.crew.mailbox.poll(_POLL_SECONDS, spin):
                 if answered := self.open.get(number):
                     answered.answers[device] = arrays
                     answered.failure = answered.failure or (failure and f"{failure}, on {self.names[device]}")

@@ -235,7 +235,7 @@ class Engine:
         with dispatcher.shield:  # the commit and all that records it go together
             for new in starting:
                 new.ticket = self._programs.submit(new.loaded, new.feeds, new.timed)
-            answers = dispatcher.finish(flight.ticket, loaded.updates)
+            answers = dispatcher.finish(flight.ticket, loaded.updates, loaded.spares_a_core)
             if computation.is_step:
                 self.steps, self.plan = self.steps + 1, loaded.plan
                 if self.recovery:

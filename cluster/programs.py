@@ -43,6 +43,7 @@ class Loaded:
     inputs: Mapping[int, Sequence[Node]]  # for each device with work to do
     outputs: Sequence[tuple[int, int]]  # each output's device, and its place in that device's answer
     updates: bool
+    spares_a_core: bool  # the driver then waits awake, or Linux would wake it on a device's core
 
 
 class Programs:
@@ -138,8 +139,9 @@ class Programs:
         sources = [self.dispatcher.names.index(plan.placement[value.node.name]) for value in plan.graph.outputs]
         places = {device: count() for device in busy}
         outputs = [(device, next(places[device])) for device in sources]
+        spare = self.dispatcher.crew.hardware.spares_a_core(busy)
         with self.dispatcher.shield:
-            self.loaded[computation] = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates))
+            self.loaded[computation] = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates), spare)
             if plan.graph.updates:
                 self.variables.fix()
         return self.loaded[computation]

@@ -1,7 +1,8 @@
 """Descriptions of devices and of the links between them. Hardware is a value passed to the planner."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from sparcel.graph.errors import PlacementError
@@ -62,6 +63,11 @@ class Hardware:
 
     def link(self, source: int, target: int) -> Link:
         return self.within_host if self.devices[source].host == self.devices[target].host else self.between_hosts
+
+    def spares_a_core(self, busy: Iterable[int]) -> bool:
+        """Whether the driver has a core of its own while these devices work."""
+        near = (self.devices[k].threads for k in busy if self.devices[k].host == self.devices[0].host)
+        return sum(near) < (self.host(0).cores or math.inf)
 
 
 _DEFAULT_HOST = Host()

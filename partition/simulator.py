@@ -80,13 +80,10 @@ def driver_slowdown(hardware: Hardware, work: Sequence[float]) -> float:
 
     `work` has the seconds of the first so many devices.
     """
-    devices, cores = hardware.devices, hardware.host(0).cores
-    near = [
-        (d.threads, seconds) for d, seconds in zip(devices, work, strict=False) if seconds and d.host == devices[0].host
-    ]
-    if not cores or sum(threads for threads, _ in near) < cores:
+    if hardware.spares_a_core(k for k, seconds in enumerate(work) if seconds):
         return 1
-    return 1 + (_COLD_DRIVER - 1) * min(1, max(seconds for _, seconds in near) / _COOLING_SECONDS)
+    near = (seconds for d, seconds in zip(hardware.devices, work, strict=False) if d.host == hardware.devices[0].host)
+    return 1 + (_COLD_DRIVER - 1) * min(1, max(near) / _COOLING_SECONDS)
 
 
 def cold_start(host: Host, work: float) -> float:

@@ -16,7 +16,7 @@ from sparcel.runtime.mailbox import Message
 if TYPE_CHECKING:
     from sparcel.runtime.network_channel import Network
 
-_BACKLOG_SECONDS = 0.001
+_BACKLOG_SECONDS, _SPIN_SECONDS = 0.001, 0.002
 
 
 class Address(NamedTuple):
@@ -28,7 +28,7 @@ class Address(NamedTuple):
 class SocketMailbox:
     """With an `ip`, it also listens on the network, where a peer that is silent for `timeout` seconds is reported.
 
-    `spin` is how long a wait stays awake before it sleeps.
+    Unless it `spins`, no wait stays awake before it sleeps.
     """
 
     def __init__(
@@ -37,10 +37,10 @@ class SocketMailbox:
         secret: bytes,
         ip: str | None = None,
         ports: Sequence[int] | None = None,
-        spin: float = 0,
+        spins: bool = False,
         timeout: float = 60,
     ) -> None:
-        self._token, self._spin = hmac.digest(secret, b"local", "sha256"), spin
+        self._token, self._spins = hmac.digest(secret, b"local", "sha256"), spins
         self._listener, local = local_channel.listen()
         self._senders: dict[int, local_channel.Sender] = {}
         self._receivers: dict[int, local_channel.Receiver] = {}
@@ -84,7 +84,7 @@ class SocketMailbox:
             self._backlogged = {sender for sender in self._backlogged if sender.backlog}
             timeout = min(timeout, _BACKLOG_SECONDS)
         messages: list[Message] = []
-        for source, _ in self._wait(timeout) if spin and self._spin else self._poller.poll(timeout * 1000):
+        for source, _ in self._wait(timeout) if spin and self._spins else self._poller.poll(timeout * 1000):
             if source in self._receivers:
                 messages += self._read(source)
             elif source == self._listener.fileno():
@@ -94,7 +94,7 @@ class SocketMailbox:
         return messages
 
     def _wait(self, timeout: float) -> list[tuple[Any, int]]:
-        until = time.perf_counter() + min(self._spin, timeout)
+        until = time.perf_counter() + min(_SPIN_SECONDS, timeout)
         while time.perf_counter() < until:
             if ready := self._poller.poll(0):
                 return ready

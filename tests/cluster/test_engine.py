@@ -10,6 +10,7 @@ import pytest
 from faults import bits, examples, state, trainer
 
 import sparcel as sp
+from sparcel.runtime.socket_mailbox import SocketMailbox
 
 BATCHES = [examples(8, k) for k in range(10)]
 
@@ -65,6 +66,19 @@ def test_memory_and_descriptors_stay_flat(actors):
     growth = endurance.growth(actors, steps=2000)
     assert max(memory for memory, _ in growth.values()) < 2 << 20, growth
     assert [descriptors for _, descriptors in growth.values()] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("replicas", "awake"), [(1, True), (2, False)])
+def test_the_driver_waits_awake_only_on_a_core_of_its_own(monkeypatch, replicas, awake):
+    monkeypatch.setattr("sparcel.cluster.cluster.cores", lambda: 2)
+    strategy, waits, wait = sp.Strategy(replicas, layouts={"*": "single"}), [], SocketMailbox._wait
+    with (
+        sp.Cluster.local(2) as cluster,
+        sp.Job(lambda s, x: (s + x.sum(), ()), 0.0, devices=cluster, strategy=strategy) as job,
+    ):
+        monkeypatch.setattr(SocketMailbox, "_wait", lambda *given: waits.append(given) or wait(*given))
+        job.step(np.ones(8))
+        assert bool(waits) == awake and np.asarray(job.state) == 8
 
 
 def test_a_timeline_is_of_one_real_step(tmp_path):
