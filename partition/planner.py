@@ -35,7 +35,7 @@ from sparcel.partition.strategy import Candidate, Home, Strategy
 
 _MARGIN_EACH, _MOST_MARGIN = 0.015, 0.06  # for each device, since estimates are surer for a few; and at most
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
-_MOST_BUILT, _NODE_BUDGET = 4, 20_000  # once either is passed, the best so far stands
+_MOST_BUILT, _NODE_BUDGET = 5, 20_000  # once either is passed, the best so far stands
 _MOST_NODES = 150_000
 _TRIAL_SECONDS, _TRIAL_NODES, _TRIAL_BATCH = 1.5e-4, 2000, 128
 _WORTH_SEARCHING, _WORTH_SHARE = 1e-3, 0.06  # work that is free to move: in seconds, and as a share of all

@@ -20,6 +20,7 @@ from sparcel.partition.devices import Hardware, Host
 _COOLING_SECONDS = 5e-4  # so much work empties the caches of the code and data of all else
 _COLD_DRIVER = 5  # how many times as long the driver then takes
 _COLD_START = 8  # and what a message, or the first op of each kind, then takes more, in `op_seconds`
+_CONTENTION = 0.25  # how much longer all but BLAS takes while every core of its host is busy
 
 
 class Span(NamedTuple):
@@ -101,6 +102,8 @@ class _Programs:
     def all(self) -> list[list[_Task]]:
         programs: list[list[_Task]] = [[] for _ in self.subgraphs]
         commits, feeds, reports = [], [], []
+        hosts = [device.host for device in self.hardware.devices]
+        busy = Counter(host for host, graph in zip(hosts, self.subgraphs, strict=False) if graph.nodes)
         for device, graph in enumerate(self.subgraphs):
             if not graph.nodes:
                 continue
@@ -112,7 +115,8 @@ class _Programs:
                 writing = self.costs.commit_seconds(graph, self.hardware.host(device))
                 first = [told._replace(seconds=told.seconds + writing), fed._replace(awaits=None)]
                 commits.append(commit)
-            programs[device] = self._cooled([*first, *self._nodes(device), report], self.hardware.host(device))
+            host = self.hardware.host(device)
+            programs[device] = self._slowed([*first, *self._nodes(device), report], host, busy[hosts[device]])
             feeds.append(feed)
             reports.append(reported)
         driver = [*commits, _Task("batch", "Batch", self.hardware.driver_seconds), *feeds, *reports]
@@ -120,11 +124,15 @@ class _Programs:
         slower = driver_slowdown(self.hardware, work)
         return [*programs, [task._replace(seconds=task.seconds * slower) for task in driver]]
 
-    def _cooled(self, tasks: list[_Task], host: Host) -> list[_Task]:
+    def _slowed(self, tasks: list[_Task], host: Host, busy: int) -> list[_Task]:
+        """By cold code, and by the other devices that are `busy` on the host: its cores share caches and memory."""
         extra, warm = cold_start(host, sum(task.seconds for task in tasks)), set()
+        crowding = min(1, (busy - 1) / (host.cores - 1)) if host.cores and host.cores > 1 else 0
         for k, task in enumerate(tasks):
-            if task.seconds and (task.code is None or task.code not in warm):
-                tasks[k] = task._replace(seconds=task.seconds + extra)
+            if task.seconds:
+                slower = 1 if task.code == "Contract" else 1 + _CONTENTION * crowding
+                cold = task.code is None or task.code not in warm
+                tasks[k] = task._replace(seconds=task.seconds * slower + extra * cold)
                 warm.add(task.code)
         return tasks
 

@@ -52,6 +52,18 @@ def test_devices_that_share_a_core_take_turns():
     assert seconds(routes([0], [1]), "aa", hosts={"a": Host(cores=1)}) == about(2 * PRODUCT_SECONDS)
 
 
+def test_busy_cores_slow_each_other_by_their_share_of_the_host_but_not_in_products():
+    def sums(matrices):
+        for k, x in enumerate(matrices):
+            with sp.device(f"cpu:{k}"):
+                yield np.cumsum(x)[-1]
+
+    graph = sp.trace(lambda matrices: list(sums(matrices)), [sp.init.normal((4 * SIZE, SIZE))] * 2)
+    apart, roomy, full = (seconds(graph, "aa", hosts={"a": Host(cores=cores)}) for cores in (None, 64, 2))
+    assert roomy == about(apart) and full == about(1.25 * apart)
+    assert seconds(routes([0], [1]), "aa", hosts={"a": Host(cores=2)}) == about(PRODUCT_SECONDS)
+
+
 def test_devices_that_share_a_network_card_take_turns():
     graph, link = routes([0, 1], [2, 3]), Link(0, MATRIX_BYTES, 0)
     assert seconds(graph, "abcd", between_hosts=link) == about(1 + 2 * PRODUCT_SECONDS)
