@@ -13,7 +13,7 @@ from sparcel.graph.ir import Graph, Node
 from sparcel.graph.memory import no_collection
 from sparcel.graph.simplify import simplify
 from sparcel.partition.aggregate import aggregate
-from sparcel.partition.candidates import LARGEST_MIRRORED, candidates
+from sparcel.partition.candidates import candidates
 from sparcel.partition.constraints import Conflict, constraints
 from sparcel.partition.cut import cut, settle_sources
 from sparcel.partition.devices import Hardware
@@ -38,6 +38,7 @@ _DOUBT = 1.3  # how far a rough cost may be from a simulated one
 _MOST_BUILT, _NODE_BUDGET = 5, 20_000  # once either is passed, the best so far stands
 _MOST_NODES = 150_000
 _TRIAL_SECONDS, _TRIAL_NODES, _TRIAL_BATCH = 1.5e-4, 2000, 128
+_TRIAL_SIZE = _TRIAL_BATCH * (16 << 20)  # examples, times the bytes of the tables
 _WORTH_SEARCHING, _WORTH_SHARE = 1e-3, 0.06  # work that is free to move: in seconds, and as a share of all
 _Way = Callable[[], Iterable[Placement]]
 
@@ -126,8 +127,8 @@ class _Planner:
     @cached_property
     def _is_trial(self) -> bool:
         """Variables keep their first homes, so a trial run is laid out as a real one would be."""
-        large = any(family.nbytes > LARGEST_MIRRORED for family in self.sketch.tables)
-        real = len(self.graph.nodes) >= _TRIAL_NODES or (large and (batch_size(self.graph) or 0) >= _TRIAL_BATCH)
+        batch, nbytes = batch_size(self.graph) or 0, sum(family.nbytes for family in self.sketch.tables)
+        real = len(self.graph.nodes) >= _TRIAL_NODES or (batch >= _TRIAL_BATCH and batch * nbytes >= _TRIAL_SIZE)
         return not real and self.sketch.data_seconds() < _TRIAL_SECONDS
 
     def _ranked(self, drafts: Sequence[_Draft]) -> Iterator[Candidate]:
