@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.cluster.cluster import Cluster
-from sparcel.cluster.engine import Engine, Request, checked_seed
+from sparcel.cluster.engine import Engine, Request
 from sparcel.cluster.programs import Computation
 from sparcel.cluster.recovery import Checkpoints
 from sparcel.cluster.runner import Runner
@@ -42,7 +42,7 @@ class Job(Runner):
         checkpoints: Checkpoints | None = None,
         seed: int = 0,
     ) -> None:
-        leaves, seed = tree.flatten(state), checked_seed(seed)
+        leaves = tree.flatten(state)
         self._step, self._repeatable = step, False
         self._names = tree.map_paths(lambda path, _: self._name(path), state)
         initial = {self._name(path): _first_value(leaf, self._name(path), seed) for path, leaf in leaves.items()}

@@ -11,7 +11,6 @@ import numpy as np
 from sparcel.batches import Batches, example_count
 from sparcel.cluster.checkpoint_file import Position
 from sparcel.cluster.cluster import Cluster
-from sparcel.cluster.engine import checked_seed
 from sparcel.cluster.recovery import Checkpoints
 from sparcel.cluster.runner import Runner
 from sparcel.graph import tree
@@ -50,11 +49,7 @@ class Trainer(Runner):
         if not isinstance(optimizer, Optimizer):
             raise TraceError(f"the optimizer must be one of sp.optim's, such as sp.optim.SGD(0.1); got {optimizer!r}")
         self._model = Model(loss, optimizer, clip_norm, has_state=state is not None)
-        whole = {
-            "params": params,
-            "state": state,
-            "optimizer": optimizer.init(described(params, optimizer, checked_seed(seed))),
-        }
+        whole = {"params": params, "state": state, "optimizer": optimizer.init(described(params, optimizer, seed))}
         self._job = TrainingJob(
             self._model.step, whole, devices=devices, strategy=strategy, checkpoints=checkpoints, seed=seed
         )

@@ -27,7 +27,7 @@ from sparcel.graph.codec import unpack
 from sparcel.graph.errors import DeviceLostError, FormatError, SparcelError, StepError, warn
 from sparcel.graph.feeds import RANDOM_KEY
 from sparcel.graph.initializers import Initializer
-from sparcel.graph.ops.random import derive_key
+from sparcel.graph.ops.random import checked_seed, derive_key
 from sparcel.graph.schedules import rate_at
 from sparcel.partition.plan import Plan
 from sparcel.partition.strategy import Strategy, check_patterns
@@ -275,9 +275,3 @@ class Engine:
         if RANDOM_KEY in request.computation.graph and RANDOM_KEY not in feeds:
             feeds[RANDOM_KEY] = self.random_key(step, request.part)
         return feeds
-
-
-def checked_seed(seed: Any) -> int:
-    if not hasattr(seed, "__index__"):
-        raise SparcelError(f"seed must be a whole number, not {seed!r}")
-    return int(seed)

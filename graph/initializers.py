@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.errors import FormatError
-from sparcel.graph.ops.random import derive_key, random_rows
+from sparcel.graph.ops.random import checked_seed, derive_key, random_rows
 from sparcel.graph.types import Shape
 
 KINDS = ("full", "normal", "uniform", "file")
@@ -34,7 +34,7 @@ class Initializer:
         return len(self.shape)
 
     def keyed(self, seed: int, name: str) -> Initializer:
-        return replace(self, key=derive_key(seed, name))
+        return replace(self, key=derive_key(checked_seed(seed), name))
 
     def __getitem__(self, ids: np.ndarray) -> np.ndarray:
         """The rows at `ids`, a vector of valid row numbers."""

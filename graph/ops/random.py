@@ -2,15 +2,23 @@
 
 import hashlib
 import math
+from typing import SupportsIndex
 
 import numpy as np
 
+from sparcel.graph.errors import SparcelError
 from sparcel.graph.ops.movement import all_but
 from sparcel.graph.ops.sources import declared
 from sparcel.graph.registry import Axes, define
 from sparcel.graph.types import INDEX, Shape, Type, Typed
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def checked_seed(seed: object) -> int:
+    if not isinstance(seed, SupportsIndex):
+        raise SparcelError(f"seed must be a whole number, not {seed!r}")
+    return int(seed)
 
 
 def derive_key(*parts: object) -> int:

@@ -98,6 +98,18 @@ def test_a_timeline_is_of_one_real_step(tmp_path):
         assert 0 <= events[0]["ts"] < wait["ts"] <= commit["ts"]
 
 
+@pytest.mark.parametrize("first", [sp.init.normal((3,)), np.ones(3)], ids=["initialiser", "array"])
+def test_a_seed_is_any_kind_of_whole_number(first):
+    def stepped(seed):
+        with sp.Trainer(lambda w, _: w @ sp.random.normal((3,)), first, sp.optim.SGD(1), seed=seed) as job:
+            job.step(())
+            return np.asarray(job.params).tolist()
+
+    assert stepped(np.uint8(7)) == stepped(7) != stepped(8)
+    with pytest.raises(sp.SparcelError, match=r"seed must be a whole number, not 7\.5"):
+        stepped(7.5)
+
+
 def test_a_closed_job_or_cluster_says_so():
     with sp.Cluster.inline(2) as cluster:
         first, second = trainer(cluster), trainer(cluster)

@@ -109,6 +109,12 @@ def test_a_product_is_a_loop_if_one_array_has_all_its_axes(spec, looped):
     assert any(isinstance(item, Chain) for item in chained(graph.nodes)) == looped
 
 
+@pytest.mark.parametrize(("order", "looped"), [((1, 0, 2), True), ((2, 1, 0), False)])
+def test_a_lone_op_is_left_to_numpy_if_a_loop_would_copy_its_operand(order, looped):
+    graph = simplify(sp.trace(lambda x: x.transpose(order).sum(-1), X))
+    assert any(isinstance(item, Chain) for item in chained(graph.nodes)) == looped
+
+
 def test_an_array_can_be_both_sides_of_an_outer_product():
     x = RNG.normal(size=(40, 40))
     with sp.Job(lambda s, x: (s, np.einsum("bi,bj->bij", x, x) * 2), ()) as job:
