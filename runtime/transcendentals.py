@@ -19,7 +19,9 @@ from sparcel.runtime.lanes import Emitters, Lanes, declared, instructions_for, s
 
 _IN_LIBM = ["Pow", "Exp", "Exp2", "Expm1", "Log", "Log2", "Log10", "Log1p", "Cbrt", "Sin", "Cos", "Tanh"]
 _IN_LIBM += ["Hypot", "Erf"]
-_LIBRARY, _VECTOR_BYTES = "libmvec.so.1", 32  # of its AVX2 variants
+_LIBRARY = "libmvec.so.1"
+_VARIANTS = {"avx512dq": ("e", 64), "avx2": ("d", 32)}  # best first: a CPU's feature, its letter, a vector's bytes
+_Variant = tuple[int, int]  # a function's address, and its lanes
 
 
 def _is_single(x: Lanes) -> bool:
@@ -40,12 +42,13 @@ BY_LANE: Emitters = {op: partial(_by_lane, op.lower()) for op in _IN_LIBM}
 @cache
 def by_vector() -> Emitters:
     """Empty unless glibc has them all for this CPU. NumPy then runs them, outside the loop."""
-    if not binding.get_host_cpu_features().get("avx2"):
+    feature = next(filter(binding.get_host_cpu_features().get, _VARIANTS), None)
+    if feature is None:
         return {}
     wanted = [op for op in TRANSCENDENTALS if op in _IN_LIBM]  # its others are slow at 0, or miss exact values
     try:
         library = ctypes.CDLL(_LIBRARY)
-        plain = {op: partial(_by_vector, _variant(library, op, 4), _variant(library, op, 8)) for op in wanted}
+        plain = {op: partial(_by_vector, *(_variant(library, feature, op, size) for size in (4, 8))) for op in wanted}
     except (OSError, AttributeError):
         return {}
     guarded = plain | {"Exp": partial(_inlined, _exp, plain), "Log": partial(_inlined, _log, plain)}
@@ -55,15 +58,16 @@ def by_vector() -> Emitters:
     }
 
 
-def _variant(library: ctypes.CDLL, op: str, size: int) -> int:
-    """The function's address, by its name in the vector ABI, for elements of `size` bytes."""
-    name = f"_ZGVdN{_VECTOR_BYTES // size}v_{op.lower()}{'f' * (size == 4)}"
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+def _variant(library: ctypes.CDLL, feature: str, op: str, size: int) -> _Variant:
+    """The function by its name in the vector ABI, for elements of `size` bytes."""
+    letter, vector_bytes = _VARIANTS[feature]
+    name = f"_ZGV{letter}N{vector_bytes // size}v_{op.lower()}{'f' * (size == 4)}"
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0, vector_bytes // size
 
 
-def _by_vector(single: int, double: int, b: ir.IRBuilder, x: Lanes) -> Lanes:
-    count, (address, size) = x.type.count, (single, 4) if _is_single(x) else (double, 8)
-    kind, done = ir.VectorType(x.type.element, _VECTOR_BYTES // size), x
+def _by_vector(single: _Variant, double: _Variant, b: ir.IRBuilder, x: Lanes) -> Lanes:
+    count, (address, lanes) = x.type.count, single if _is_single(x) else double
+    kind, done = ir.VectorType(x.type.element, lanes), x
     function = b.inttoptr(ir.IntType(64)(address), ir.FunctionType(kind, [kind]).as_pointer())
     for start in range(0, count, kind.count):
         part = b.call(function, [shuffled(b, x, [min(start + k, count - 1) for k in range(kind.count)])])

@@ -22,6 +22,15 @@ def computed(function, *arrays):
         return session.run({value.name: array for value, array in zip(graph.inputs, arrays, strict=True)})[0]
 
 
+@pytest.fixture(params=["widest", "avx2"])
+def _each_variant(request, monkeypatch):
+    if request.param != "widest":
+        monkeypatch.setattr(transcendentals, "_VARIANTS", {request.param: transcendentals._VARIANTS[request.param]})
+    transcendentals.by_vector.cache_clear()
+    request.addfinalizer(transcendentals.by_vector.cache_clear)
+
+
+@pytest.mark.usefixtures("_each_variant")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 def test_each_is_right_to_a_few_bits_and_at_the_edges(function, dtype):
