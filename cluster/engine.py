@@ -109,14 +109,14 @@ class Engine:
 
         A request is applied only when its result is asked for, so between results the state is what they say.
         """
-        source, window = iter(requests), deque[_Flight]()
-        ended: Exception | None = None  # it waits until all before it has been run
+        flights, window = (_Flight(request) for request in requests), deque[_Flight]()
+        failure: Exception | None = None  # it waits until all before it has been run
         for position in count(1):
-            while ended is None and len(window) < self._depth(window):
-                try:
-                    window.append(_Flight(next(source)))
-                except Exception as error:
-                    ended = error
+            try:
+                while len(window) < self._depth(window) and (flight := next(flights, None)):
+                    window.append(flight)
+            except Exception as error:
+                failure = error
             if not window:
                 break
             try:
@@ -126,8 +126,8 @@ class Engine:
                 raise StepError(f"{error}. No state changed; taken and not applied, counting from 1: {taken}") from None
             window.popleft()
             yield result
-        if ended is not None and not isinstance(ended, StopIteration):
-            raise ended
+        if failure is not None:
+            raise failure
 
     def random_key(self, step: int, part: int = 0) -> np.ndarray:
         return np.array(derive_key(self.seed, step, part) if part else derive_key(self.seed, step))

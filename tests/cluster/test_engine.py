@@ -1,7 +1,9 @@
 """What `steps` and the state say after failures and interrupts, and what a long run leaves behind."""
 
+import gc
 import json
 import signal
+import weakref
 
 import endurance
 import faults
@@ -128,3 +130,11 @@ def test_a_session_refuses_a_feed_that_names_no_input():
         pytest.raises(sp.StepError, match=r"'y'.*\['x'\]"),
     ):
         session.run({"x": np.ones(2), "y": np.ones(2)})
+
+
+def test_a_finished_run_holds_no_result_until_the_next_collection(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with sp.Job(lambda total, x: (total + x.sum(), x * 2), 0.0) as job:
+        results = [weakref.ref(result) for result in job.run([np.ones(3)] * 2)]
+        assert [result() is None for result in results] == [True, True]
