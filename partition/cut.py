@@ -21,7 +21,7 @@ def settle_sources(graph: Graph, placement: Mapping[str, int]) -> tuple[Graph, d
     free = set(filter(is_free, graph.nodes))
     read = [(value.node, node) for node in graph.nodes for value in node.inputs if value.node in free]
     read += [(value.node, graph[name]) for name, value in graph.updates.items() if value.node in free]
-    for node, reader in sorted(read, key=lambda pair: pair[1] in free):
+    for node, reader in sorted(read, key=lambda pair: pair[1] in free):  # a check gets its device before its inputs
         device = placement.setdefault(reader.name, 0)
         if placement.setdefault(node.name, device) != device:
             shared.add(node)

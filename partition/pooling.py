@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from sparcel.graph.alignment import REDUCTIONS
 from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.registry import OPS
@@ -17,7 +18,7 @@ from sparcel.partition.emitter import Duplicated
 from sparcel.partition.sizes import Sizes
 
 _WORTH_MOVING = 2  # how many times fewer bytes must travel, since the table's device then works for every replica
-_LIGHT = ("Sum", "Max", "Min", "SegmentSum", "Repeat", "Reshape", "Broadcast")
+_LIGHT = (*REDUCTIONS, "SegmentSum", "Repeat", "Reshape", "Broadcast")
 _Way = Iterator[tuple[Node, Value, Sequence[Value]]]  # each node, the value beyond it, and its other operands
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.alignment import REDUCTIONS
 from sparcel.graph.chains import Chain
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.registry import OPS
@@ -19,7 +20,7 @@ def spare_operands(items: Sequence[Node | Chain], kept: Iterable[Value]) -> Mapp
     last, reached = dict[Value, Node | Chain | None](), set(kept)
     for item in items:
         reads, makes = (item.reads(), item.made) if isinstance(item, Chain) else (item.inputs, item.outputs)
-        if isinstance(item, Chain) or is_ufunc(item) or item.op in ("Contract", "Sum", "Max", "Min"):
+        if isinstance(item, Chain) or is_ufunc(item) or item.op in ("Contract", *REDUCTIONS):
             last |= {value: item for value in reads if value in last} | dict.fromkeys(makes)
         else:
             reached.update(reads)

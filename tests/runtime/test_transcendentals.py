@@ -9,7 +9,7 @@ from scipy import special
 import sparcel as sp
 from sparcel.graph.chains import Chain, chained
 from sparcel.graph.simplify import simplify
-from sparcel.runtime import transcendentals
+from sparcel.runtime import fusion, transcendentals
 
 EDGES = [0, 1, 1e-42, 1e-20, 20, 87.5, 89, 103, 104.5, 709, 744, 747, 1e9, 3e38, np.inf, np.nan]
 FUNCTIONS = [np.exp, np.expm1, np.log, np.log1p, np.tanh, special.erf, special.expit, np.logaddexp]
@@ -22,12 +22,17 @@ def computed(function, *arrays):
         return session.run({value.name: array for value, array in zip(graph.inputs, arrays, strict=True)})[0]
 
 
+@pytest.fixture
+def _library_reloaded(request):
+    for cached in (transcendentals.by_vector, fusion._function_loop):
+        cached.cache_clear()
+        request.addfinalizer(cached.cache_clear)
+
+
 @pytest.fixture(params=["widest", "avx2"])
-def _each_variant(request, monkeypatch):
+def _each_variant(request, monkeypatch, _library_reloaded):
     if request.param != "widest":
         monkeypatch.setattr(transcendentals, "_VARIANTS", {request.param: transcendentals._VARIANTS[request.param]})
-    transcendentals.by_vector.cache_clear()
-    request.addfinalizer(transcendentals.by_vector.cache_clear)
 
 
 @pytest.mark.usefixtures("_each_variant")
@@ -98,9 +103,8 @@ def test_many_results_along_a_wide_row_do_not_overflow_the_stack():
     np.testing.assert_allclose(computed(repeated, x), repeated(x), rtol=1e-12)
 
 
-def test_numpy_runs_them_where_the_library_is_missing(monkeypatch, request):
+@pytest.mark.usefixtures("_library_reloaded")
+def test_numpy_runs_them_where_the_library_is_missing(monkeypatch):
     monkeypatch.setattr(transcendentals, "_LIBRARY", "libmissing.so")
-    transcendentals.by_vector.cache_clear()
-    request.addfinalizer(transcendentals.by_vector.cache_clear)
     x = np.random.default_rng(0).normal(size=(800, 27)).astype(np.float32)
     np.testing.assert_array_equal(computed(lambda x: np.tanh(x * 2 + 1) * 2 - x, x), np.tanh(x * 2 + 1) * 2 - x)
