@@ -32,6 +32,7 @@ def _warm_up() -> None:
     """Load what nearly every step needs, so that the libraries' memory is the idle device's and not the plan's."""
     table, ids = np.ones((512, 512), np.float32), np.zeros(512, np.int64)
     Program(simplify(trace(_common_ops, table, ids)), cast(Peers, None))(table, ids)
+    np.matmul(table, table)  # BLAS's buffers, in case the program did without them
     merged([ids, table], 1)
 
 

@@ -15,6 +15,7 @@ from sparcel.graph.tracer import bind
 from sparcel.graph.types import Type, Typed, common_size
 
 Labels = tuple[int, ...]
+Product = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def _sizes(a: Typed, b: Typed, left: Labels, right: Labels) -> dict[int, int | None]:
@@ -37,13 +38,13 @@ def _contract_type(a: Typed, b: Typed, *, left: Labels, right: Labels, out: Labe
 
 
 @lru_cache(maxsize=1024)
-def as_matmul(left: Labels, right: Labels, out: Labels) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+def as_matmul(left: Labels, right: Labels, out: Labels, matmul: Product = np.matmul) -> Product:
     """The contraction as one batched matrix product."""
     batch = [k for k in out if k in left and k in right]
     rows, columns = [k for k in out if k not in right], [k for k in out if k not in left]
     inner = [k for k in left if k not in out]
     if rows and columns and out.index(columns[0]) < out.index(rows[0]):  # keeps the result contiguous
-        swapped = as_matmul(right, left, out)
+        swapped = as_matmul(right, left, out, matmul)
         return lambda a, b: swapped(b, a)
     a_order, b_order = [*map(left.index, batch + rows + inner)], [*map(right.index, batch + inner + columns)]
     out_order = [*map((batch + rows + columns).index, out)]
@@ -57,11 +58,11 @@ def as_matmul(left: Labels, right: Labels, out: Labels) -> Callable[[np.ndarray,
         a = a.reshape(*shape[:lead], math.prod(shape[lead:a_cut]), depth)
         b = b.reshape(*shape[:lead], depth, math.prod(shape[a_cut:]))
         b = b.copy() if lead and np.may_share_memory(a, b) else b  # BLAS is slow on small symmetric products
-        return (a * b if depth == 1 else a @ b).reshape(shape).transpose(out_order)
+        return (a * b if depth == 1 else matmul(a, b)).reshape(shape).transpose(out_order)
 
     def plain(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         x, y = a.transpose(a_order), b.transpose(b_order)
-        return x @ y if x.shape[-1] == len(y) > 1 else contract(a, b)
+        return matmul(x, y) if x.shape[-1] == len(y) > 1 else contract(a, b)
 
     return plain if not batch and len(inner) == 1 >= max(len(rows), len(columns)) else contract
 

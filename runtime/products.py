@@ -1,0 +1,92 @@
+"""Products of matrices with a short side, as a model's layers have, on one thread with AVX-512.
+
+BLAS copies both operands into panels and clears the result first, which pays only if all sides are long.
+Here the left operand is read where it lies, and only the right one is copied, a block at a time:
+
+    a[6 rows, deep] @ panel[deep, 4 vectors]  ->  a tile of the result, summed in registers
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from llvmlite import binding
+from numba import from_dtype, types
+from threadpoolctl import ThreadpoolController
+
+from sparcel.graph.ir import Node
+from sparcel.graph.jit import jit_for
+from sparcel.graph.ops.contraction import as_matmul
+from sparcel.runtime.instructions import Fast, Kernel
+from sparcel.runtime.pointers import LINE
+from sparcel.runtime.tiles import TILE_ROWS, TILE_VECTORS, copy_square, multiply_tile
+
+_FEWEST_TERMS, _FEWEST_COLUMNS, _SHORT_SIDE = 1 << 21, 16, 512  # past any of these, BLAS is as fast
+_WIDEST_STRIDE = 8192  # bytes between a row's terms; those that are further apart may compete for a few cache sets
+_BLOCK_BYTES = 1 << 19  # it stays in the second cache while the left operand streams past
+_DEEP, _DEEP_IN_TRANSPOSE = 2048, 128  # there each term is in another line, and often in another page
+
+
+def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return tiled(a, b) if a.ndim == b.ndim == 2 and len(a) * b.size >= _FEWEST_TERMS and _suits(a, b) else a @ b
+
+
+def _suits(a: np.ndarray, b: np.ndarray) -> bool:
+    shape = len(a) >= TILE_ROWS and b.shape[1] >= _FEWEST_COLUMNS and min(len(a), *b.shape) <= _SHORT_SIDE
+    return shape and b.itemsize in b.strides and abs(a.strides[1]) <= _WIDEST_STRIDE
+
+
+def tiled(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Neither is empty, and `b` is contiguous along an axis."""
+    out = np.empty((len(a), b.shape[1]), a.dtype)
+    _compiled(a.dtype)(a, b, out, _DEEP if a.strides[1] == a.itemsize else _DEEP_IN_TRANSPOSE)
+    return out
+
+
+def _multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, deepest: int) -> None:
+    (depth, columns), lanes, turned = b.shape, LINE // out.itemsize, b.strides[1] != out.itemsize
+    span, blocks = TILE_VECTORS * lanes, -(-depth // deepest)
+    deep = -(-depth // (blocks * lanes)) * lanes
+    count = min(_BLOCK_BYTES // (deep * span * out.itemsize), -(-columns // span))
+    room = np.empty(count * deep * span + lanes, out.dtype)
+    aligned = room[-np.int64(room.ctypes.data) % LINE // out.itemsize :]
+    panels = aligned[: len(room) - lanes].reshape(count, deep, span)
+    for k in range(0, depth, deep):
+        for start in range(0, columns, count * span):
+            block = b[k : k + deep, start : start + count * span]
+            source = block.T if turned else block
+            for row in range(0, source.shape[0], lanes):
+                for column in range(0, source.shape[1], lanes):
+                    i, j = (column, row) if turned else (row, column)
+                    copy_square(source[row:, column:], panels[j // span, i:, j % span :], turned)
+            for i in range(0, len(a), TILE_ROWS):
+                left = a[i:, k : k + deep]
+                for j in range(0, block.shape[1], span):
+                    multiply_tile(left, panels[j // span], out[i:, start + j : start + j + span], k > 0)
+
+
+@cache
+def _compiled(dtype: np.dtype) -> Callable[..., None]:
+    """Once for all layouts."""
+    operand, result = types.Array(from_dtype(dtype), 2, "A", readonly=True), types.Array(from_dtype(dtype), 2, "C")
+    return jit_for(operand, operand, result, types.int64)(_multiply)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _has_avx512() -> bool:
+    return bool(binding.get_host_cpu_features().get("avx512f"))
+
+
+def _contract(node: Node) -> Kernel | None:
+    alone = any(library["num_threads"] == 1 for library in _blas().info())  # SciPy may bring its own after a limit
+    if alone and _has_avx512() and node.outputs[0].dtype in (np.float32, np.float64):
+        return as_matmul(**node.attrs, matmul=matmul)
+    return None
+
+
+FAST = {"Contract": Fast(_contract)}
