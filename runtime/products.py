@@ -18,6 +18,7 @@ from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit_for
 from sparcel.graph.ops.contraction import as_matmul
 from sparcel.runtime.instructions import Fast, Kernel
+from sparcel.runtime.native import address_of
 from sparcel.runtime.pointers import LINE
 from sparcel.runtime.tiles import TILE_ROWS, TILE_VECTORS, copy_square, multiply_tile
 
@@ -38,38 +39,37 @@ def _suits(a: np.ndarray, b: np.ndarray) -> bool:
 
 def tiled(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Neither is empty, and `b` is contiguous along an axis."""
-    out = np.empty((len(a), b.shape[1]), a.dtype)
-    _compiled(a.dtype)(a, b, out, _DEEP if a.strides[1] == a.itemsize else _DEEP_IN_TRANSPOSE)
+    (depth, columns), lanes = b.shape, LINE // b.itemsize
+    blocks = -(-depth // (_DEEP if a.strides[1] == a.itemsize else _DEEP_IN_TRANSPOSE))
+    deep, span = -(-depth // (blocks * lanes)) * lanes, TILE_VECTORS * lanes
+    count = min(_BLOCK_BYTES // (deep * TILE_VECTORS * LINE), -(-columns // span))
+    room, out = np.empty(count * deep * span + lanes, b.dtype), np.empty((len(a), columns), b.dtype)
+    _kernel(b.dtype)(a, b, out, np.ndarray((count, deep, span), b.dtype, room, -address_of(room) % LINE))
     return out
 
 
-def _multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, deepest: int) -> None:
-    (depth, columns), lanes, turned = b.shape, LINE // out.itemsize, b.strides[1] != out.itemsize
-    span, blocks = TILE_VECTORS * lanes, -(-depth // deepest)
-    deep = -(-depth // (blocks * lanes)) * lanes
-    count = min(_BLOCK_BYTES // (deep * span * out.itemsize), -(-columns // span))
-    room = np.empty(count * deep * span + lanes, out.dtype)
-    aligned = room[-np.int64(room.ctypes.data) % LINE // out.itemsize :]
-    panels = aligned[: len(room) - lanes].reshape(count, deep, span)
-    for k in range(0, depth, deep):
-        for start in range(0, columns, count * span):
-            block = b[k : k + deep, start : start + count * span]
-            source = block.T if turned else block
-            for row in range(0, source.shape[0], lanes):
-                for column in range(0, source.shape[1], lanes):
-                    i, j = (column, row) if turned else (row, column)
-                    copy_square(source[row:, column:], panels[j // span, i:, j % span :], turned)
-            for i in range(0, len(a), TILE_ROWS):
-                left = a[i:, k : k + deep]
-                for j in range(0, block.shape[1], span):
-                    multiply_tile(left, panels[j // span], out[i:, start + j : start + j + span], k > 0)
-
-
 @cache
-def _compiled(dtype: np.dtype) -> Callable[..., None]:
-    """Once for all layouts."""
-    operand, result = types.Array(from_dtype(dtype), 2, "A", readonly=True), types.Array(from_dtype(dtype), 2, "C")
-    return jit_for(operand, operand, result, types.int64)(_multiply)
+def _kernel(dtype: np.dtype) -> Callable[..., None]:
+    element, lanes = from_dtype(dtype), LINE // dtype.itemsize
+    operand, span = types.Array(element, 2, "A", readonly=True), TILE_VECTORS * lanes
+
+    @jit_for(operand, operand, types.Array(element, 2, "C"), types.Array(element, 3, "C"))
+    def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, panels: np.ndarray) -> None:
+        deep, wide, turned = panels.shape[1], len(panels) * span, b.strides[1] != b.itemsize
+        for k in range(0, len(b), deep):
+            for start in range(0, b.shape[1], wide):
+                block = b[k : k + deep, start : start + wide]
+                source = block.T if turned else block
+                for row in range(0, source.shape[0], lanes):
+                    for column in range(0, source.shape[1], lanes):
+                        i, j = (column, row) if turned else (row, column)
+                        copy_square(source[row:, column:], panels[j // span, i:, j % span :], turned)
+                for i in range(0, len(a), TILE_ROWS):
+                    left = a[i:, k : k + deep]
+                    for j in range(0, block.shape[1], span):
+                        multiply_tile(left, panels[j // span], out[i:, start + j : start + j + span], k > 0)
+
+    return multiply
 
 
 @cache
