@@ -92,7 +92,7 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
     loop = compile_loop(chain.nodes, inputs, outputs, chain.shape[-1], varies, chain.is_wide, by_vector(), chain.totals)
     reach = [
         *(reaching(value) if varies(value) else lambda x, _: uniform(x) for value in inputs),
-        *map(reaching, outputs),
+        *(reaching(value) if varies(value) else lambda x, _: x for value in outputs),
     ]
 
     def prepare(*xs: Any) -> Callable[[], None]:

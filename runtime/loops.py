@@ -35,7 +35,7 @@ def compile_loop(
     arrays = len(inputs) + len(outputs)
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_WORD] * (1 + arrays)), native.NAME)
     b, count = ir.IRBuilder(function.append_basic_block()), function.args[0]
-    kinds = [*map(varies, inputs), *[True] * len(outputs)]
+    kinds = map(varies, [*inputs, *outputs])
     given, row = [_Array(b, *pair) for pair in zip(function.args[1:], kinds, strict=True)], _Row(b, width, library)
     for value, array in zip(inputs, given, strict=False):
         if not varies(value):
@@ -46,7 +46,10 @@ def compile_loop(
                 row.read(value, array.row(k, value.dtype.itemsize * (width if is_wide(value) else 1)), is_wide(value))
         for node in nodes:
             row.compute(node, sums=not is_wide(node.outputs[0]) and any(map(is_wide, read_inputs(node))))
-        targets = [(value, to.row(k)) for value, to in zip(outputs, given[len(inputs) :], strict=True)]
+        targets = [
+            (value, to.row(k) if varies(value) else to.first)
+            for value, to in zip(outputs, given[len(inputs) :], strict=True)
+        ]
         row.write_wide([target for target in targets if is_wide(target[0])], totals)
         for value, address in targets:
             if not is_wide(value):
