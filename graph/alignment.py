@@ -17,7 +17,7 @@ from sparcel.graph.types import Shape
 
 REDUCTIONS = ("Sum", "Max", "Min")
 TRANSCENDENTALS = ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Expit", "LogAddExp")  # those that loops take
-FEWEST_ELEMENTS = 1 << 14  # below this, a compilation never pays for itself
+FEWEST_ELEMENTS = 1 << 11  # below this, a loop saves too little to pay for its compilation
 _NARROWEST = 8
 _LONGEST_SUM = 4096  # NumPy's sum is more exact for more terms
 
