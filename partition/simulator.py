@@ -20,7 +20,7 @@ from sparcel.partition.devices import Hardware, Host
 _COOLING_SECONDS = 5e-4  # so much work empties the caches of the code and data of all else
 _COLD_DRIVER = 5  # how many times as long the driver then takes
 _COLD_START = 8  # and what a message, or the first op of each kind, then takes more, in `op_seconds`
-_CONTENTION = 0.25  # how much longer all but BLAS takes while every core of its host is busy
+_CONTENTION = 0.25  # how much longer all but a product takes while every core of its host is busy
 
 
 class Span(NamedTuple):
