@@ -1,7 +1,7 @@
 """One compiled loop over rows for a run of element-wise ops and reductions: an update rule, or a fused chain.
 
-Within a row a value is wide, with the row's shape, or narrow, with one element. An operand that differs from row
-to row is passed as a `rows.source`; one that does not is passed as it is. The vectors are spelled out, because
+Within a row a value is wide, with the row's shape, or narrow, with one element. An array that differs from row
+to row is passed as a `rows.source`; one that does not is contiguous. The vectors are spelled out, because
 LLVM's vectoriser gives up on rows that are short or updated in place. No text from a graph reaches the code.
 """
 
@@ -46,10 +46,7 @@ def compile_loop(
                 row.read(value, array.row(k, value.dtype.itemsize * (width if is_wide(value) else 1)), is_wide(value))
         for node in nodes:
             row.compute(node, sums=not is_wide(node.outputs[0]) and any(map(is_wide, read_inputs(node))))
-        targets = [
-            (value, to.row(k) if varies(value) else to.first)
-            for value, to in zip(outputs, given[len(inputs) :], strict=True)
-        ]
+        targets = [(value, to.row(k)) for value, to in zip(outputs, given[len(inputs) :], strict=True)]
         row.write_wide([target for target in targets if is_wide(target[0])], totals)
         for value, address in targets:
             if not is_wide(value):
@@ -72,13 +69,15 @@ class _Array:
 
     def __init__(self, b: ir.IRBuilder, identity: Any, varies: bool) -> None:
         fields = b.add(identity, _WORD(native.DATA_OFFSET))
-        self.b, self.first = b, _word(b, fields, _WORD(0))
+        self.b, self.first, self.varies = b, _word(b, fields, _WORD(0)), varies
         if varies:
             self.listed = b.icmp_signed("==", b.load(_at(b, fields, _WORD(1), 8, _INT)), _INT(1))
             self.rows, self.stride = (_word(b, _word(b, fields, _WORD(k)), _WORD(0)) for k in (2, 3))
 
     def row(self, k: Any, fetched: int = 0) -> Any:
         """The address of row `k`. If rows are scattered, so many bytes of a later one start to load."""
+        if not self.varies:
+            return self.first
         b = self.b
         before, in_matrix = b.block, b.add(self.first, b.mul(k, self.stride))
         with b.if_then(self.listed):

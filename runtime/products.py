@@ -8,6 +8,7 @@ Here the left operand is read where it lies, and only the right one is copied, a
 
 from collections.abc import Callable
 from functools import cache
+from math import ceil
 
 import numpy as np
 from llvmlite import binding
@@ -33,19 +34,24 @@ def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _suits(a: np.ndarray, b: np.ndarray) -> bool:
-    shape = len(a) >= TILE_ROWS and b.shape[1] >= _FEWEST_COLUMNS and min(len(a), *b.shape) <= _SHORT_SIDE
-    return shape and b.itemsize in b.strides and abs(a.strides[1]) <= _WIDEST_STRIDE
+    is_thin = len(a) >= TILE_ROWS and b.shape[1] >= _FEWEST_COLUMNS and min(len(a), *b.shape) <= _SHORT_SIDE
+    return is_thin and b.itemsize in b.strides and abs(a.strides[1]) <= _WIDEST_STRIDE
 
 
 def tiled(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Neither is empty, and `b` is contiguous along an axis."""
-    (depth, columns), lanes = b.shape, LINE // b.itemsize
-    blocks = -(-depth // (_DEEP if a.strides[1] == a.itemsize else _DEEP_IN_TRANSPOSE))
-    deep, span = -(-depth // (blocks * lanes)) * lanes, TILE_VECTORS * lanes
-    count = min(_BLOCK_BYTES // (deep * TILE_VECTORS * LINE), -(-columns // span))
-    room, out = np.empty(count * deep * span + lanes, b.dtype), np.empty((len(a), columns), b.dtype)
-    _kernel(b.dtype)(a, b, out, np.ndarray((count, deep, span), b.dtype, room, -address_of(room) % LINE))
+    out = np.empty((len(a), b.shape[1]), b.dtype)
+    _kernel(b.dtype)(a, b, out, _panels_for(b, _DEEP if a.strides[1] == a.itemsize else _DEEP_IN_TRANSPOSE))
     return out
+
+
+def _panels_for(b: np.ndarray, deepest: int) -> np.ndarray:
+    """Room for a block of `b`, as `count` panels of `deep` rows and a tile's `span`. It starts on a cache line."""
+    lanes = LINE // b.itemsize
+    deep, span = ceil(len(b) / ceil(len(b) / deepest) / lanes) * lanes, TILE_VECTORS * lanes
+    count = min(_BLOCK_BYTES // (deep * span * b.itemsize), ceil(b.shape[1] / span))
+    memory = np.empty(count * deep * span + lanes, b.dtype)
+    return np.ndarray((count, deep, span), b.dtype, memory, -address_of(memory) % LINE)
 
 
 @cache

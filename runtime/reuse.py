@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.alignment import REDUCTIONS
+from sparcel.graph.alignment import FEWEST_ELEMENTS, REDUCTIONS
 from sparcel.graph.chains import Chain
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.registry import OPS
-
-_FEWEST_ELEMENTS = 1 << 12
 
 
 def spare_operands(items: Sequence[Node | Chain], kept: Iterable[Value]) -> Mapping[Node | Chain, list[Value]]:
@@ -26,7 +24,7 @@ def spare_operands(items: Sequence[Node | Chain], kept: Iterable[Value]) -> Mapp
             reached.update(reads)
     spare = defaultdict(list)
     for value, reader in last.items():
-        if reader and value not in reached and None not in value.shape and math.prod(value.shape) >= _FEWEST_ELEMENTS:
+        if reader and value not in reached and None not in value.shape and math.prod(value.shape) >= FEWEST_ELEMENTS:
             spare[reader].append(value)
     return spare
 

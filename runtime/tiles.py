@@ -11,6 +11,7 @@ from sparcel.runtime.lanes import declared
 from sparcel.runtime.pointers import LINE, emit_prefetch, intrinsic
 
 TILE_ROWS, TILE_VECTORS = 6, 4  # 24 sums, a row of the panel and a factor nearly fill the 32 registers
+_LONG_SUM = 512  # then a sum joins the tile's and starts anew, or it would drift far more than BLAS's
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
 
 
@@ -87,14 +88,18 @@ def multiply_tile(typing: Any, left: Any, panel: Any, tile: Any, adds: Any) -> A
     def emit(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
         x, y, out = (_Matrix(context, b, *pair) for pair in zip((left, panel, tile), args, strict=False))
         last = b.udiv(b.sub(out.columns, _WORD(1)), _WORD(out.lanes))
-        for number in range(TILE_VECTORS):
-            with b.if_then(b.icmp_signed("==", last, _WORD(number))):
-                _emit_tile(b, x, y, out, range(number + 1), args[3])
+        with cgutils.for_range_slice(b, _WORD(0), x.columns, _WORD(_LONG_SUM)) as (start, _):
+            end, adds = b.add(start, _WORD(_LONG_SUM)), b.or_(args[3], b.icmp_signed(">", start, _WORD(0)))
+            stop = b.select(b.icmp_signed("<", end, x.columns), end, x.columns)
+            for number in range(TILE_VECTORS):
+                with b.if_then(b.icmp_signed("==", last, _WORD(number))):
+                    _emit_tile(x, y, out, range(number + 1), (start, stop), adds)
 
     return types.void(left, panel, tile, types.boolean), emit
 
 
-def _emit_tile(b: ir.IRBuilder, left: _Matrix, panel: _Matrix, tile: _Matrix, vectors: range, adds: Any) -> None:
+def _emit_tile(left: _Matrix, panel: _Matrix, tile: _Matrix, vectors: range, terms: tuple[Any, Any], adds: Any) -> None:
+    b, (start, stop) = tile.b, terms
     # A short tile repeats its first row, which is then stored again with the same values.
     rows = [b.select(b.icmp_signed("<", i, tile.rows), i, _WORD(0)) for i in map(_WORD, range(TILE_ROWS))]
     sums = {place: cgutils.alloca_once_value(b, tile.vector(None)) for place in product(range(TILE_ROWS), vectors)}
@@ -103,13 +108,13 @@ def _emit_tile(b: ir.IRBuilder, left: _Matrix, panel: _Matrix, tile: _Matrix, ve
     # Rows that lie end to end are fetched as one run. In a transpose each column is a line of its own.
     run = _WORD(TILE_ROWS * LINE // left.lanes)
     stride = b.select(b.icmp_unsigned("<", left.along, run), run, left.along)
-    with cgutils.for_range(b, left.columns) as loop:
+    with cgutils.for_range(b, stop, start) as loop:
         emit_prefetch(b, left.address(_WORD(2 * TILE_ROWS), loop.index, stride))
-        terms = [b.load(panel.pointer(loop.index, j), align=1) for j in vectors]
+        across = [b.load(panel.pointer(loop.index, j), align=1) for j in vectors]
         for i, row in enumerate(rows):
             factor = left.factor(row, loop.index)
             for j in vectors:
-                b.store(tile.call("fma.{}", tile.vector, factor, terms[j], b.load(sums[i, j])), sums[i, j])
+                b.store(tile.call("fma.{}", tile.vector, factor, across[j], b.load(sums[i, j])), sums[i, j])
     totals = {(i, j): b.fadd(b.load(sums[i, j]), tile.load(rows[i], j, adds)) for i, j in sums}
     for (i, j), total in totals.items():
         tile.store(rows[i], j, total)

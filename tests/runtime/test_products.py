@@ -52,6 +52,12 @@ def test_a_long_sum_drifts_little(order):
     np.testing.assert_allclose(products.tiled(a.copy(order), b.T), a.astype(float) @ b.T, rtol=2e-6)
 
 
+def test_a_sum_of_equal_terms_drifts_no_more_than_one_of_512():
+    a = np.full((16, 2048), 0.1, np.float32)
+    drift = np.cumsum(a[0] * a[0])[511] / (512 * float(a[0, 0]) ** 2) - 1
+    np.testing.assert_allclose(products.tiled(a, a.T), a.astype(float) @ a.T, rtol=1.5 * abs(drift))
+
+
 def test_infinities_and_nans_reach_only_their_own_row_or_column():
     a, b = np.ones((7, 19), np.float32), np.ones((19, 21), np.float32)
     a[0, 18], a[6, 0], b[18, 20], b[3, 2] = np.inf, np.nan, -np.inf, 0
