@@ -18,6 +18,7 @@ from filelock import BaseFileLock, FileLock
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 
+from sparcel.graph.errors import SparcelError
 from sparcel.graph.folders import cache_folder
 
 _LONGEST_WAIT_SECONDS, _RETRY_SECONDS = 60, 0.002
@@ -70,11 +71,13 @@ def _package_digest(package: str) -> str:
 
 def jit(function: Callable[..., Any]) -> Any:
     """Compile on first use: without the GIL, bounds checks or fast math, and with NumPy's division."""
+    config: Any = numba.config
+    if config.DISABLE_JIT:
+        raise SparcelError("NUMBA_DISABLE_JIT is set, but Sparcel's kernels run only when compiled; unset it")
     options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     dispatcher: Any = numba.njit(**options)(function)
     if folder := cache_folder():
         with _setting_folder, suppress(OSError, RuntimeError):
-            config: Any = numba.config
             before, config.CACHE_DIR = (
                 config.CACHE_DIR,
                 str(folder / _package_digest(function.__globals__["__package__"])),

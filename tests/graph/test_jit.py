@@ -4,8 +4,12 @@ import os
 import subprocess
 import sys
 
+import numba
 import pytest
 from filelock import FileLock
+
+from sparcel import SparcelError
+from sparcel.graph.jit import jit
 
 KERNEL = """
 from sparcel.graph.jit import jit
@@ -62,3 +66,9 @@ def test_a_folder_that_others_can_write_is_not_used(start, tmp_path):
     (tmp_path / "cache").chmod(0o777)
     assert said(start(2)) == ["3", "0"]
     assert not list((tmp_path / "cache").iterdir())
+
+
+def test_a_disabled_compiler_is_named(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
+    with pytest.raises(SparcelError, match="NUMBA_DISABLE_JIT is set"):
+        jit(lambda: 0)
