@@ -10,6 +10,7 @@ from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
 from sparcel.graph.ops.random import GOLDEN, mix, row_seeds
 from sparcel.runtime.instructions import Fast, Kernel
+from sparcel.runtime.lookups import SUMMABLE
 
 _mix = register_jitable(mix)  # its bits are fixed for good, so the kernel cache need not watch its file
 
@@ -31,7 +32,7 @@ def uniform_kernel(node: Node) -> Kernel | None:
 
     row, result = node.attrs["row"], node.outputs[0]
     large = None in result.shape or math.prod(result.shape) >= FEWEST_ELEMENTS
-    return draw if large and result.dtype in (np.float32, np.float64) and not node.attrs.get("normal") else None
+    return draw if large and result.dtype in SUMMABLE and not node.attrs.get("normal") else None
 
 
 FAST = {"Random": Fast(uniform_kernel)}

@@ -29,7 +29,7 @@ def shuffled(b: ir.IRBuilder, x: Lanes, positions: Sequence[int], beyond: float 
 
 def reduced(b: ir.IRBuilder, node: Node, *terms: Lanes) -> Lanes:
     """Some of the node's terms as one."""
-    return reduce(partial(_builtin, f"{node.op.lower()}imum", b) if node.op in ("Max", "Min") else b.fadd, terms)
+    return reduce(partial(builtin, f"{node.op.lower()}imum", b) if node.op in ("Max", "Min") else b.fadd, terms)
 
 
 def neutral(node: Node) -> float:
@@ -48,7 +48,7 @@ def declared(b: ir.IRBuilder, name: str, result: ir.Type, *parameters: ir.Type) 
     return b.module.globals.get(name) or ir.Function(b.module, ir.FunctionType(result, parameters), name)
 
 
-def _builtin(name: str, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
+def builtin(name: str, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
     kind = xs[0].type
     return b.call(declared(b, f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *[kind] * len(xs)), xs)
 
@@ -83,8 +83,8 @@ _ON_FLOATS: dict[str, Callable[..., Lanes]] = {
     "Div": ir.IRBuilder.fdiv,
     "Neg": ir.IRBuilder.fneg,
     "Square": lambda b, x: b.fmul(x, x),
-    "Sqrt": partial(_builtin, "sqrt"),
-    "Abs": partial(_builtin, "fabs"),
+    "Sqrt": partial(builtin, "sqrt"),
+    "Abs": partial(builtin, "fabs"),
     "Sign": _sign,
     "Maximum": partial(_extreme, ">"),
     "Minimum": partial(_extreme, "<"),

@@ -19,6 +19,7 @@ from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit_for
 from sparcel.graph.ops.contraction import as_matmul
 from sparcel.runtime.instructions import Fast, Kernel
+from sparcel.runtime.lookups import SUMMABLE
 from sparcel.runtime.native import address_of
 from sparcel.runtime.pointers import LINE
 from sparcel.runtime.tiles import TILE_ROWS, TILE_VECTORS, copy_square, multiply_tile
@@ -89,10 +90,10 @@ def _has_avx512() -> bool:
 
 
 def _contract(node: Node) -> Kernel | None:
+    if node.outputs[0].dtype not in SUMMABLE or not _has_avx512():
+        return None
     alone = any(library["num_threads"] == 1 for library in _blas().info())  # SciPy may bring its own after a limit
-    if alone and _has_avx512() and node.outputs[0].dtype in (np.float32, np.float64):
-        return as_matmul(**node.attrs, matmul=matmul)
-    return None
+    return as_matmul(**node.attrs, matmul=matmul) if alone else None
 
 
 FAST = {"Contract": Fast(_contract)}

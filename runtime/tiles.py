@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from sparcel.runtime.lanes import declared
+from sparcel.runtime.lanes import builtin, declared, shuffled
 from sparcel.runtime.pointers import LINE, emit_prefetch, intrinsic
 
 TILE_ROWS, TILE_VECTORS = 6, 4  # 24 sums, a row of the panel and a factor nearly fill the 32 registers
@@ -33,8 +33,7 @@ class _Matrix:
         return self.b.inttoptr(self.address(row, _WORD(number), _WORD(LINE)), self.vector.as_pointer())
 
     def spread(self, x: Any) -> Any:
-        one = self.b.insert_element(ir.VectorType(x.type, self.lanes)(None), x, _INT(0))
-        return self.b.shuffle_vector(one, one, ir.VectorType(_INT, self.lanes)(None))
+        return shuffled(self.b, self.b.insert_element(ir.VectorType(x.type, 1)(None), x, _INT(0)), [0] * self.lanes)
 
     def factor(self, row: Any, column: Any) -> Any:
         """One element, in every lane."""
@@ -44,14 +43,14 @@ class _Matrix:
     def load(self, row: Any, number: int, wanted: Any) -> Any:
         """Zeros past the last column, and all zeros unless `wanted`."""
         mask = self._mask(number, self.b.select(wanted, self.columns, _WORD(0)))
-        return self.call("masked.load.{}.p0", self.vector, self.pointer(row, number), _INT(1), mask, self.vector(None))
+        return self._masked("load", self.vector, self.pointer(row, number), _INT(1), mask, self.vector(None))
 
     def store(self, row: Any, number: int, x: Any) -> None:
         mask = self._mask(number, self.columns)
-        self.call("masked.store.{}.p0", ir.VoidType(), x, self.pointer(row, number), _INT(1), mask)
+        self._masked("store", ir.VoidType(), x, self.pointer(row, number), _INT(1), mask)
 
-    def call(self, name: str, result: ir.Type, *xs: Any) -> Any:
-        name = "llvm." + name.format(f"v{self.lanes}{self.vector.element.intrinsic_name}")
+    def _masked(self, access: str, result: ir.Type, *xs: Any) -> Any:
+        name = f"llvm.masked.{access}.v{self.lanes}{self.vector.element.intrinsic_name}.p0"
         return self.b.call(declared(self.b, name, result, *(x.type for x in xs)), xs)
 
     def _mask(self, number: int, columns: Any) -> Any:
@@ -114,7 +113,7 @@ def _emit_tile(left: _Matrix, panel: _Matrix, tile: _Matrix, vectors: range, ter
         for i, row in enumerate(rows):
             factor = left.factor(row, loop.index)
             for j in vectors:
-                b.store(tile.call("fma.{}", tile.vector, factor, across[j], b.load(sums[i, j])), sums[i, j])
+                b.store(builtin("fma", b, factor, across[j], b.load(sums[i, j])), sums[i, j])
     totals = {(i, j): b.fadd(b.load(sums[i, j]), tile.load(rows[i], j, adds)) for i, j in sums}
     for (i, j), total in totals.items():
         tile.store(rows[i], j, total)
