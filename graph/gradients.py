@@ -1,7 +1,8 @@
 """Reverse-mode differentiation, by appending to a graph. The gradient of a lookup stays sparse."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce, wraps
+from functools import cached_property, reduce, wraps
 from itertools import count
 from typing import Any
 
@@ -26,25 +27,53 @@ from sparcel.graph.types import Array, fits, type_of
 def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs: Sequence[Value]) -> list[Any]:
     """The cotangent of each of `xs`, or None, recorded in the trace in progress. `nodes` is all between."""
     varying = varying_with(nodes, xs)
-    parts: dict[Value, list[tuple[Any, Node]]] = {}
+    sums = defaultdict[Value, _Sum](_Sum)
     for y, seed in seeds:
-        parts.setdefault(y, []).append((_typed_like(seed, y), y.node))
-    totals: dict[Value, Any] = {}
+        sums[y].add(_typed_like(seed, y), y, y.node)
 
     def total(value: Value) -> Any:
-        if value in parts:
-            totals[value] = _add_up(parts.pop(value))
-        return totals.get(value)
+        return sums[value].total if value in sums else None
 
     for node in reversed(nodes):
         wanted = [value in varying for value in node.inputs]
-        if any(wanted) and any(value in parts and value in varying for value in node.outputs):
+        if any(wanted) and any(value in sums and value in varying for value in node.outputs):
             with scope(device=node.device, source=node.source):
                 cotangents = _pull_back(node, [total(value) for value in node.outputs], wanted)
-                for value, g, want in zip(node.inputs, cotangents, wanted, strict=True):
-                    if want and g is not None:
-                        parts.setdefault(value, []).append((_typed_like(g, value), node))
+                pulled = zip(node.inputs, cotangents, wanted, strict=True)
+                parts = [(_typed_like(g, value), value) for value, g, want in pulled if want and g is not None]
+            for g, value in parts:
+                sums[value].add(g, value, node)
     return [total(x) for x in xs]
+
+
+class _Sum:
+    """A cotangent, which takes in each part as it comes, so that the parts are never all alive together.
+
+    Those of lookups and those of slices are kept apart from the rest, as each costs only what it touches.
+    """
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, Any] = {}
+        self._culprit: str | None = None  # the plan reports this line as the one that made it dense
+
+    def add(self, g: Any, value: Value, reader: Node) -> None:
+        is_slice = isinstance(g, Tracer) and g.value.node.op == "Unslice"
+        kind = "slices" if is_slice else "rows" if isinstance(g, SparseRows) else "others"
+        self._culprit = self._culprit or (None if kind == "rows" else reader.source)
+        if (so_far := self._kinds.get(kind)) is not None:
+            with scope(device=value.node.device, source=value.node.source):
+                g = _pasted(g.value.node, so_far) if is_slice else np.add(so_far, g)
+        self._kinds[kind] = g
+
+    @cached_property
+    def total(self) -> Any:
+        first, *rest = self._kinds.values()
+        with scope(source=self._culprit):
+            return reduce(np.add, map(dense, rest), dense(first)) if rest else first
+
+
+def _pasted(unslice: Node, into: Array) -> Array:
+    return bind("Paste", traced(unslice.inputs[0]), into, adds=True, **unslice.attrs)
 
 
 def _typed_like(g: Any, value: Value) -> Any:
@@ -75,14 +104,6 @@ def _pull_back(node: Node, gs: list[Any], wanted: list[bool]) -> Sequence[Any]:
         raise TraceError(f"{node.op} has no gradient; {way_out}{at(node.source)}")
     gs = gs if op.takes_sparse else [dense(g) for g in gs]
     return op.gradient(gs, [*map(traced, node.outputs)], [*map(traced, node.inputs)], wanted, **node.attrs)
-
-
-def _add_up(parts: list[tuple[Any, Node]]) -> Any:
-    culprits = [node for g, node in parts if not isinstance(g, SparseRows)]
-    if not culprits or len(culprits) == len(parts):
-        return reduce(np.add, [g for g, _ in parts])
-    with scope(source=culprits[0].source):  # the plan reports this line as the one that made it dense
-        return reduce(np.add, [dense(g) for g, _ in parts])
 
 
 def add_gradients(

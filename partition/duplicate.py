@@ -137,10 +137,10 @@ def _piece_attrs(emitter: Emitter, node: Node, signature: Signature, piece: int)
     attrs, lies = dict(node.attrs), signature.outputs[0]
     if "shape" in attrs:
         attrs["shape"] = piece_shape(node.outputs[0], lies, piece)
-    if node.op in ("Slice", "Unslice") and isinstance(cut := signature.inputs[-1], Split) and attrs["ranges"][cut.axis]:
+    if "ranges" in attrs and isinstance(cut := signature.inputs[-1], Split) and attrs["ranges"][cut.axis]:
         taken = bounds_along(node, cut.axis)
         mine = (cut.partition.count_before(piece, taken.start), cut.partition.count_before(piece, taken.stop), None)
-        return {"ranges": tuple(mine if k == cut.axis else bounds for k, bounds in enumerate(attrs["ranges"]))}
+        return attrs | {"ranges": tuple(mine if k == cut.axis else bounds for k, bounds in enumerate(attrs["ranges"]))}
     if node.op == "Variable":
         assert isinstance(lies, Split)
         return attrs | {"variable": node.name, "shard": (piece, len(lies.lanes.all))}

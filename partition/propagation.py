@@ -309,12 +309,12 @@ def _reshape(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature 
 
 
 def bounds_along(node: Node, axis: int) -> range:
-    """The positions that a Slice takes, or an Unslice fills."""
+    """The positions that a Slice takes, or an Unslice or a Paste fills."""
     return range(node.inputs[-1].shape[axis])[slices(node.attrs["ranges"])[axis]]
 
 
 def _slice(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
-    """A Slice or an Unslice along the split axis. The smaller part of a table is handled as any other array is."""
+    """A slice along the split axis, read or filled. The smaller part of a table is handled as any other array is."""
     given = have[-1]
     if not isinstance(given, Split) or given.partition.ranges is None or not node.attrs["ranges"][given.axis]:
         return None
@@ -322,7 +322,7 @@ def _slice(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | 
     cut = given.partition.sliced(taken.start, taken.stop) if taken.step == 1 else None
     if cut is None:
         return None
-    if node.op == "Unslice":
+    if node.op != "Slice":
         return Signature([Split(given.axis, cut), given], [given], given.lanes)
     small = cut.key == CYCLIC and 2 * len(taken) <= given.partition.block_size
     return Signature(have, [Split(given.axis, cut)], given.lanes, joined=small)
@@ -340,7 +340,6 @@ SPECIAL: dict[str, Callable[[Node, Sequence[Distribution], Grid], Signature | No
     "TopK": _top_k,
     "Concat": _concat,
     "Reshape": _reshape,
-    "Slice": _slice,
-    "Unslice": _slice,
+    **dict.fromkeys(("Slice", "Unslice", "Paste"), _slice),
     "Leave": _leave,
 }

@@ -17,7 +17,7 @@ from sparcel.graph.registry import OPS
 from sparcel.runtime import draws, fusion, lookups, products
 from sparcel.runtime.instructions import Instruction, Kernel
 from sparcel.runtime.lanes import instructions_for
-from sparcel.runtime.reuse import donors, is_ufunc, overwriting, spare_operands
+from sparcel.runtime.reuse import overwriting, spare_operands
 from sparcel.runtime.transcendentals import by_vector
 from sparcel.runtime.updates import CompiledRule
 
@@ -86,8 +86,8 @@ class Compiler:
         elif (fast := _FAST.get(node.op)) and (kernel := fast.make(node)):
             accepts, batches = range(len(reads))[fast.accepts], fast.batches
             self.lazy.update(node.outputs[fast.gives])
-        elif op.kernel and is_ufunc(node) and (donor := donors(reads, node.outputs, spare)[0]) is not None:
-            kernel = overwriting(op.kernel, donor)
+        else:
+            kernel = overwriting(node, spare)
         if (op.view or gives_rows(node)) and not self.borrowed.isdisjoint(reads):
             self.borrowed.update(node.outputs)
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]

@@ -78,8 +78,7 @@ def _in_slice(x: Tracer, entries: list[Any], new: Any) -> Array:
     ranges = ranges_of(x, entries)
     cut = bind("Slice", x, ranges=ranges)
     new = _fitted(new, basic(x, entries), x.dtype).reshape(dims(cut))
-    written = bind("Unslice", np.ones_like(cut, bool), x, ranges=ranges)
-    return np.where(written, bind("Unslice", new, x, ranges=ranges), x)
+    return bind("Paste", new, x, ranges=ranges, adds=False)
 
 
 def _under_mask(x: Tracer, mask: Array, new: Any) -> Array:

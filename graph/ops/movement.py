@@ -118,6 +118,35 @@ define(  # zeros in the shape of `like`, with `x` in one slice of them
 )
 
 
+def _paste_type(x: Typed, into: Typed, *, ranges: Ranges, adds: bool) -> Type:
+    if x.dtype != into.dtype:
+        raise ValueError(f"{x.dtype} cannot be written into {into.dtype}")
+    return _unslice_type(x, into, ranges=ranges)
+
+
+def paste_in_place(x: np.ndarray, into: np.ndarray, *, ranges: Ranges, adds: bool) -> np.ndarray:
+    part = into[*slices(ranges), ...]
+    if adds:
+        part += x
+    else:
+        part[...] = x
+    return into
+
+
+def _paste_gradient(g: Array, y: Array, x: Array, into: Array, ranges: Ranges, adds: bool) -> Array:
+    return g if adds else bind("Paste", np.zeros_like(x), g, ranges=ranges, adds=False)
+
+
+define(  # `into`, with `x` in one slice of it, or added to that
+    "Paste",
+    _paste_type,
+    lambda x, into, **attrs: paste_in_place(x, np.array(into, order="C"), **attrs),
+    gradient=each(lambda g, y, x, into, ranges, adds: bind("Slice", g, ranges=ranges), _paste_gradient),
+    axes=lambda x, into, *, ranges, adds: Axes([_uncut(ranges)] * 2, [_uncut(ranges)]),
+    linear=True,
+)
+
+
 def _concat_type(*xs: Typed, axis: int) -> Type:
     first = xs[0]
     if not 0 <= axis < len(first.shape) or any(x.dtype != first.dtype for x in xs):
