@@ -4,6 +4,7 @@ Mul   (B, K, D), (B, 1, D) -> (B, K, D)     by element
 Sum   (B, K, D)            -> (B, K, 1)     along each row
       (B, K, D)            -> (B, 1, D)     across rows
 A product counts if one of its arrays has all of its axes: it is then a Mul, and perhaps one of these sums.
+So does a Gather of one element from each row, as a label picks its class, and the Scatter that is its gradient.
 """
 
 import math
@@ -16,10 +17,11 @@ from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
 
 REDUCTIONS = ("Sum", "Max", "Min")
+PICKS = ("Gather", "Scatter")
 TRANSCENDENTALS = ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Expit", "LogAddExp")  # those that loops take
 FEWEST_ELEMENTS = 1 << 11  # below this, a loop saves too little to pay for its compilation
 _NARROWEST = 8
-_LONGEST_SUM = 4096  # NumPy's sum is more exact for more terms
+LONG_SUM = 4096  # more terms would drift in their own precision
 
 
 class Alignment(NamedTuple):
@@ -31,6 +33,8 @@ def alignment(node: Node) -> Alignment | None:
     """The loop that a node could start."""
     if node.op in (*REDUCTIONS, "Contract"):
         return _summing(node) if node.outputs[0].dtype.kind == "f" else None
+    if node.op in PICKS:
+        return _picking(node)
     shape = node.outputs[0].shape
     if not (_is_worth_a_loop(shape) and by_element(node)):
         return None
@@ -61,9 +65,18 @@ def _summing(node: Node) -> Alignment | None:
         if shape is None or aligned.setdefault(value, shape) != shape:
             return None
     shape, result = largest.shape, aligned[values[-1]]
-    one_way = result[-1] == shape[-1] or result[:-1] == shape[:-1]
-    short = math.prod(shape) <= _LONGEST_SUM * math.prod(result)
-    return Alignment(shape, aligned) if one_way and short and _is_worth_a_loop(shape) else None
+    across = result[-1] == shape[-1] and math.prod(shape) <= LONG_SUM * math.prod(result)
+    return Alignment(shape, aligned) if (across or result[:-1] == shape[:-1]) and _is_worth_a_loop(shape) else None
+
+
+def _picking(node: Node) -> Alignment | None:
+    (x, ids, *_), (result,) = node.inputs, node.outputs
+    if node.attrs.get("batch") != len(x.shape) - 1 or not (_is_worth_a_loop(x.shape) and _is_fixed(node)):
+        return None
+    if math.prod(ids.shape) != math.prod(x.shape[:-1]) or result.dtype.kind != "f":
+        return None
+    narrow = dict.fromkeys((*read_inputs(node), result), (*x.shape[:-1], 1))
+    return Alignment(x.shape, narrow | {x if node.op == "Gather" else result: x.shape})
 
 
 def _within(space: Sequence[Hashable], labels: Sequence[Hashable], shape: Shape) -> Shape | None:

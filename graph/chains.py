@@ -53,9 +53,9 @@ class Chain:
         if not seen or any(self.aligned.get(v, shape) != shape or v in self.totals for v, shape in seen.items()):
             return False
         if own and seen[result][-1] == 1:
-            if self.sums == _MOST_SUMS:
+            if (sums := self.sums + (node.op != "Gather")) > _MOST_SUMS:
                 return False
-            self.sums += 1
+            self.sums = sums
         elif own and seen[result] != self.shape:
             self.totals.add(result)
         self.aligned.update(seen)

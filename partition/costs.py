@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from sparcel.graph.chains import Chain, chained, updating
-from sparcel.graph.ir import Graph, Node, Value
+from sparcel.graph.ir import Graph, Node, Value, read_inputs
 from sparcel.graph.memory import gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import operands
@@ -86,14 +86,14 @@ class Costs:
             return self._by_row(node, host)
         if node in self.loops:
             loop = self.loops[node]
-            moved = [v for v in node.inputs if self.loops.get(v.node) != loop and not op.view]
+            moved = [v for v in read_inputs(node) if self.loops.get(v.node) != loop and not op.view]
             moved += [v for v in node.outputs if v not in self.unwritten and not op.view]
             rows = sum(math.prod(value.shape[:-1]) for value in moved)
             seconds = host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * _LOOP_ROW * host.row_seconds
             return seconds + self._math_seconds(node, host) * (1 if loop.is_wide(node.outputs[0]) else _LANES)
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
-        result, read = node.outputs[0], [v for k, v in enumerate(node.inputs) if k not in op.shape_only]
+        result, read = node.outputs[0], read_inputs(node)
         seconds = moving(sum(map(nbytes, read)) + sum(map(nbytes, node.outputs)), host)
         if op.flops:
             flops = op.flops(*map(self.sizes.type_of, node.inputs), **node.attrs) * max(1, result.dtype.itemsize // 4)

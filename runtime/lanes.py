@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from sparcel.graph.alignment import REDUCTIONS
+from sparcel.graph.alignment import PICKS, REDUCTIONS
 from sparcel.graph.ir import Node, read_inputs
 
 Lanes = Any  # an LLVM value of a vector type
@@ -66,13 +66,17 @@ def _sign(b: ir.IRBuilder, x: Lanes) -> Lanes:
     return b.select(_compare("!=", b, x, x), x, b.fsub(above, below))
 
 
-def _cast(b: ir.IRBuilder, x: Lanes, old: np.dtype, new: np.dtype) -> Lanes:
+def cast(b: ir.IRBuilder, x: Lanes, old: np.dtype, new: np.dtype) -> Lanes:
     if old == new:
         return x
     if new.kind == "b":
         return (b.fcmp_unordered if old.kind == "f" else b.icmp_unsigned)("!=", x, x.type(None))
     convert = {"f": b.fpext if new.itemsize > old.itemsize else b.fptrunc, "i": b.sitofp}.get(old.kind, b.uitofp)
     return convert(x, ir.VectorType(element(new), x.type.count))
+
+
+def _picked(b: ir.IRBuilder, positions: Lanes, ids: Lanes, x: Lanes) -> Lanes:
+    return b.select(b.icmp_signed("==", positions, ids), x, x.type(None))
 
 
 _RELATIONS = {"Equal": "==", "NotEqual": "!=", "Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="}
@@ -109,7 +113,9 @@ def instructions_for(node: Node, library: Emitters) -> Callable[..., Lanes] | No
     if new not in _FLOATS and new.kind != "b":
         return None
     if node.op in ("Cast", "Broadcast", "Reshape"):
-        return lambda b, x: _cast(b, x, old, new)
+        return lambda b, x: cast(b, x, old, new)
+    if node.op in PICKS:  # loops give it each lane's position, and then the operands
+        return _picked if new in _FLOATS else None
     if node.op == "Where":
         return ir.IRBuilder.select if given == [np.dtype(bool), new, new] else None
     table = _ON_FLOATS | dict(library) if old in _FLOATS else _ON_BOOLEANS if old.kind == "b" else {}

@@ -112,7 +112,7 @@ def _scatter(node: Node) -> Kernel | None:
         axis, count, row = axis_in_memory(terms), math.prod(like.shape[: batch + 1]), like.shape[batch + 1 :]
         if terms.shape != (len(flat), *row) or flat.max(initial=-1) >= count:
             raise ValueError(f"rows of shape {rows.shape} at these ids do not fit an array of shape {like.shape}")
-        if len(flat) > _LONG_SCATTER < np.bincount(flat + 1).max(initial=0):
+        if math.prod(ids.shape[batch:]) > _LONG_SCATTER < np.bincount(flat + 1).max(initial=0):
             flat, terms = map(np.asarray, merged([flat, terms], 1)[:2])
         outer, inner = math.prod(row[:axis]), math.prod(row[axis:])
         sums = np.zeros((outer, count, inner), rows.dtype)

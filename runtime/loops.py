@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from sparcel.graph.alignment import LONG_SUM
 from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.runtime import native
-from sparcel.runtime.lanes import Emitters, Lanes, element, instructions_for, neutral, reduced, shuffled, total
+from sparcel.runtime.lanes import Emitters, Lanes, cast, element, instructions_for, neutral, reduced, shuffled, total
 from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
-_LANES, _STACK_BYTES = 16, 1 << 16
+_LANES, _STACK_BYTES = 16, 1 << 19
 _WORD, _INT, _BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 
 
@@ -110,10 +111,13 @@ class _Row:
     def compute(self, node: Node, sums: bool) -> None:
         """If the node `sums` along the row, what it emits is one of the terms."""
         result = node.outputs[0]
-        if any(value in self.wide for value in read_inputs(node)):
+        if node.op == "Gather":
+            self.narrow[result] = self._gather(node)
+            return
+        if node.op == "Scatter" or any(value in self.wide for value in read_inputs(node)):
             self.wide[result] = None
         else:
-            self.narrow[result] = self._emit(node, self.narrow.__getitem__)
+            self.narrow[result] = self._emit(node, *map(self.narrow.__getitem__, read_inputs(node)))
         if sums:
             self._keep_costly(result)
             self.narrow[result] = self._sum(result)
@@ -127,14 +131,23 @@ class _Row:
                 _store(self.b, reduced(self.b, value.node, *so_far, x), address, start, value.dtype)
 
     def _sum(self, value: Value) -> Lanes:
-        b, kind, node = self.b, ir.VectorType(element(value.dtype), _LANES), value.node
+        drifts = self.width > LONG_SUM and value.node.op not in ("Max", "Min")
+        b, node, dtype = self.b, value.node, np.dtype(np.float64) if drifts else value.dtype
+        kind = ir.VectorType(element(dtype), _LANES)
         with b.goto_entry_block():
             sums = b.alloca(kind)
         b.store(kind([neutral(node)] * _LANES), sums)
         for start, lanes in self._blocks():
             terms = shuffled(b, self._block([value], start, lanes)[0], range(_LANES), neutral(node))
-            b.store(reduced(b, node, b.load(sums), terms), sums)
-        return total(b, node, b.load(sums))
+            b.store(reduced(b, node, b.load(sums), cast(b, terms, value.dtype, dtype)), sums)
+        return cast(b, total(b, node, b.load(sums)), dtype, value.dtype)
+
+    def _gather(self, node: Node) -> Lanes:
+        """Only the picked element is worked out. For the id of no row that is the first, which then does not match."""
+        b, (x, ids) = self.b, node.inputs
+        wanted = b.extract_element(self.narrow[ids], _INT(0))
+        start = b.select(b.icmp_unsigned("<", wanted, _WORD(self.width)), wanted, _WORD(0))
+        return self._emit(node, _positions(b, start, 1), self.narrow[ids], *self._block([x], start, 1))
 
     def _keep_costly(self, value: Value) -> None:
         """Write the library's results that `value` needs to the stack, so that no later pass calls it again."""
@@ -172,15 +185,16 @@ class _Row:
 
         for value in self._needed(wanted):
             if (address := self.wide[value]) is None:
-                found[value] = self._emit(value.node, operand)
+                positions = [_positions(self.b, start, lanes)] if value.node.op == "Scatter" else []
+                found[value] = self._emit(value.node, *positions, *map(operand, read_inputs(value.node)))
             else:
                 found[value] = _load(self.b, address, start, value.dtype, lanes)
         return [*map(operand, wanted)]
 
-    def _emit(self, node: Node, operand: Callable[[Value], Lanes]) -> Lanes:
+    def _emit(self, node: Node, *operands: Lanes) -> Lanes:
         emit = instructions_for(node, self.library)
         assert emit
-        return emit(self.b, *map(operand, read_inputs(node)))
+        return emit(self.b, *operands)
 
 
 @contextmanager
@@ -196,6 +210,11 @@ def _counting(b: ir.IRBuilder, count: Any) -> Iterator[Any]:
     number.add_incoming(following, b.block)
     b.cbranch(b.icmp_signed("<", following, count), body, after)
     b.position_at_end(after)
+
+
+def _positions(b: ir.IRBuilder, start: Any, lanes: int) -> Lanes:
+    steps = ir.VectorType(_WORD, lanes)([*range(lanes)])
+    return b.add(shuffled(b, b.insert_element(steps, start, _INT(0)), [0] * lanes), steps)
 
 
 def _at(b: ir.IRBuilder, address: Any, start: Any, size: int, kind: ir.Type) -> Any:

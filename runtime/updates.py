@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.alignment import REDUCTIONS
+from sparcel.graph.alignment import PICKS, REDUCTIONS
 from sparcel.graph.interpreter import call
 from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.ops.lookup import merge_rows
@@ -73,8 +73,8 @@ def _width(value: Value) -> int:
 def _compiles(node: Node) -> bool:
     """Whether it has instructions, and keeps each element of a row in its place or reduces the whole row."""
     width = _width(node.outputs[0])
-    fits = width == 1 if node.op in REDUCTIONS else node.op != "Contract" and width >= max(map(_width, node.inputs))
-    return fits and bool(instructions_for(node, BY_LANE))
+    fits = width == 1 if node.op in REDUCTIONS else width >= max(map(_width, node.inputs))
+    return fits and node.op not in ("Contract", *PICKS) and bool(instructions_for(node, BY_LANE))
 
 
 def _write(updates: Sequence[Pending]) -> None:
