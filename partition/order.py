@@ -7,16 +7,23 @@ one stage can share a message, and micro-batches overlap:
     cpu:0    f0     f1     b0     b1
     cpu:1           g0     g1
 
+Products and lookups run at their first stage, while messages travel. Light work waits for its readers, and joins
+their loop.
+
 A conditional or a loop stays in one piece: it is ordered as one item among its neighbours, and then within itself.
 """
 
 from collections.abc import Mapping, Sequence
 
+from sparcel.graph.alignment import REDUCTIONS
 from sparcel.graph.ir import Node
+from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.registry import OPS
 from sparcel.partition.regions import MARKS, Construct, Region, enclosing
 
 Item = Node | Construct
 Stage = tuple[int, int]
+_LIGHT = (*REDUCTIONS, "Reshape", "Scatter", "Unslice")  # besides the element-wise ops
 
 
 def global_order(
@@ -73,4 +80,26 @@ def _stages(
         here = device[waiting.pop()]
         hops[item] = max([hops[other] + (device[other] != here) for other in before[item]], default=0)
         wave[item] = max([waves.get(item.name, 0), *[wave[other] for other in before[item]]])
-    return {item: (hops[item] + wave[item], wave[item]) for item in before}
+    return _put_off({item: (hops[item] + wave[item], wave[item]) for item in before}, before, device)
+
+
+def _put_off(
+    first: Mapping[Item, Stage], before: Mapping[Item, Mapping[Item, None]], device: Mapping[Item, object]
+) -> dict[Item, Stage]:
+    """A light node moves to its first reader's stage, but no further than its device has come where it is written."""
+    stages, reached, limits, wanted = dict(first), dict[object, Stage](), dict[Item, Stage](), dict[Item, Stage]()
+    for item, stage in first.items():
+        if isinstance(item, Node):
+            track = device[item], item.region, stage[1]
+            reached[track] = max(stage, reached.get(track, stage))
+            if item.op in _LIGHT or OPS[item.op].axes is broadcast_axes:
+                limits[item] = reached[track]
+        for other in before[item]:
+            if device[other] != device[item]:
+                wanted[other] = first[other]
+    for item in reversed(stages):
+        if item in limits and item in wanted:
+            stages[item] = min(limits[item], wanted[item])
+        for other in before[item]:
+            wanted[other] = min(stages[item], wanted.get(other, stages[item]))
+    return stages
