@@ -18,6 +18,7 @@ from sparcel.graph.types import Shape
 _MOST_SUMS = 4  # each one goes over the row again
 _SHORT_ROW = 256  # NumPy's call for each row no longer counts beside a longer one
 _SLOW_IN_NUMPY = ("Where", *TRANSCENDENTALS)
+_PLACING = ("Unslice", "Paste")
 MAY_WAIT = ("Send", "Recv", "If", "While")
 
 
@@ -45,6 +46,11 @@ class Chain:
 
     def is_full(self, value: Value) -> bool:
         return self.aligned[value] == self.shape
+
+    def saves_memory_traffic(self, node: Node) -> bool:
+        """Whether a node that needs none of the results shares a large operand, or has none."""
+        large = [value for value in read_inputs(node) if value.shape == self.shape]
+        return not large or any(value in self.aligned for value in large)
 
     def add(self, node: Node, alone: Alignment | None) -> bool:
         """False if the node does not fit."""
@@ -115,10 +121,11 @@ def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Ite
         candidate = not node.control and len(node.outputs) == 1
         alone = alignment(node) if candidate else None
         candidate = candidate and bool(alone or used) and bool(able(node))
-        if candidate and chain.nodes and not behind and (used or not put_off) and chain.add(node, alone):
+        welcome = used or not put_off or chain.saves_memory_traffic(node)
+        if candidate and chain.nodes and not behind and welcome and chain.add(node, alone):
             continue
         starts, waits = candidate and alone, node.op in MAY_WAIT and (used or behind or node.op == "Recv")
-        if starts or waits or node.control or any(map(chain.is_full, used)):
+        if starts or waits or node.control or (any(map(chain.is_full, used)) and node.op not in _PLACING):
             yield from (*chain.closed(), *put_off)
             chain, put_off, late = Chain(alone.shape if alone else ()), [], set()
             if not (starts and chain.add(node, alone)):
