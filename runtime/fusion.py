@@ -14,7 +14,7 @@ from sparcel.graph.tracer import bind
 from sparcel.graph.tracing import trace
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.lanes import instructions_for, neutral
-from sparcel.runtime.loops import compile_loop, run_loop, uniform
+from sparcel.runtime.loops import Loop, run_loop, uniform
 from sparcel.runtime.reuse import donors
 from sparcel.runtime.rows import every_row, source
 from sparcel.runtime.transcendentals import by_vector
@@ -66,14 +66,14 @@ def _function_kernel(node: Node) -> Kernel | None:
 @cache
 def _function_loop(op: str, arity: int, dtype: np.dtype) -> Callable[..., None]:
     graph = trace(lambda *xs: bind(op, *xs), *np.zeros((arity, 1), dtype))
-    return compile_loop(
+    return Loop(
         graph.nodes[-1:], graph.inputs, graph.outputs, _BLOCK, lambda _: True, lambda _: True, by_vector()
-    )
+    ).compiled()
 
 
 def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable[[], None]]:
     """From the chain's operands and an array for each output, to what runs the loop on them."""
-    lead, inputs = chain.shape[:-1], chain.reads()
+    lead, width, inputs = chain.shape[:-1], chain.shape[-1], chain.reads()
 
     def varies(value: Value) -> bool:
         return math.prod(chain.aligned[value][:-1]) > 1
@@ -89,7 +89,7 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
 
         return (lambda x, _: source(x, axes)) if aligned == lead else repeated
 
-    loop = compile_loop(chain.nodes, inputs, outputs, chain.shape[-1], varies, chain.is_wide, by_vector(), chain.totals)
+    loop = Loop(chain.nodes, inputs, outputs, width, varies, chain.is_wide, by_vector(), chain.totals).compiled()
     reach = [
         *(reaching(value) if varies(value) else lambda x, _: uniform(x) for value in inputs),
         *(reaching(value) if varies(value) else lambda x, _: x for value in outputs),

@@ -5,9 +5,9 @@ to row is passed as a `rows.source`; one that does not is contiguous. The vector
 LLVM's vectoriser gives up on rows that are short or updated in place. No text from a graph reaches the code.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -20,19 +20,34 @@ from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
 _LANES, _STACK_BYTES = 16, 1 << 19
 _WORD, _INT, _BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
+_COMPILED: dict[Hashable, Callable[..., None]] = {}
 
 
-def compile_loop(
-    nodes: Sequence[Node],
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
-    width: int,
-    varies: Callable[[Value], bool],
-    is_wide: Callable[[Value], bool],
-    library: Emitters,
-    totals: Collection[Value] = (),
-) -> Callable[..., None]:
-    """`loop(count, *inputs, *outputs)`, on arrays. An output may have an input's rows. `totals` take in each row."""
+class Loop(NamedTuple):
+    """An output may have an input's rows. `totals` take in each row."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    width: int
+    varies: Callable[[Value], bool]
+    is_wide: Callable[[Value], bool]
+    library: Emitters
+    totals: Collection[Value] = ()
+
+    def compiled(self) -> Callable[..., None]:
+        """`loop(count, *inputs, *outputs)`, on arrays. Equal loops, as layers and time steps have, share one."""
+        numbers = {value: k for k, value in enumerate([*self.inputs, *(node.outputs[0] for node in self.nodes)])}
+        form = (
+            (self.width, id(self.library), *map(numbers.get, self.outputs)),
+            *((v.dtype, self.varies(v), self.is_wide(v), v in self.totals) for v in numbers),
+            *((node.op, node.attrs.get("reducer"), *map(numbers.get, read_inputs(node))) for node in self.nodes),
+        )
+        return _COMPILED.get(form) or _COMPILED.setdefault(form, _compile(self))
+
+
+def _compile(loop: Loop) -> Callable[..., None]:
+    nodes, inputs, outputs, width, varies, is_wide, library, totals = loop
     arrays = len(inputs) + len(outputs)
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_WORD] * (1 + arrays)), native.NAME)
     b, count = ir.IRBuilder(function.append_basic_block()), function.args[0]

@@ -30,7 +30,6 @@ def _engine() -> binding.ExecutionEngine:
     return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
 
 
-@cache
 def compiled(module: str, arrays: int) -> Callable[..., None]:
     """The module's function, which takes a count and then arrays. It runs without the GIL."""
     with _compiling:

@@ -15,7 +15,7 @@ from sparcel.graph.ops.update import operands
 from sparcel.runtime import kernels
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import SUMMABLE, merged
-from sparcel.runtime.loops import compile_loop, run_loop, uniform
+from sparcel.runtime.loops import Loop, run_loop, uniform
 from sparcel.runtime.rows import Pending, identities, look_up, source, split
 from sparcel.runtime.transcendentals import BY_LANE
 
@@ -32,7 +32,7 @@ class CompiledRule:
         floats = all(value.dtype in SUMMABLE for value in graph.outputs)
         if width and floats and widths <= {1, width} and all(map(_compiles, nodes)):
             inputs = [*graph.inputs, *(node.outputs[0] for node in constants)]
-            self.loop = compile_loop(nodes, inputs, graph.outputs, width, _varies, lambda v: _width(v) > 1, BY_LANE)
+            self.loop = Loop(nodes, inputs, graph.outputs, width, _varies, lambda v: _width(v) > 1, BY_LANE).compiled()
         self.kind = self.loop and (id(self.loop), *(x.tobytes() for x in self.constants))  # equal for equal rules
 
     def in_place(self, arity: int, *inputs: Any) -> list[Callable[[], None] | None]:
