@@ -1,4 +1,4 @@
-"""Drop what no result needs, fold constants, and compute equal things once."""
+"""Drop what no result needs, fold constants, read past writes, and compute equal things once."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 
 from sparcel.graph.errors import StepError
 from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild
+from sparcel.graph.ops.movement import slices
 from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import size_of
@@ -25,6 +26,11 @@ def simplify(graph: Graph) -> Graph:
             return inputs[:1]
         if node.op == "Reshape" and inputs[0].node.op == "Reshape" and inputs[0].node.device == node.device:
             inputs = list(inputs[0].node.inputs)
+        if node.op == "Slice" and not node.device and None not in inputs[0].shape:
+            source, is_written = _before_pastes(inputs[0], _positions(node))
+            if is_written:
+                return [source]
+            inputs = [source]
         key = (
             node.op,
             tuple(inputs),
@@ -57,6 +63,30 @@ def folded(graph: Graph, node: Node, inputs: Sequence[Value]) -> Node | None:
     except (StepError, ValueError, IndexError):
         return None  # the step reports it, with the user's line
     return copy_node(graph, node, (), op="Const", attrs={"value": compact(result), "shape": result.shape}, region=None)
+
+
+def _before_pastes(x: Value, wanted: Sequence[range]) -> tuple[Value, bool]:
+    """What was written to just these positions of `x`, or else `x` as it was before any writes elsewhere.
+
+    So a loop that fills an array, and reads it back, needs no copy of it in each round.
+    """
+    while x.node.op == "Paste" and not x.node.device and None not in x.node.inputs[0].shape:
+        written = _positions(x.node)
+        if written == wanted and not x.node.attrs["adds"]:
+            return x.node.inputs[0], True
+        if all(map(_overlap, written, wanted)):
+            break
+        x = x.node.inputs[1]
+    return x, False
+
+
+def _positions(node: Node) -> list[range]:
+    return [range(size)[part] for size, part in zip(node.inputs[-1].shape, slices(node.attrs["ranges"]), strict=True)]
+
+
+def _overlap(a: range, b: range) -> bool:
+    """Whether the spans do, whatever the steps."""
+    return bool(a and b) and max(a[0], a[-1]) >= min(b[0], b[-1]) and max(b[0], b[-1]) >= min(a[0], a[-1])
 
 
 def _changes_nothing(node: Node, inputs: Sequence[Value]) -> bool:

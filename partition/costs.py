@@ -49,12 +49,14 @@ class Costs:
         self.loops: dict[Node, Chain] = {}  # the compiled loop that a node is part of
         self.unwritten: set[Value] = set()
         self.merged: dict[Node, Sequence[Value]] = {}  # the (ids, rows) pairs of each node that merges some
+        self.pasted_in_place: set[Node] = set()
         self.rounds = rounds(graphs)
         self.held = max(sum(self.sizes.nbytes(n.outputs[0]) for n in g.nodes if n.op == "Variable") for g in graphs)
         for graph in graphs:
             uses = use_counts(graph)
             self._find_loops(graph, uses)
             self._find_merges(graph, uses)
+            self.pasted_in_place |= {node for node in graph.nodes if node.op == "Paste" and uses[node.inputs[1]] == 1}
 
     def seconds(self, node: Node, host: Host, threads: int = 1) -> float:
         """Before the commit, and in all rounds of the loops that the node stands in."""
@@ -95,6 +97,8 @@ class Costs:
             return host.op_seconds * op.view
         result, read = node.outputs[0], read_inputs(node)
         seconds = moving(sum(map(nbytes, read)) + sum(map(nbytes, node.outputs)), host)
+        if node in self.pasted_in_place:
+            return 2 * host.op_seconds + moving(3 * nbytes(node.inputs[0]), host)
         if op.flops:
             flops = op.flops(*map(self.sizes.type_of, node.inputs), **node.attrs) * max(1, result.dtype.itemsize // 4)
             return 2 * host.op_seconds + _PRODUCT_PASSES * seconds + flops / (host.flops * threads)
