@@ -113,7 +113,7 @@ def updating(items: Iterable[Node | Chain], graph: Graph, uses: Mapping[Value, i
 def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Iterator[Node | Chain]:
     """The nodes in an order that is still valid, with chains in place of some that the compiler is `able` to emit.
 
-    What needs only a chain's smaller values is put off, so that the chain can go on. No chain is held over a wait.
+    What needs only a chain's smaller values is put off, so that the chain can go on. It goes on past a Recv too.
     """
     chain, put_off, late = Chain(()), list[Node](), set[Value]()
     for node in nodes:
@@ -124,7 +124,7 @@ def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Ite
         welcome = used or not put_off or chain.saves_memory_traffic(node)
         if candidate and chain.nodes and not behind and welcome and chain.add(node, alone):
             continue
-        starts, waits = candidate and alone, node.op in MAY_WAIT and (used or behind or node.op == "Recv")
+        starts, waits = candidate and alone, node.op in MAY_WAIT and (used or behind)
         if starts or waits or node.control or (any(map(chain.is_full, used)) and node.op not in _PLACING):
             yield from (*chain.closed(), *put_off)
             chain, put_off, late = Chain(alone.shape if alone else ()), [], set()

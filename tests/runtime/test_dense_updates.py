@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from allocations import allocations
+from plans import on
 
 import sparcel as sp
 
@@ -73,3 +74,12 @@ def test_a_step_holds_the_gradient_but_no_second_copy_of_the_weights_or_slots():
         estimate = trainer.plan.estimate.memory["cpu:0"]
     one = 4 << 20
     assert allocated.peak < 1.2 * one and 4 * one < estimate < 4.3 * one
+
+
+def test_replicas_that_wait_for_a_gradient_write_out_no_part_of_the_update():
+    weights, x = sp.init.normal((1024, 1024)), np.ones((4, 1024), np.float32)
+    with sp.Trainer(lambda w, x: np.tanh(x @ w).sum(), weights, sp.optim.Adam(0.1), **on((2, "mirrored", 1))) as job:
+        job.step(x)
+        with allocations() as allocated:
+            job.step(x)
+    assert allocated.peak < 4.5 * (4 << 20)  # each replica's gradient, and the copy that it sends

@@ -30,6 +30,9 @@ CHAINS = {
     "a total of a broadcast": lambda x, row, column: np.broadcast_to(column, x.shape).sum(1) + 1,
     "a product with a vector": lambda x, row, column: ((x + 1) @ row, np.maximum(x, 0) @ row[:, None] * column),
     "a lone choice": lambda x, row, column: np.where(np.tanh(row) > 0, x, column),
+    "loops that differ in one thing": lambda x, row, column: tuple(
+        np.sort(y) for y in (abs(x - row) * x, abs(row - x) - x, x - abs(x - row), abs(x - row) - x, abs(x - row) - row)
+    ),
     "a cast": lambda x, row, column: np.sqrt(abs(x)).astype(np.float64) - column,
 }
 

@@ -1,0 +1,85 @@
+"""Many reads and writes of one array's slices, at sizes where they are done in place."""
+
+import numpy as np
+import pytest
+from allocations import allocations
+from plans import PLANS, on
+
+import sparcel as sp
+
+SHAPE = (18, 12, 32)
+
+
+def drawn_key(rng):
+    """It keeps to few places, so that keys often meet or coincide."""
+    choices = [slice(None)] * 4 + [0, 3, -1, slice(3), slice(2, 6), slice(3, None), slice(1, None, 2), slice(5, 1, -1)]
+    return tuple(choices[k] for k in rng.integers(len(choices), size=len(SHAPE)))
+
+
+def edited(seed, x):
+    rng, y, read = np.random.default_rng(seed), np.sin(x), []
+    keys = [drawn_key(rng) for _ in range(5)]
+    for key, action in zip(rng.integers(len(keys), size=14), rng.integers(5, size=14), strict=True):
+        key = keys[key]
+        if action == 0:
+            y[key] = np.cos(x[key])
+        elif action == 1:
+            y[key] += y[key] * x[key]
+        elif action == 2:
+            y[key] = 0.5
+        else:
+            read.append(y[key].copy() if action == 3 else np.tanh(x[key]))
+    return sum(np.sin(part * k).sum() for k, part in enumerate([y, *read], 1))
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_random_edits_equal_numpy_and_their_gradient_equals_finite_differences(seed):
+    table, x, direction = np.random.default_rng(seed).normal(size=(3, *SHAPE))
+
+    def loss(table, x):
+        return edited(seed, table) + edited(seed + 1, x * table[0])
+
+    with sp.Job(lambda t, x: (t, sp.value_and_grad(loss)(t, x)), table, **on(PLANS[seed % len(PLANS)])) as job:
+        value, gradient = job.step(x)
+        np.testing.assert_array_equal(job.state, table)
+    slope = (loss(table + 1e-6 * direction, x) - loss(table - 1e-6 * direction, x)) / 2e-6
+    np.testing.assert_allclose(value, loss(table, x), rtol=1e-10)
+    np.testing.assert_allclose((gradient * direction).sum(), slope, rtol=1e-5)
+
+
+def peak_of_a_step(loss, params, x):
+    with sp.Trainer(loss, params, sp.optim.SGD(0.01)) as trainer:
+        trainer.step(x)
+        with allocations() as allocated:
+            trainer.step(x)
+    return allocated.peak
+
+
+def test_a_loop_that_fills_an_array_and_reads_it_back_takes_linear_memory():
+    def loss(w, x):
+        inputs, states = x @ w, np.zeros_like(x)
+        for t in range(x.shape[1]):
+            states[:, t] = np.tanh(inputs[:, t] + states[:, t - 1] @ w)
+        return (states**2).mean()
+
+    x = np.ones((64, 40, 64), np.float32)
+    assert peak_of_a_step(loss, np.eye(64, dtype=np.float32), x) < 10 * x.nbytes
+
+
+def test_a_weight_that_is_used_often_has_few_gradients_alive():
+    def loss(w, x):
+        for _ in range(30):
+            x = np.tanh(x @ w)
+        return x.sum()
+
+    w = np.eye(512, dtype=np.float32)
+    assert peak_of_a_step(loss, w, np.ones((4, 512), np.float32)) < 4 * w.nbytes
+
+
+def test_the_halves_of_a_table_by_rows_are_not_gathered():
+    def loss(table, x):
+        return (np.tanh(table[:60]).sum() + np.sin(table[40:]).sum()) * x.sum()
+
+    with sp.Trainer(loss, np.ones((100, 4)), sp.optim.SGD(0.1), **on((2, "rows", 1))) as trainer:
+        trainer.step(np.ones(4))
+        assert all(value.shape != (100, 4) for node in trainer.plan.graph.nodes for value in node.outputs)
