@@ -29,7 +29,7 @@ def shuffled(b: ir.IRBuilder, x: Lanes, positions: Sequence[int], beyond: float 
 
 def reduced(b: ir.IRBuilder, node: Node, *terms: Lanes) -> Lanes:
     """Some of the node's terms as one."""
-    return reduce(partial(builtin, f"{node.op.lower()}imum", b) if node.op in ("Max", "Min") else b.fadd, terms)
+    return reduce(partial(_ON_FLOATS[{"Max": "Maximum", "Min": "Minimum"}.get(node.op, "Add")], b), terms)
 
 
 def neutral(node: Node) -> float:
@@ -57,8 +57,13 @@ def _compare(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
     return (b.fcmp_unordered if relation == "!=" else b.fcmp_ordered)(relation, x, y)
 
 
+def _order(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
+    return b.icmp_signed(relation, x, y)
+
+
 def _extreme(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
-    return b.select(b.or_(_compare(relation, b, x, y), _compare("!=", b, x, x)), x, y)
+    """The inner choice is one instruction on x86."""
+    return b.select(_compare("!=", b, x, x), x, b.select(_compare(relation, b, x, y), x, y))
 
 
 def _sign(b: ir.IRBuilder, x: Lanes) -> Lanes:
@@ -97,6 +102,7 @@ _ON_FLOATS: dict[str, Callable[..., Lanes]] = {
     **dict.fromkeys(REDUCTIONS, lambda b, x: x),  # these and the next give one term, and loops reduce them
     "Contract": ir.IRBuilder.fmul,
 }
+_ON_INTEGERS: dict[str, Callable[..., Lanes]] = {op: partial(_order, relation) for op, relation in _RELATIONS.items()}
 _ON_BOOLEANS: dict[str, Callable[..., Lanes]] = {
     **dict.fromkeys(("LogicalAnd", "BitwiseAnd"), ir.IRBuilder.and_),
     **dict.fromkeys(("LogicalOr", "BitwiseOr"), ir.IRBuilder.or_),
@@ -118,7 +124,7 @@ def instructions_for(node: Node, library: Emitters) -> Callable[..., Lanes] | No
         return _picked if new in _FLOATS else None
     if node.op == "Where":
         return ir.IRBuilder.select if given == [np.dtype(bool), new, new] else None
-    table = _ON_FLOATS | dict(library) if old in _FLOATS else _ON_BOOLEANS if old.kind == "b" else {}
+    table = {"f": _ON_FLOATS | dict(library), "b": _ON_BOOLEANS, "i": _ON_INTEGERS}.get(old.kind, {})
     if set(given) != {old}:
         return None
     if node.op == "Combine" and (pairwise := table.get(node.attrs["reducer"])):

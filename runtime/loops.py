@@ -171,9 +171,11 @@ class _Row:
             if self.stacked > _STACK_BYTES:
                 return
             with self.b.goto_entry_block():
-                row = self.b.alloca(element(costly.dtype), self.width)
+                row = self.b.alloca(element(costly.dtype), self.width + _LANES)
                 row.align, address = LINE, self.b.ptrtoint(row, _WORD)
-            self.write_wide([(costly, address)], ())
+            for start, lanes in self._blocks():  # LLVM reads a whole vector back, and stray bits there are slow
+                x = shuffled(self.b, self._block([costly], start, lanes)[0], range(_LANES), 1)
+                _store(self.b, x, address, start, costly.dtype)
             self.wide[costly] = address
 
     def _needed(self, wanted: Sequence[Value]) -> list[Value]:

@@ -33,6 +33,11 @@ CHAINS = {
     "loops that differ in one thing": lambda x, row, column: tuple(
         np.sort(y) for y in (abs(x - row) * x, abs(row - x) - x, x - abs(x - row), abs(x - row) - x, abs(x - row) - row)
     ),
+    "masks from integers": lambda x, row, column: tuple(
+        x * compare(np.arange(-8, 9, dtype=dtype), (column * 4).astype(dtype))
+        for compare in (np.less, np.greater_equal, np.equal)
+        for dtype in (np.int8, np.int64)
+    ),
     "a cast": lambda x, row, column: np.sqrt(abs(x)).astype(np.float64) - column,
 }
 
