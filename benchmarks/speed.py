@@ -21,7 +21,7 @@ PEERS = {
     "TensorFlow, 2 threads": ("with_tensorflow", 2),
 }
 LOSS_TOLERANCE = {"ratings": 5e-5, "clicks": 1e-3, "bags": 1e-2, "dense": 1e-2} | dict.fromkeys(INTERACTIONS, 1e-3)
-NOT_FOR_FBGEMM = ("dense", "attention")  # no table, and rows that are not pooled
+NOT_FOR_FBGEMM = ("dense", "attention", "recurrent", "classes")  # no table, and rows that are not pooled
 
 
 class Contender:

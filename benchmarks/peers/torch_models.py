@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 XP = SimpleNamespace(**vars(torch) | {"take": lambda x, ids, axis: x.index_select(axis, torch.from_numpy(ids))})
+XP.unstack = lambda x, axis: x.unbind(axis)
 
 
 def tables_of(params):
@@ -57,9 +58,10 @@ class Model(nn.Module):
         h = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
         for w, bias in zip(list(self.w)[:-1], list(self.b)[:-1], strict=True):
             h = torch.addmm(bias, h, w).relu_()
-        return functional.binary_cross_entropy_with_logits(
-            torch.addmm(self.b[-1], h, self.w[-1])[:, 0], batch["clicked"]
-        )
+        logits = torch.addmm(self.b[-1], h, self.w[-1])
+        if logits.shape[1] > 1:
+            return functional.cross_entropy(logits, batch["clicked"])
+        return functional.binary_cross_entropy_with_logits(logits[:, 0], batch["clicked"])
 
 
 def optimizers(name, model):

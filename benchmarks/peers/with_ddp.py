@@ -18,7 +18,7 @@ def work(rank, count, store, requests, **options):
     name, _, params, batches = chosen_workload()
     model = Model(name, params, Tables(tables_of(params), name == "bags"))
     train = trainer(
-        torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=name == "dense"),
+        torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=name in ("dense", "classes")),
         optimizers(name, model),
     )
     size = len(batches[0].get("rating", batches[0].get("clicked"))) // count

@@ -10,6 +10,7 @@ from interactions import INTERACTIONS
 
 tf.disable_v2_behavior()
 XP = SimpleNamespace(einsum=tf.einsum, reshape=tf.reshape, softmax=tf.nn.softmax, stack=tf.stack, sum=tf.reduce_sum)
+XP.sigmoid, XP.tanh, XP.unstack = tf.sigmoid, tf.tanh, tf.unstack
 XP.take = lambda x, ids, axis: tf.gather(x, ids, axis=axis)
 
 
@@ -41,6 +42,9 @@ def model(p, b):
     h = tf.concat(rows, 1)
     for w, bias in zip(p["w"][:-1], p["b"][:-1], strict=True):
         h = tf.nn.relu(tf.nn.bias_add(h @ w, bias))
+    if p["w"][-1].shape[1] > 1:
+        logits = tf.nn.bias_add(h @ p["w"][-1], p["b"][-1])
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=b["clicked"], logits=logits))
     logit = (h @ p["w"][-1] + p["b"][-1])[:, 0]
     return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=b["clicked"], logits=logit))
 
