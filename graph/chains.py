@@ -16,6 +16,7 @@ from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
 
 _MOST_SUMS = 4  # each one goes over the row again
+_ENOUGH_NODES, _MOST_NODES = 24, 64  # a longer loop goes over more arrays at once than the caches can follow
 _SHORT_ROW = 256  # NumPy's call for each row no longer counts beside a longer one
 _SLOW_IN_NUMPY = ("Where", *TRANSCENDENTALS)
 _PLACING = ("Unslice", "Paste")
@@ -46,6 +47,12 @@ class Chain:
 
     def is_full(self, value: Value) -> bool:
         return self.aligned[value] == self.shape
+
+    def is_long(self, last_read: Mapping[Value, int], position: int) -> bool:
+        """It ends sooner at a `position` past all its readers, such as between two variables' updates."""
+        if len(self.nodes) < _ENOUGH_NODES:
+            return False
+        return len(self.nodes) >= _MOST_NODES or all(last_read.get(value, 0) < position for value in self.made)
 
     def saves_memory_traffic(self, node: Node) -> bool:
         """Whether a node that needs none of the results shares a large operand, or has none."""
@@ -116,13 +123,14 @@ def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Ite
     What needs only a chain's smaller values is put off, so that the chain can go on. It goes on past a Recv too.
     """
     chain, put_off, late = Chain(()), list[Node](), set[Value]()
-    for node in nodes:
+    last_read = {value: k for k, node in enumerate(nodes) for value in node.inputs}
+    for k, node in enumerate(nodes):
         used, behind = [value for value in node.inputs if value in chain.made], not late.isdisjoint(node.inputs)
         candidate = not node.control and len(node.outputs) == 1
         alone = alignment(node) if candidate else None
         candidate = candidate and bool(alone or used) and bool(able(node))
-        welcome = used or not put_off or chain.saves_memory_traffic(node)
-        if candidate and chain.nodes and not behind and welcome and chain.add(node, alone):
+        may_join = candidate and chain.nodes and not behind and not chain.is_long(last_read, k)
+        if may_join and (used or not put_off or chain.saves_memory_traffic(node)) and chain.add(node, alone):
             continue
         starts, waits = candidate and alone, node.op in MAY_WAIT and (used or behind)
         if starts or waits or node.control or (any(map(chain.is_full, used)) and node.op not in _PLACING):

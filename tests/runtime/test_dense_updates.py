@@ -1,11 +1,15 @@
 """Dense updates, large enough to be loops that write in place at the commit, against plain NumPy."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 from allocations import allocations
 from plans import on
 
 import sparcel as sp
+from sparcel.graph.chains import Chain, chained, updating
+from sparcel.graph.memory import use_counts
 
 RNG = np.random.default_rng(0)
 SIZE = 130
@@ -83,3 +87,17 @@ def test_replicas_that_wait_for_a_gradient_write_out_no_part_of_the_update():
         with allocations() as allocated:
             job.step(x)
     assert allocated.peak < 4.5 * (4 << 20)  # each replica's gradient, and the copy that it sends
+
+
+@pytest.mark.parametrize(
+    "optimizer", [sp.optim.SGD(0.1, 0.9), sp.optim.Adam(0.1, weight_decay=0.1), sp.optim.Ftrl(0.1)]
+)
+def test_many_equal_layers_are_updated_in_place_by_short_loops(optimizer):
+    weights = [sp.init.normal((256, 256), 0.05) for _ in range(24)]
+    with sp.Trainer(lambda ws, x: reduce(np.matmul, ws, x).sum(), weights, optimizer) as trainer:
+        trainer.step(np.ones((4, 256), np.float32))
+        graph = trainer.plan.subgraphs["cpu:0"]
+    chains = [item for item in chained(graph.nodes) if isinstance(item, Chain)]
+    in_place = updating(chains, graph, use_counts(graph))
+    assert {new for own in in_place.values() for new in own} == {new for new in graph.updates.values() if new.shape}
+    assert max(len(chain.reads()) for chain in chains) < 30
