@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.alignment import alignment
 from sparcel.graph.errors import StepError
-from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild
+from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, unused
 from sparcel.graph.ops.movement import slices
 from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
@@ -38,7 +39,11 @@ def simplify(graph: Graph) -> Graph:
             node.region,
             tuple((k, _hashable(v)) for k, v in node.attrs.items()),
         )
-        if key not in seen:
+        if key not in seen and _is_summed_by_row(node, inputs):
+            *others, last = node.attrs["axes"]
+            rows = copy_node(new, node, inputs, name=unused(f"{node.name}/rows", graph), attrs={"axes": (last,)})
+            seen[key] = copy_node(new, node, rows.outputs, attrs={"axes": tuple(others)}).outputs
+        elif key not in seen:
             seen[key] = (folded(new, node, inputs) or copy_node(new, node, inputs)).outputs
         return seen[key]
 
@@ -63,6 +68,13 @@ def folded(graph: Graph, node: Node, inputs: Sequence[Value]) -> Node | None:
     except (StepError, ValueError, IndexError):
         return None  # the step reports it, with the user's line
     return copy_node(graph, node, (), op="Const", attrs={"value": compact(result), "shape": result.shape}, region=None)
+
+
+def _is_summed_by_row(node: Node, inputs: Sequence[Value]) -> bool:
+    """The loop that makes a large array can also sum each row, and then need not write the array out."""
+    if node.op != "Sum" or len(node.attrs["axes"]) < 2 or node.attrs["axes"][-1] != len(inputs[0].shape) - 1:
+        return False
+    return inputs[0].dtype in (np.float32, np.float64) and alignment(inputs[0].node) is not None
 
 
 def _before_pastes(x: Value, wanted: Sequence[range]) -> tuple[Value, bool]:

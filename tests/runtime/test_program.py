@@ -4,6 +4,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from allocations import allocations
 
 import sparcel as sp
 from sparcel.graph.chains import Chain, chained
@@ -307,3 +308,14 @@ def test_a_lookup_that_needs_another_of_its_kind_runs_after_it():
 
     with sp.Job(lambda t, ids: (t, follow(t, ids)), links) as job:
         np.testing.assert_array_equal(job.step(ids), follow(links, ids))
+
+
+def test_an_array_that_is_only_summed_is_not_written_out():
+    x = RNG.normal(size=(30, 200, 100))
+    with sp.Job(lambda x, _: (x, (((x - 1) ** 2).mean(), abs(x).sum((0, 2)))), x) as job:
+        job.step(())
+        with allocations() as allocated:
+            mean, sums = job.step(())
+    np.testing.assert_allclose(mean, ((x - 1) ** 2).mean())
+    np.testing.assert_allclose(sums, abs(x).sum((0, 2)))
+    assert allocated.peak < x.nbytes / 10
