@@ -28,12 +28,13 @@ _BY_ROW: dict[str, tuple[float, float]] = {
     "Route": (1, 1.5),
     "Deal": (1, 2.0),
     "MergeRows": (1, 1.6),
+    "Scatter": (4, 1.5),
     "Repeat": (2, 0.8),
     "SparseApply": (1, 1.8),
 }
 # For each element: in `math_seconds` where one is too few, and in `row_seconds` for ops that use no vector unit.
 _MATH = {"Log1p": 1.5, "Expm1": 1.5, "Pow": 8, "Tanh": 1.5, "LogAddExp": 3}
-_SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 0.3, "Scatter": 0.5}
+_SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 0.3}
 _SCALAR |= {"TopK": 0.3, "ArgSort": 5, "CumSum": 0.5}
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
 _LANES = 8  # in a loop, a function of a narrow value takes a whole vector
@@ -84,7 +85,8 @@ class Costs:
 
     def _seconds(self, node: Node, host: Host, threads: int) -> float:
         op, nbytes = OPS[node.op], self.sizes.nbytes
-        if node.op in _BY_ROW and (node.op != "Gather" or gives_rows(node)) and node.outputs[0] not in self.unwritten:
+        by_row = node.op in _BY_ROW and (node.op != "Gather" or gives_rows(node)) and node not in self.loops
+        if by_row and node.outputs[0] not in self.unwritten:
             return self._by_row(node, host)
         if node in self.loops:
             loop = self.loops[node]
@@ -127,6 +129,8 @@ class Costs:
         elif node.op in ("Gather", "Serve"):
             ids = sum(map(count, inputs[1:]))
             extra = ids * reaching(self.sizes.nbytes(inputs[0]), self.held, host)
+        elif node.op == "Scatter":
+            ids, extra = count(inputs[1]), moving(sum(map(self.sizes.nbytes, (inputs[2], *node.outputs))), host)
         else:
             ids = self.sizes.shape(node.outputs[0])[0] if node.op == "Repeat" else count(inputs[0])
         calls += (len(inputs) + len(node.outputs)) / 2

@@ -173,6 +173,11 @@ class Sketch:
             self._totals[by_rows] = self._add_up(Candidate(2, 2, 2, simple))
         return self._totals[by_rows]
 
+    def _dealing(self, node: Node) -> float:
+        """What a Gather or a Scatter adds if its array lies by rows."""
+        sizes, rows = self.costs.sizes, (*node.inputs, *node.outputs)[2]
+        return sizes.count(node.inputs[1]) * 1.8 * self.host.row_seconds + moving(sizes.nbytes(rows), self.host)
+
     def _add_up(self, candidate: Candidate) -> _Totals:
         grid, totals = grid_for(self.graph, candidate), _Totals()
         signatures, lying = propagate(self.graph, grid), dict[Value, Distribution]()
@@ -182,6 +187,10 @@ class Sketch:
             lying.update(zip(node.outputs, signature.outputs, strict=True))
             if node in counted:
                 continue
+            if signature.expansion in ("lookup", "scatter"):  # the ids are dealt out where they lie
+                dealing, is_split = self._dealing(node) * rounds, bool(signature.inputs[1])
+                totals.by_batch += dealing * is_split
+                totals.whole += dealing * (not is_split)
             if signature.lanes is grid.pieces:
                 fixed = min(seconds, 2 * self.host.op_seconds * rounds)
                 totals.per_piece, totals.by_batch = totals.per_piece + fixed, totals.by_batch + seconds - fixed

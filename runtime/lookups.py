@@ -17,7 +17,6 @@ from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, zero_row
 
 SUMMABLE = (np.dtype(np.float32), np.dtype(np.float64))
-_LONG_SCATTER = 256  # an id that comes more often is merged first, or its sum would drift
 
 
 def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray, Rows, list[int]]:
@@ -107,20 +106,32 @@ def _deal(node: Node) -> Kernel | None:
 
 
 def _scatter(node: Node) -> Kernel | None:
-    def scatter(like: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        flat, terms = flat_ids(like.shape, ids, batch), stacked(rows, ids.ndim)
-        axis, count, row = axis_in_memory(terms), math.prod(like.shape[: batch + 1]), like.shape[batch + 1 :]
-        if terms.shape != (len(flat), *row) or flat.max(initial=-1) >= count:
+    """Both ways give the same bits, since a mirrored table's devices may hold the same rows in different forms."""
+
+    def scatter(like: Any, ids: np.ndarray, rows: Any) -> np.ndarray:
+        flat = flat_ids(like.shape, ids, batch)
+        count, row = math.prod(like.shape[: batch + 1]), like.shape[batch + 1 :]
+        if rows.shape != ids.shape + row or flat.max(initial=-1) >= count:
             raise ValueError(f"rows of shape {rows.shape} at these ids do not fit an array of shape {like.shape}")
-        if math.prod(ids.shape[batch:]) > _LONG_SCATTER < np.bincount(flat + 1).max(initial=0):
-            flat, terms = map(np.asarray, merged([flat, terms], 1)[:2])
-        outer, inner = math.prod(row[:axis]), math.prod(row[axis:])
-        sums = np.zeros((outer, count, inner), rows.dtype)
-        kernels.add_at(sums, flat, np.moveaxis(terms, 0, axis).reshape(outer, len(flat), inner))
-        return np.moveaxis(sums.reshape(*row[:axis], count, *row[axis:]), axis, 0).reshape(like.shape)
+        is_turned = type(rows) is np.ndarray and rows.ndim > 1 and axis_in_memory(rows) > 0
+        is_few = math.prod(ids.shape[batch:]) <= kernels.LONG_SUM
+        if is_few or (is_turned and np.bincount(flat + 1).max(initial=0) <= kernels.LONG_SUM):
+            return _added_where_they_lie(flat, stacked(np.asarray(rows), ids.ndim), count).reshape(like.shape)
+        terms, sums, real = as_rows(rows, ids.ndim), np.zeros((count, math.prod(row)), rows.dtype), flat >= 0
+        kernels.add_rows(terms.addresses[real], flat[real], sums)
+        return sums.reshape(like.shape)
 
     batch = node.attrs.get("batch", 0)
     return scatter if node.outputs[0].dtype in SUMMABLE else None
+
+
+def _added_where_they_lie(ids: np.ndarray, terms: np.ndarray, count: int) -> np.ndarray:
+    """The sums have the terms' order in memory, so that a transpose is not copied."""
+    axis, row = axis_in_memory(terms), terms.shape[1:]
+    outer, inner = math.prod(row[:axis]), math.prod(row[axis:])
+    sums = np.zeros((outer, count, inner), terms.dtype)
+    kernels.add_at(sums, ids, np.moveaxis(terms, 0, axis).reshape(outer, len(ids), inner))
+    return np.moveaxis(sums.reshape(*row[:axis], count, *row[axis:]), axis, 0)
 
 
 def _reshape(node: Node) -> Kernel | None:
@@ -174,7 +185,7 @@ FAST = {
     "Stitch": Fast(_stitch, slice(1, None), _ALL, True),
     "Deal": Fast(_deal, _ODD, _ODD, True),
     "MergeRows": Fast(_deal, _ODD, _ODD, True),
-    "Scatter": Fast(_scatter, _NONE, _NONE, False),
+    "Scatter": Fast(_scatter, slice(0, None, 2), _NONE, False),
     "Reshape": Fast(_reshape, _ALL, _ALL, False),
     "Repeat": Fast(lambda node: _repeat, _FIRST, _ALL, False),
     "SegmentSum": Fast(lambda node: _segment_sum if node.outputs[0].dtype in SUMMABLE else None, _FIRST, _NONE, False),

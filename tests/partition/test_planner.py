@@ -182,3 +182,16 @@ def test_plans_are_the_same_in_other_processes_and_under_other_hash_seeds():
         environment = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": path}
         printed = subprocess.check_output([sys.executable, "-c", f"{DIGEST}print(digest)"], env=environment, text=True)
         assert printed.strip() == here["digest"]
+
+
+def test_messages_along_fixed_edges_are_not_dealt_out_by_one_device():
+    sources, targets = np.random.default_rng(0).integers(20_000, size=(2, 200_000))
+
+    def loss(h, ids):
+        for _ in range(2):
+            received = np.zeros_like(h)
+            np.add.at(received, targets, h[sources])
+            h = np.tanh(received)
+        return h[ids].sum()
+
+    assert planned((loss, sp.init.normal((20_000, 32)), np.arange(512)), 2).layouts["params"] != "rows"

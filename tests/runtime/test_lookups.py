@@ -113,3 +113,22 @@ def test_a_product_of_a_transpose_and_its_gradient_equal_numpy(name):
         found, gradient = job.step(())
     np.testing.assert_allclose(found, product(x, y + x), atol=1e-12)
     assert (gradient * way).sum() == pytest.approx((total(x + 1e-6 * way) - total(x - 1e-6 * way)) / 2e-6, rel=1e-6)
+
+
+@pytest.mark.parametrize("repeats", [1, 3, 64, 65, 700])
+def test_added_rows_have_the_same_bits_in_any_form(repeats):
+    """Or the copies of a mirrored table would drift apart, as a device has its own rows and receives the others."""
+
+    def added(rows):
+        sums = np.zeros_like(rows[:9])
+        np.add.at(sums, ids, rows)
+        return sums
+
+    rng = np.random.default_rng(0)
+    ids, order = rng.permutation(np.arange(9).repeat(repeats)), rng.permutation(9 * repeats)
+    x = rng.normal(size=(len(ids), 21)).astype(np.float32)
+    state = {"plain": x, "turned": x.T.copy(), "shuffled": x[np.argsort(order)]}
+    with sp.Job(lambda s, _: (s, [*map(added, (s["plain"], s["turned"].T, s["shuffled"][order]))]), state) as job:
+        plain, *others = job.step(())
+    np.testing.assert_allclose(plain, added(x.astype(float)), atol=2e-5)
+    assert all(other.tobytes() == plain.tobytes() for other in others)
