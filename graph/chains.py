@@ -120,7 +120,8 @@ def updating(items: Iterable[Node | Chain], graph: Graph, uses: Mapping[Value, i
 def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Iterator[Node | Chain]:
     """The nodes in an order that is still valid, with chains in place of some that the compiler is `able` to emit.
 
-    What needs only a chain's smaller values is put off, so that the chain can go on. It goes on past a Recv too.
+    What needs only a chain's smaller values, or places a result in a slice, is put off, so that the chain can go on.
+    It goes on past a Recv too.
     """
     chain, put_off, late = Chain(()), list[Node](), set[Value]()
     last_read = {value: k for k, node in enumerate(nodes) for value in node.inputs}

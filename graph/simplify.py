@@ -1,4 +1,4 @@
-"""Drop what no result needs, fold constants, read past writes, and compute equal things once."""
+"""Drop what no result needs, fold constants, read past writes, sum by row, and compute equal things once."""
 
 import math
 from collections.abc import Hashable, Sequence
