@@ -73,6 +73,7 @@ class _Sum:
 
 
 def _pasted(unslice: Node, into: Array) -> Array:
+    """In place of adding the node's result, which is then never computed."""
     return bind("Paste", traced(unslice.inputs[0]), into, adds=True, **unslice.attrs)
 
 

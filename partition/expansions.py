@@ -1,14 +1,17 @@
 """Nodes that become several kinds of node when their operands are split."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from sparcel.graph.ir import Node, Value
+from sparcel.graph.ops.movement import along
 from sparcel.graph.ops.update import operands
 from sparcel.partition.distribution import Distribution, Lane, Split
 from sparcel.partition.emitter import Emitter
-from sparcel.partition.propagation import Signature
+from sparcel.partition.propagation import Signature, bounds_along
 
 
 def _lookup(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:
@@ -100,6 +103,33 @@ def _scatter(emitter: Emitter, node: Node, signature: Signature, copied: bool) -
     emitter.set_pieces(node.outputs[0], signature.outputs[0], made)
 
 
+def _paste(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:
+    """Each piece takes the part of a whole value that falls in it."""
+    (x, into), lies, made = node.inputs, signature.inputs[1], []
+    assert isinstance(lies, Split) and lies.partition.ranges
+    written, ranges = bounds_along(node, lies.axis), [*node.attrs["ranges"]]
+    for lane, piece, held in zip(lies.lanes.all, emitter.pieces(into, lies), lies.partition.ranges, strict=True):
+        common = _common(written, held)
+        taken, ranges[lies.axis] = along(lies.axis, len(ranges), *_bounds(common, written)), _bounds(common, held)
+        part = emitter.helper(node, "part", "Slice", [emitter.copy(x, lane.replica)], lane, ranges=taken)
+        made.append(emitter.add(node, [part, piece], lane, attrs={**node.attrs, "ranges": tuple(ranges)}).outputs[0])
+    emitter.set_pieces(node.outputs[0], lies, made)
+
+
+def _common(written: range, held: range) -> range:
+    rising = written if written.step > 0 else written[::-1]
+    near = rising[bisect_left(rising, held.start) : bisect_left(rising, held.stop)]
+    first = next((k for k, position in enumerate(near[: held.step]) if position in held), len(near))
+    return near[first :: held.step // math.gcd(held.step, near.step)]
+
+
+def _bounds(some: range, among: range) -> tuple[int, int | None, int]:
+    """Of the slice that takes `some` from `among`."""
+    start, step = among.index(some[0]) if some else 0, some.step // among.step if some else 1
+    stop = start + step * len(some)
+    return start, stop if stop >= 0 else None, step
+
+
 def _top_k(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:
     """The best of each piece, then the best of those, taken in the order of their positions so that ties hold."""
     lies, k = signature.inputs[0], node.attrs["k"]
@@ -130,5 +160,6 @@ EXPANSIONS: dict[str, Callable[[Emitter, Node, Signature, bool], None]] = {
     "apply": _apply,
     "merge": _merge,
     "scatter": _scatter,
+    "paste": _paste,
     "top_k": _top_k,
 }

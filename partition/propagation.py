@@ -321,7 +321,8 @@ def _slice(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | 
     taken = bounds_along(node, given.axis)
     cut = given.partition.sliced(taken.start, taken.stop) if taken.step == 1 else None
     if cut is None:
-        return None
+        by_piece = node.op == "Paste" and given.partition.blocks == 1
+        return Signature([WHOLE, given], [given], given.lanes, expansion="paste") if by_piece else None
     if node.op != "Slice":
         return Signature([Split(given.axis, cut), given], [given], given.lanes)
     small = cut.key == CYCLIC and 2 * len(taken) <= given.partition.block_size

@@ -11,7 +11,7 @@ from sparcel.runtime.pointers import LANES, add_lanes, array_at, copy_bytes, loo
 
 Vector = np.ndarray
 INT, VECTOR = types.int64, types.Array(types.int64, 1, "C")
-LONG_SUM = 64  # a float32 sum of many more terms would drift
+CARRIED_AFTER = 64  # a float32 sum of many more terms would drift
 
 
 @jit
@@ -101,10 +101,13 @@ def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
 
 @jit
 def add_rows(addresses: Vector, targets: Vector, sums: np.ndarray) -> None:
-    """Add each row to its target among the `sums`. After every `LONG_SUM` terms, a sum is carried over in float64."""
+    """Add each row to its target among the `sums`. Every `CARRIED_AFTER` terms, a sum is carried over in float64."""
     first, width, size = np.int64(sums.ctypes.data), sums.shape[1], sums.shape[1] * sums.itemsize
     terms, carriers, carried = np.zeros(len(sums), np.uint64), np.empty(len(sums), np.int64), 0
-    carries, owners = np.empty((len(targets) // LONG_SUM, width)), np.empty(len(targets) // LONG_SUM, np.int64)
+    carries, owners = (
+        np.empty((len(targets) // CARRIED_AFTER, width)),
+        np.empty(len(targets) // CARRIED_AFTER, np.int64),
+    )
     for k in range(len(addresses)):
         target, later = np.uint64(targets[k]), _later(addresses, k, size)
         to, row = pointer(first + targets[k] * size, sums.dtype), pointer(addresses[k], sums.dtype)
@@ -119,8 +122,8 @@ def add_rows(addresses: Vector, targets: Vector, sums: np.ndarray) -> None:
         for j in range(width & -LANES, width):
             to[j] += row[j]
         terms[target] += np.uint64(1)
-        if terms[target] % np.uint64(LONG_SUM) == 0:
-            if terms[target] == LONG_SUM:
+        if terms[target] % np.uint64(CARRIED_AFTER) == 0:
+            if terms[target] == CARRIED_AFTER:
                 carriers[target], owners[carried], carries[carried] = carried, target, 0
                 carried += 1
             carry = carries[carriers[target]]

@@ -114,8 +114,8 @@ def _scatter(node: Node) -> Kernel | None:
         if rows.shape != ids.shape + row or flat.max(initial=-1) >= count:
             raise ValueError(f"rows of shape {rows.shape} at these ids do not fit an array of shape {like.shape}")
         is_turned = type(rows) is np.ndarray and rows.ndim > 1 and axis_in_memory(rows) > 0
-        is_few = math.prod(ids.shape[batch:]) <= kernels.LONG_SUM
-        if is_few or (is_turned and np.bincount(flat + 1).max(initial=0) <= kernels.LONG_SUM):
+        is_few = math.prod(ids.shape[batch:]) <= kernels.CARRIED_AFTER
+        if is_few or (is_turned and np.bincount(flat + 1).max(initial=0) <= kernels.CARRIED_AFTER):
             return _added_where_they_lie(flat, stacked(np.asarray(rows), ids.ndim), count).reshape(like.shape)
         terms, sums, real = as_rows(rows, ids.ndim), np.zeros((count, math.prod(row)), rows.dtype), flat >= 0
         kernels.add_rows(terms.addresses[real], flat[real], sums)

@@ -18,7 +18,7 @@ from sparcel.runtime import native
 from sparcel.runtime.lanes import Emitters, Lanes, cast, element, instructions_for, neutral, reduced, shuffled, total
 from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
-_LANES, _STACK_BYTES = 16, 1 << 19
+_LANES, _STACK_BYTES = 16, 1 << 17
 _WORD, _INT, _BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 _COMPILED: dict[Hashable, Callable[..., None]] = {}
 

@@ -83,3 +83,19 @@ def test_the_halves_of_a_table_by_rows_are_not_gathered():
     with sp.Trainer(loss, np.ones((100, 4)), sp.optim.SGD(0.1), **on((2, "rows", 1))) as trainer:
         trainer.step(np.ones(4))
         assert all(value.shape != (100, 4) for node in trainer.plan.graph.nodes for value in node.outputs)
+
+
+@pytest.mark.parametrize("key", [0, -1, *np.s_[:4, 1:, ::2, 3:3, 5:50:6, ::-1, 90:7:-4]], ids=str)
+@pytest.mark.parametrize("plan", PLANS[-2:])
+def test_a_write_across_the_pieces_of_a_table_or_a_batch_gathers_neither(key, plan):
+    def step(table, x):
+        new = np.arange(table[key].size).reshape(table[key].shape)
+        table, x = table.copy(), x * 2
+        table[key], x[key] = new, -new
+        return table, (x * np.arange(100)[:, None]).sum(0)
+
+    table, x = np.random.default_rng(0).normal(size=(2, 100, 4))
+    with sp.Job(step, table, **on(plan)) as job:
+        np.testing.assert_allclose(job.step(x), step(table, x)[1])
+        np.testing.assert_array_equal(job.state, step(table, x)[0])
+        assert "falls back" not in str(job.plan)
