@@ -125,7 +125,7 @@ def _paste_type(x: Typed, into: Typed, *, ranges: Ranges, adds: bool) -> Type:
 
 
 def paste_in_place(x: np.ndarray, into: np.ndarray, *, ranges: Ranges, adds: bool) -> np.ndarray:
-    part = into[*slices(ranges), ...]
+    part = into[slices(ranges) or ...]
     if adds:
         part += x
     else:
