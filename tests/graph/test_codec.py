@@ -48,3 +48,15 @@ def test_a_flipped_bit_and_a_later_version_are_refused(tmp_path):
         (tmp_path / "graph").write_bytes(content)
         with pytest.raises(sp.FormatError, match=message):
             sp.load(tmp_path / "graph")
+
+
+def test_a_stored_graph_that_writes_and_adds_into_slices_opens():
+    def loss(x):
+        """The file holds its value and its gradient."""
+        y = x * 2
+        y[::2] = x[:2] * x[1:3]
+        return (y * y).sum()
+
+    graph, x = sp.load(GOLDEN.with_name("slices_v1.sparcel")), np.array([1.0, 2.0, 3.0, 4.0])
+    assert {node.attrs["adds"] for node in graph.nodes if node.op == "Paste"} == {False, True}
+    assert_close(evaluate(graph, {"x": x}), [loss(x), np.array([8.0, 56.0, 24.0, 32.0])])
