@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.ops.reduction import LONG_SUM
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
 
@@ -21,7 +22,6 @@ PICKS = ("Gather", "Scatter")
 TRANSCENDENTALS = ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Expit", "LogAddExp")  # those that loops take
 FEWEST_ELEMENTS = 1 << 11  # below this, a loop saves too little to pay for its compilation
 _NARROWEST = 8
-LONG_SUM = 4096  # more terms would drift in their own precision
 
 
 class Alignment(NamedTuple):

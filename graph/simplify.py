@@ -9,7 +9,7 @@ import numpy as np
 from sparcel.graph.alignment import alignment
 from sparcel.graph.errors import StepError
 from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, unused
-from sparcel.graph.ops.movement import slices
+from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import size_of
@@ -93,7 +93,7 @@ def _before_pastes(x: Value, wanted: Sequence[range]) -> tuple[Value, bool]:
 
 
 def _positions(node: Node) -> list[range]:
-    return [range(size)[part] for size, part in zip(node.inputs[-1].shape, slices(node.attrs["ranges"]), strict=True)]
+    return [bounds_along(node, axis) for axis in range(len(node.attrs["ranges"]))]
 
 
 def _overlap(a: range, b: range) -> bool:

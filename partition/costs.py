@@ -97,10 +97,10 @@ class Costs:
             return seconds + self._math_seconds(node, host) * (1 if loop.is_wide(node.outputs[0]) else _LANES)
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
-        result, read = node.outputs[0], read_inputs(node)
-        seconds = moving(sum(map(nbytes, read)) + sum(map(nbytes, node.outputs)), host)
         if node in self.pasted_in_place:
             return 2 * host.op_seconds + moving(3 * nbytes(node.inputs[0]), host)
+        result, read = node.outputs[0], read_inputs(node)
+        seconds = moving(sum(map(nbytes, read)) + sum(map(nbytes, node.outputs)), host)
         if op.flops:
             flops = op.flops(*map(self.sizes.type_of, node.inputs), **node.attrs) * max(1, result.dtype.itemsize // 4)
             return 2 * host.op_seconds + _PRODUCT_PASSES * seconds + flops / (host.flops * threads)

@@ -8,12 +8,13 @@ from typing import Any
 
 from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Graph, Node, Value, read_inputs
+from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import size_of
 from sparcel.partition.distribution import Split
 from sparcel.partition.emitter import Duplicated, Emitter, piece_shape
 from sparcel.partition.expansions import EXPANSIONS
-from sparcel.partition.propagation import Grid, Signature, bounds_along, grid_for, propagate
+from sparcel.partition.propagation import Grid, Signature, grid_for, propagate
 from sparcel.partition.regions import MARKS
 from sparcel.partition.strategy import Candidate
 

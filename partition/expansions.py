@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sparcel.graph.ir import Node, Value
-from sparcel.graph.ops.movement import along
+from sparcel.graph.ops.movement import along, bounds_along
 from sparcel.graph.ops.update import operands
 from sparcel.partition.distribution import Distribution, Lane, Split
 from sparcel.partition.emitter import Emitter
-from sparcel.partition.propagation import Signature, bounds_along
+from sparcel.partition.propagation import Signature
 
 
 def _lookup(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:

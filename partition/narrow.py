@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, results, unused
-from sparcel.graph.ops.movement import along, slices
+from sparcel.graph.ops.movement import along, bounds_along
 from sparcel.partition.emitter import Duplicated
 
 
@@ -35,16 +35,12 @@ def narrow(duplicated: Duplicated) -> Duplicated:
             return copy_node(new, node, inputs).outputs
         if node.op == "Slice" and node.inputs[0].node in cuts:
             (axis, span), ranges = cuts[node.inputs[0].node], list(node.attrs["ranges"])
-            read = _read(node, axis)
+            read = bounds_along(node, axis)
             ranges[axis] = (read.start - span.start, read.stop - span.start, read.step)
             return copy_node(new, node, inputs, attrs={"ranges": tuple(ranges)}).outputs
         return None
 
     return replace(duplicated, graph=rebuild(graph, rewrite), origins=origins, ties=ties) if cuts else duplicated
-
-
-def _read(node: Node, axis: int) -> range:
-    return range(node.inputs[0].shape[axis])[slices(node.attrs["ranges"])[axis]]
 
 
 def _cut(product: Node, readers: Sequence[Node]) -> tuple[int, range] | None:
@@ -54,7 +50,7 @@ def _cut(product: Node, readers: Sequence[Node]) -> tuple[int, range] | None:
     if any(None in value.shape for value in product.inputs):
         return None
     for axis, size in enumerate(product.outputs[0].shape if readers else ()):
-        reads = [_read(node, axis) for node in readers]
+        reads = [bounds_along(node, axis) for node in readers]
         span = range(min(read.start for read in reads), max(read.stop for read in reads))
         if len(span) < size and all(read and read.step > 0 for read in reads):
             return axis, span

@@ -9,7 +9,7 @@ from typing import TypeGuard
 
 from sparcel.graph.feeds import batch_size
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.ops.movement import slices
+from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS, Axes
 from sparcel.partition.distribution import CYCLIC, WHOLE, Distribution, Lane, Lanes, Partial, Partition, Split
@@ -306,11 +306,6 @@ def _reshape(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature 
     blocks = outside // math.prod(new[:axis])
     cut = replace(given.partition, blocks=1).resized(given.partition.block_size, new[axis] // blocks)
     return Signature(have, [Split(axis, replace(cut, blocks=blocks))], given.lanes) if cut else None
-
-
-def bounds_along(node: Node, axis: int) -> range:
-    """The positions that a Slice takes, or an Unslice or a Paste fills."""
-    return range(node.inputs[-1].shape[axis])[slices(node.attrs["ranges"])[axis]]
 
 
 def _slice(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:

@@ -27,6 +27,11 @@ def shuffled(b: ir.IRBuilder, x: Lanes, positions: Sequence[int], beyond: float 
     return b.shuffle_vector(x, x.type([beyond] * x.type.count), ir.VectorType(_INT, len(chosen))(chosen))
 
 
+def spread(b: ir.IRBuilder, x: Any, lanes: int) -> Lanes:
+    """A scalar in every lane."""
+    return shuffled(b, b.insert_element(ir.VectorType(x.type, 1)(None), x, _INT(0)), [0] * lanes)
+
+
 def reduced(b: ir.IRBuilder, node: Node, *terms: Lanes) -> Lanes:
     """Some of the node's terms as one."""
     return reduce(partial(_ON_FLOATS[{"Max": "Maximum", "Min": "Minimum"}.get(node.op, "Add")], b), terms)

@@ -12,10 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from sparcel.graph.alignment import LONG_SUM
 from sparcel.graph.ir import Node, Value, read_inputs
+from sparcel.graph.ops.reduction import LONG_SUM
 from sparcel.runtime import native
-from sparcel.runtime.lanes import Emitters, Lanes, cast, element, instructions_for, neutral, reduced, shuffled, total
+from sparcel.runtime.lanes import (
+    Emitters,
+    Lanes,
+    cast,
+    element,
+    instructions_for,
+    neutral,
+    reduced,
+    shuffled,
+    spread,
+    total,
+)
 from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
 _LANES, _STACK_BYTES = 16, 1 << 17
@@ -230,8 +241,7 @@ def _counting(b: ir.IRBuilder, count: Any) -> Iterator[Any]:
 
 
 def _positions(b: ir.IRBuilder, start: Any, lanes: int) -> Lanes:
-    steps = ir.VectorType(_WORD, lanes)([*range(lanes)])
-    return b.add(shuffled(b, b.insert_element(steps, start, _INT(0)), [0] * lanes), steps)
+    return b.add(spread(b, start, lanes), ir.VectorType(_WORD, lanes)([*range(lanes)]))
 
 
 def _at(b: ir.IRBuilder, address: Any, start: Any, size: int, kind: ir.Type) -> Any:

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from sparcel.runtime.lanes import builtin, declared, shuffled
+from sparcel.runtime.lanes import builtin, declared, spread
 from sparcel.runtime.pointers import LINE, emit_prefetch, intrinsic
 
 TILE_ROWS, TILE_VECTORS = 6, 4  # 24 sums, a row of the panel and a factor nearly fill the 32 registers
@@ -32,13 +32,10 @@ class _Matrix:
     def pointer(self, row: Any, number: int) -> Any:
         return self.b.inttoptr(self.address(row, _WORD(number), _WORD(LINE)), self.vector.as_pointer())
 
-    def spread(self, x: Any) -> Any:
-        return shuffled(self.b, self.b.insert_element(ir.VectorType(x.type, 1)(None), x, _INT(0)), [0] * self.lanes)
-
     def factor(self, row: Any, column: Any) -> Any:
         """One element, in every lane."""
         place = self.b.inttoptr(self.address(row, column, self.along), self.vector.element.as_pointer())
-        return self.spread(self.b.load(place, align=1))
+        return spread(self.b, self.b.load(place, align=1), self.lanes)
 
     def load(self, row: Any, number: int, wanted: Any) -> Any:
         """Zeros past the last column, and all zeros unless `wanted`."""
@@ -55,7 +52,7 @@ class _Matrix:
 
     def _mask(self, number: int, columns: Any) -> Any:
         places = ir.VectorType(_INT, self.lanes)([number * self.lanes + lane for lane in range(self.lanes)])
-        return self.b.icmp_signed("<", places, self.spread(self.b.trunc(columns, _INT)))
+        return self.b.icmp_signed("<", places, spread(self.b, self.b.trunc(columns, _INT), self.lanes))
 
 
 @intrinsic

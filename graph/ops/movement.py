@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.ir import Node
 from sparcel.graph.registry import Axes, Staged, define, each
 from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import INDEX, Array, Shape, Type, Typed, common_size, fits, size_of, with_size
@@ -21,6 +22,11 @@ def along(axis: int, rank: int, start: int | None, stop: int | None, step: int |
 
 def slices(ranges: Ranges) -> tuple[slice, ...]:
     return tuple(slice(*bounds) if bounds else slice(None) for bounds in ranges)
+
+
+def bounds_along(node: Node, axis: int) -> range:
+    """The positions that a Slice takes, or an Unslice or a Paste fills."""
+    return range(node.inputs[-1].shape[axis])[slices(node.attrs["ranges"])[axis]]
 
 
 def all_but(x: Typed, *axes: int) -> list[int | None]:
@@ -94,9 +100,7 @@ def _unslice_type(x: Typed, like: Typed, *, ranges: Ranges) -> Type:
 
 
 def _unslice(x: np.ndarray, like: np.ndarray, *, ranges: Ranges) -> np.ndarray:
-    result = np.zeros(like.shape, x.dtype)
-    result[slices(ranges)] = x
-    return result
+    return paste_in_place(x, np.zeros(like.shape, x.dtype), ranges=ranges, adds=False)
 
 
 define(

@@ -10,7 +10,7 @@ from sparcel.graph.registry import Axes, define, each
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array, Type, Typed, type_of
 
-_LONG = 4096
+LONG_SUM = 4096  # more terms would drift in their own precision
 
 
 def _reduced_type(x: Typed, *, axes: tuple[int, ...]) -> Type:
@@ -31,7 +31,7 @@ def _reduction(name: str, kernel: Callable[..., Any], rule: Callable[..., Any], 
 
 def _sum(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
     # NumPy adds pairwise only along the last axis; a long sum along another needs a wider accumulator.
-    if x.size > _LONG and x.dtype.kind == "f" and any(x.shape[k] > _LONG for k in axes if k != x.ndim - 1):
+    if x.size > LONG_SUM and x.dtype.kind == "f" and any(x.shape[k] > LONG_SUM for k in axes if k != x.ndim - 1):
         return np.add.reduce(x, axes, np.float64).astype(x.dtype)
     return np.add.reduce(x, axes, x.dtype)
 
