@@ -32,13 +32,7 @@ def simplify(graph: Graph) -> Graph:
             if is_written:
                 return [source]
             inputs = [source]
-        key = (
-            node.op,
-            tuple(inputs),
-            node.device,
-            node.region,
-            tuple((k, _hashable(v)) for k, v in node.attrs.items()),
-        )
+        key = computation(node, inputs)
         if key not in seen and _is_summed_by_row(node, inputs):
             *others, last = node.attrs["axes"]
             rows = copy_node(new, node, inputs, name=unused(f"{node.name}/rows", graph), attrs={"axes": (last,)})
@@ -48,6 +42,12 @@ def simplify(graph: Graph) -> Graph:
         return seen[key]
 
     return rebuild(rebuild(graph, rewrite))
+
+
+def computation(node: Node, inputs: Sequence[Value]) -> Hashable:
+    """Equal for nodes that give the same, in the same place."""
+    attrs = tuple((key, _hashable(attr)) for key, attr in node.attrs.items())
+    return node.op, tuple(inputs), node.device, node.region, attrs
 
 
 def constant(value: Value) -> np.ndarray | None:
@@ -74,7 +74,8 @@ def _is_summed_by_row(node: Node, inputs: Sequence[Value]) -> bool:
     """The loop that makes a large array can also sum each row, and then need not write the array out."""
     if node.op != "Sum" or len(node.attrs["axes"]) < 2 or node.attrs["axes"][-1] != len(inputs[0].shape) - 1:
         return False
-    return inputs[0].dtype in (np.float32, np.float64) and alignment(inputs[0].node) is not None
+    loop = alignment(inputs[0].node) if inputs[0].dtype in (np.float32, np.float64) else None
+    return loop is not None and len(loop.shape) > 1
 
 
 def _before_pastes(x: Value, wanted: Sequence[range]) -> tuple[Value, bool]:

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from sparcel.graph.errors import PlacementError, at
 from sparcel.graph.feeds import batch_size
 from sparcel.graph.ir import Graph, Node
+from sparcel.graph.lockstep import join_loops
 from sparcel.graph.memory import no_collection
 from sparcel.graph.simplify import simplify
 from sparcel.partition.aggregate import aggregate
@@ -53,7 +54,7 @@ def make_plan(
     with no_collection():
         variables = {node.name: node for node in graph.nodes if node.op == "Variable"}
         if any(node.op in ("If", "While") for node in graph.nodes):
-            graph = open_regions(graph)
+            graph = open_regions(join_loops(graph))
         flat = simplify(graph)
         _check_pins(flat, hardware)
         return _Planner(flat, variables, hardware, strategy, homes or {}).plan()
