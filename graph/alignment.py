@@ -5,6 +5,7 @@ Sum   (B, K, D)            -> (B, K, 1)     along each row
       (B, K, D)            -> (B, 1, D)     across rows
 A product counts if one of its arrays has all of its axes: it is then a Mul, and perhaps one of these sums.
 So does a Gather of one element from each row, as a label picks its class, and the Scatter that is its gradient.
+A long vector is one row, and so is an array of very short rows where no op tells them apart.
 """
 
 import math
@@ -15,13 +16,14 @@ from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.reduction import LONG_SUM
 from sparcel.graph.registry import OPS
-from sparcel.graph.types import Shape
+from sparcel.graph.types import Shape, size_of
 
 REDUCTIONS = ("Sum", "Max", "Min")
 PICKS = ("Gather", "Scatter")
 TRANSCENDENTALS = ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Expit", "LogAddExp")  # those that loops take
 FEWEST_ELEMENTS = 1 << 11  # below this, a loop saves too little to pay for its compilation
-_NARROWEST = 8
+_NARROWEST, _SHORTEST_VECTOR = 8, 1 << 14
+ANY = (1 << 61) - 1  # stands for a first size that depends on data, which the loop learns when it runs
 
 
 class Alignment(NamedTuple):
@@ -31,49 +33,68 @@ class Alignment(NamedTuple):
 
 def alignment(node: Node) -> Alignment | None:
     """The loop that a node could start."""
-    if node.op in (*REDUCTIONS, "Contract"):
-        return _summing(node) if node.outputs[0].dtype.kind == "f" else None
     if node.op in PICKS:
         return _picking(node)
-    shape = node.outputs[0].shape
-    if not (_is_worth_a_loop(shape) and by_element(node)):
+    if node.op in (*REDUCTIONS, "Contract"):
+        return _summing(node) or _as_vector(node) if node.outputs[0].dtype.kind == "f" else None
+    shape = sized(node.outputs[0])
+    if None in shape or math.prod(shape) < FEWEST_ELEMENTS or not by_element(node):
         return None
-    return Alignment(shape, {value: padded(value.shape, shape) for value in (*read_inputs(node), *node.outputs)})
+    if not _is_worth_a_loop(shape):
+        return _as_vector(node)
+    return Alignment(shape, {value: padded(sized(value), shape) for value in (*needs(node), *node.outputs)})
 
 
 def by_element(node: Node) -> bool:
     op = OPS[node.op]
     able = node.op == "Combine" or (op.axes is broadcast_axes and (op.exact or node.op in TRANSCENDENTALS))
-    return able and node.outputs[0].dtype.kind in "fb" and _is_fixed(node)
+    return able and node.outputs[0].dtype.kind in "fb" and _has_fixed_rows(node)
+
+
+def sized(value: Value) -> Shape:
+    return (ANY, *value.shape[1:]) if value.shape[:1] == (None,) else value.shape
+
+
+def needs(node: Node) -> list[Value]:
+    """The inputs that it reads, or all of them if they have to tell it a size."""
+    return [*node.inputs] if None in node.outputs[0].shape else read_inputs(node)
 
 
 def padded(shape: Shape, like: Shape) -> Shape:
     return (1,) * (len(like) - len(shape)) + shape
 
 
+def _as_vector(node: Node) -> Alignment | None:
+    sizes = {value: size_of(value.shape) or 0 for value in (*needs(node), *node.outputs)}
+    length, is_whole_sum = max(sizes.values()), node.op in REDUCTIONS and sizes[node.outputs[0]] == 1
+    if length < _SHORTEST_VECTOR or not {1, length} >= {*sizes.values()} or not (is_whole_sum or by_element(node)):
+        return None
+    return Alignment((length,), {value: (size,) for value, size in sizes.items()})
+
+
 def _summing(node: Node) -> Alignment | None:
     values = (*node.inputs, *node.outputs)
-    if not (_is_fixed(node) and any(_is_worth_a_loop(value.shape) for value in values)):
+    if not (_has_fixed_rows(node) and any(_is_worth_a_loop(sized(value)) for value in values)):
         return None
     rule = OPS[node.op].axes
     assert rule
     axes, aligned = rule(*node.inputs, **node.attrs), dict[Value, Shape]()
     labelled = list(zip(values, (*axes.inputs, *axes.outputs), strict=True))
-    largest, space = max(labelled, key=lambda pair: math.prod(pair[0].shape))
+    largest, space = max(labelled, key=lambda pair: math.prod(sized(pair[0])))
     for value, labels in labelled:
-        shape = _within(space, labels, value.shape)
+        shape = _within(space, labels, sized(value))
         if shape is None or aligned.setdefault(value, shape) != shape:
             return None
-    shape, result = largest.shape, aligned[values[-1]]
+    shape, result = sized(largest), aligned[values[-1]]
     across = result[-1] == shape[-1] and math.prod(shape) <= LONG_SUM * math.prod(result)
     return Alignment(shape, aligned) if (across or result[:-1] == shape[:-1]) and _is_worth_a_loop(shape) else None
 
 
 def _picking(node: Node) -> Alignment | None:
     (x, ids, *_), (result,) = node.inputs, node.outputs
-    if node.attrs.get("batch") != len(x.shape) - 1 or not (_is_worth_a_loop(x.shape) and _is_fixed(node)):
+    if node.attrs.get("batch") != len(x.shape) - 1 or not _is_worth_a_loop(x.shape) or result.dtype.kind != "f":
         return None
-    if math.prod(ids.shape) != math.prod(x.shape[:-1]) or result.dtype.kind != "f":
+    if any(None in value.shape for value in node.inputs) or math.prod(ids.shape) != math.prod(x.shape[:-1]):
         return None
     narrow = dict.fromkeys((*read_inputs(node), result), (*x.shape[:-1], 1))
     return Alignment(x.shape, narrow | {x if node.op == "Gather" else result: x.shape})
@@ -90,5 +111,5 @@ def _is_worth_a_loop(shape: Shape) -> bool:
     return len(shape) > 1 and None not in shape and shape[-1] >= _NARROWEST and math.prod(shape) >= FEWEST_ELEMENTS
 
 
-def _is_fixed(node: Node) -> bool:
-    return all(None not in value.shape for value in (*node.inputs, *node.outputs))
+def _has_fixed_rows(node: Node) -> bool:
+    return all(None not in value.shape[1:] for value in (*node.inputs, *node.outputs))

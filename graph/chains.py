@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sparcel.graph.alignment import TRANSCENDENTALS, Alignment, alignment, by_element, padded
+from sparcel.graph.alignment import ANY, TRANSCENDENTALS, Alignment, alignment, by_element, needs, padded, sized
 from sparcel.graph.ir import Graph, Node, Value, read_inputs
 from sparcel.graph.memory import gives_rows, may_lie_in_state
 from sparcel.graph.registry import OPS
@@ -56,7 +56,7 @@ class Chain:
 
     def saves_memory_traffic(self, node: Node) -> bool:
         """Whether a node that needs none of the results shares a large operand, or has none."""
-        large = [value for value in read_inputs(node) if value.shape == self.shape]
+        large = [value for value in read_inputs(node) if math.prod(sized(value)) == math.prod(self.shape)]
         return not large or any(value in self.aligned for value in large)
 
     def add(self, node: Node, alone: Alignment | None) -> bool:
@@ -64,6 +64,8 @@ class Chain:
         own = alone is not None and alone.shape == self.shape
         seen, result = alone.values if alone and own else self._narrow(node), node.outputs[0]
         if not seen or any(self.aligned.get(v, shape) != shape or v in self.totals for v, shape in seen.items()):
+            return False
+        if not self._has_the_sizes(seen):
             return False
         if own and seen[result][-1] == 1:
             if (sums := self.sums + (node.op != "Gather")) > _MOST_SUMS:
@@ -81,6 +83,13 @@ class Chain:
         work = [node for node in self.nodes if not OPS[node.op].view]
         return [self] if len(work) > 1 or any(map(self._is_slow_alone, work)) else self.nodes
 
+    def _has_the_sizes(self, seen: Mapping[Value, Shape]) -> bool:
+        """Two sizes that depend on data are taken to be equal only where a node has both."""
+        unknown = [value for value, shape in seen.items() if ANY in shape]
+        if not all(seen[value][0] == self.shape[0] == ANY for value in unknown):
+            return False
+        return self.shape[0] != ANY or not self.nodes or any(value in self.aligned for value in unknown)
+
     def _is_slow_alone(self, node: Node) -> bool:
         """NumPy has no vector code for many ops. It also copies looked-up rows first, and may go row by row."""
         uneven = any(1 < math.prod(shape) < math.prod(self.shape) for shape in self.aligned.values())
@@ -90,13 +99,13 @@ class Chain:
 
     def _narrow(self, node: Node) -> Mapping[Value, Shape]:
         """The alignment of a node that goes on with narrow values."""
-        result, narrow, reads = node.outputs[0], (*self.shape[:-1], 1), read_inputs(node)
-        if result.shape not in (narrow, narrow[:-1]) or self.made.isdisjoint(reads):
+        result, narrow, reads = node.outputs[0], (*self.shape[:-1], 1), needs(node)
+        if sized(result) not in (narrow, narrow[:-1]) or self.made.isdisjoint(reads):
             return {}
         if node.op == "Reshape":
             return {reads[0]: narrow, result: narrow}
-        last = () if result.shape == narrow else (1,)
-        return {value: padded(value.shape + last, narrow) for value in (*reads, result)} if by_element(node) else {}
+        last = () if sized(result) == narrow else (1,)
+        return {value: padded(sized(value) + last, narrow) for value in (*reads, result)} if by_element(node) else {}
 
 
 def _has_gaps(value: Value) -> bool:
@@ -133,7 +142,8 @@ def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Ite
         may_join = candidate and chain.nodes and not behind and not chain.is_long(last_read, k)
         if may_join and (used or not put_off or chain.saves_memory_traffic(node)) and chain.add(node, alone):
             continue
-        starts, waits = candidate and alone, node.op in MAY_WAIT and (used or behind)
+        is_narrow = alone and alone.shape == (math.prod(chain.shape[:-1]),)  # the chain may well go on with it
+        starts, waits = candidate and alone and not is_narrow, node.op in MAY_WAIT and (used or behind)
         if starts or waits or node.control or (any(map(chain.is_full, used)) and node.op not in _PLACING):
             yield from (*chain.closed(), *put_off)
             chain, put_off, late = Chain(alone.shape if alone else ()), [], set()

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.alignment import TRANSCENDENTALS
+from sparcel.graph.alignment import ANY, TRANSCENDENTALS, sized
 from sparcel.graph.chains import Chain
+from sparcel.graph.interpreter import run_nodes
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.tracer import bind
 from sparcel.graph.tracing import trace
+from sparcel.graph.types import Shape
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.lanes import instructions_for, neutral
 from sparcel.runtime.loops import Loop, run_loop, uniform
@@ -24,24 +26,32 @@ _BLOCK = 16
 
 def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value]) -> Callable[..., list[np.ndarray]]:
     """A kernel from `chain.reads()` to some of its values. It may write over the `spare` operands."""
-    prepare, rooms = _preparing(chain, outputs), donors(chain.reads(), outputs, [*filter(chain.is_full, spare)])
+    reads, prepare = chain.reads(), _preparing(chain, outputs)
+    rooms, shapes = donors(reads, outputs, [*filter(chain.is_full, spare)]), [value.shape for value in outputs]
     fresh = [partial(np.full, fill_value=neutral(v.node)) if v in chain.totals else np.empty for v in outputs]
+    unknown = [k for k, value in enumerate(reads) if None in value.shape]
 
-    def run(*xs: Any) -> list[np.ndarray]:
+    def run(lead: Shape, shapes: Sequence[Shape], *xs: Any) -> list[np.ndarray]:
         made = [
-            xs[k] if k is not None and xs[k].flags.c_contiguous else new(value.shape, dtype=value.dtype)
-            for value, k, new in zip(outputs, rooms, fresh, strict=True)
+            xs[k] if k is not None and xs[k].flags.c_contiguous else new(shape, dtype=value.dtype)
+            for value, shape, k, new in zip(outputs, shapes, rooms, fresh, strict=True)
         ]
-        prepare(*xs, *made)()
+        prepare(lead, *xs, *made)()
         return made
 
-    return run
+    def measured(*xs: Any) -> list[np.ndarray]:
+        size, *others = {xs[k].shape[0] for k in unknown}
+        if others:  # NumPy stretches a size of 1, and refuses the rest
+            return run_nodes(chain.nodes, dict(zip(reads, map(np.asarray, xs), strict=True)), outputs)
+        return run((size, *chain.shape[1:-1]), [(size, *shape[1:]) for shape in shapes], *xs)
+
+    return measured if unknown else partial(run, chain.shape[:-1], shapes)
 
 
 def update_kernel(chain: Chain, outputs: Sequence[Value]) -> Callable[..., list[Any]]:
     """A kernel on `chain.reads()` and a variable for each output. Its first result writes them all, and cannot fail."""
     prepare = _preparing(chain, outputs)
-    return lambda *xs: [prepare(*xs), *[None] * (len(outputs) - 1)]
+    return lambda *xs: [prepare(chain.shape[:-1], *xs), *[None] * (len(outputs) - 1)]
 
 
 def _function_kernel(node: Node) -> Kernel | None:
@@ -72,32 +82,33 @@ def _function_loop(op: str, arity: int, dtype: np.dtype) -> Callable[..., None]:
 
 
 def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable[[], None]]:
-    """From the chain's operands and an array for each output, to what runs the loop on them."""
-    lead, width, inputs = chain.shape[:-1], chain.shape[-1], chain.reads()
+    """From the sizes before the last axis, the operands and an array for each output, to what runs the loop."""
+    width, inputs = chain.shape[-1], chain.reads()
 
     def varies(value: Value) -> bool:
-        return math.prod(chain.aligned[value][:-1]) > 1
+        return math.prod(chain.aligned[value][:-1]) > 1 or chain.is_full(value)
 
-    def reaching(value: Value) -> Callable[[Any, list[object]], np.ndarray]:
+    def reaching(value: Value) -> Callable[[Any, Shape, list[object]], np.ndarray]:
         """What gives a row for each of the loop's, and notes in a list the memory that they lie in."""
-        aligned = chain.aligned[value][:-1]
-        axes = max(k for k in range(len(value.shape) + 1) if math.prod(value.shape[:k]) == math.prod(aligned))
+        aligned, shape = chain.aligned[value][:-1], sized(value)
+        axes = max(k for k in range(len(shape) + 1) if math.prod(shape[:k]) == math.prod(aligned))
+        own = [-1 if size == ANY else size for size in aligned]
 
-        def repeated(x: Any, memory: list[object]) -> np.ndarray:
+        def repeated(x: Any, lead: Shape, memory: list[object]) -> np.ndarray:
             memory.append(found := source(x, axes))
-            return np.broadcast_to(every_row([found]).reshape(aligned), lead).flatten()
+            return np.broadcast_to(every_row([found]).reshape(own), lead).flatten()
 
-        return (lambda x, _: source(x, axes)) if aligned == lead else repeated
+        return (lambda x, *_: source(x, axes)) if aligned == chain.shape[:-1] else repeated
 
     loop = Loop(chain.nodes, inputs, outputs, width, varies, chain.is_wide, by_vector(), chain.totals).compiled()
     reach = [
-        *(reaching(value) if varies(value) else lambda x, _: uniform(x) for value in inputs),
-        *(reaching(value) if varies(value) else lambda x, _: x for value in outputs),
+        *(reaching(value) if varies(value) else lambda x, *_: uniform(x) for value in inputs),
+        *(reaching(value) if varies(value) else lambda x, *_: x for value in outputs),
     ]
 
-    def prepare(*xs: Any) -> Callable[[], None]:
+    def prepare(lead: Shape, *xs: Any) -> Callable[[], None]:
         memory: list[object] = [xs]
-        arguments = [rows(x, memory) for rows, x in zip(reach, xs, strict=True)]
+        arguments = [rows(x, lead, memory) for rows, x in zip(reach, xs, strict=True)]
         return partial(run_loop, loop, math.prod(lead), arguments, memory)
 
     return prepare
