@@ -67,6 +67,11 @@ class Gradient(NamedTuple):
     pairs: list[Value]
     absorbed: list[Node]
 
+    @property
+    def is_merged(self) -> bool:
+        maker = self.pairs[0].node
+        return maker.op == "MergeRows" and tuple(self.pairs) == maker.outputs
+
 
 def gradient_of(apply: Node, uses: Mapping[Value, int]) -> Gradient:
     """An update joins and merges by itself, so a Concat or a Deal that nothing else reads would do that twice."""

@@ -1,6 +1,7 @@
 """Running a row-wise rule, written in NumPy, on the rows of a table that a sparse gradient touches."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -27,10 +28,29 @@ def sparse_apply(rule: Rule, gradient: SparseRows, tables: Sequence[Array]) -> l
         for table, rows in zip(updated, rule(gradient.values, [t[gradient.indices] for t in updated]), strict=True):
             table[gradient.indices] = rows
         return updated
+    pairs = flat_pairs(gradient)
+    while factored := _common_factor(pairs[1::2]):
+        factor, pairs[1::2] = factored
+        rule = partial(_scaling, rule, factor)
     graph, others = _trace_rule(rule, tables)
-    return list(
-        bind("SparseApply", *map(traced, map(lift, tables)), *map(traced, others), *flat_pairs(gradient), rule=graph)
-    )
+    return list(bind("SparseApply", *map(traced, map(lift, tables)), *map(traced, others), *pairs, rule=graph))
+
+
+def _common_factor(parts: Sequence[Array]) -> tuple[Tracer, list[Tracer]] | None:
+    """A scalar that all the rows were last multiplied by, as in clipping, and the rows before that.
+
+    The rule can apply it to the merged rows, which are fewer. In float16 their sum might overflow without it.
+    """
+    nodes = [lift(part).node for part in parts]
+    if any(node.op != "Mul" or node.device or node.outputs[0].dtype == np.float16 for node in nodes):
+        return None
+    factors, rows = zip(*(sorted(node.inputs, key=lambda value: len(value.shape)) for node in nodes), strict=True)
+    is_common = len(set(factors)) == 1 and not factors[0].shape and all(value.shape for value in rows)
+    return (traced(factors[0]), [*map(traced, rows)]) if is_common else None
+
+
+def _scaling(rule: Rule, factor: Array, rows: Array, old: list[Array]) -> Sequence[Array]:
+    return rule(rows * factor, old)
 
 
 def kept_sparse(table: Value, new: Array) -> Array:
@@ -55,8 +75,10 @@ def kept_sparse(table: Value, new: Array) -> Array:
     if bases != [(table, 1)] or not pairs:
         return new
     with scope(device=last.node.device, source=last.node.source):
-        change = SparseRows._of([(ids, rows if sign > 0 else -rows) for ids, rows, sign in pairs], traced(table))
-        return sparse_apply(lambda rows, old: [old[0] + rows], change, [traced(table)])[0]
+        first = pairs[0][2]
+        change = SparseRows._of([(ids, rows if sign == first else -rows) for ids, rows, sign in pairs], traced(table))
+        move = np.add if first > 0 else np.subtract
+        return sparse_apply(lambda rows, old: [move(old[0], rows)], change, [traced(table)])[0]
 
 
 def _trace_rule(rule: Rule, tables: Sequence[Array]) -> tuple[Graph, list[Value]]:

@@ -92,7 +92,7 @@ class Costs:
             loop = self.loops[node]
             moved = [v for v in read_inputs(node) if self.loops.get(v.node) != loop and not op.view]
             moved += [v for v in node.outputs if v not in self.unwritten and not op.view]
-            rows = sum(math.prod(value.shape[:-1]) for value in moved)
+            rows = sum(math.prod(self.sizes.shape(value)[:-1]) for value in moved) * (len(loop.shape) > 1)
             seconds = host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * _LOOP_ROW * host.row_seconds
             return seconds + self._math_seconds(node, host) * (1 if loop.is_wide(node.outputs[0]) else _LANES)
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
@@ -145,8 +145,9 @@ class Costs:
 
     def _find_merges(self, graph: Graph, uses: Mapping[Value, int]) -> None:
         for apply in (node for node in graph.nodes if node.op == "SparseApply"):
-            self.merged[apply], absorbed = gradient_of(apply, uses)
-            self.unwritten.update(value for node in absorbed for value in node.outputs)
+            gradient = gradient_of(apply, uses)
+            self.merged[apply] = () if gradient.is_merged else gradient.pairs
+            self.unwritten.update(value for node in gradient.absorbed for value in node.outputs)
         merges = (node for node in graph.nodes if node.op in ("Deal", "MergeRows"))
         self.merged |= {node: node.inputs for node in merges if node.outputs[0] not in self.unwritten}
 

@@ -9,6 +9,7 @@ from typing import Any
 from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Graph, Node, Value, read_inputs
 from sparcel.graph.ops.movement import bounds_along
+from sparcel.graph.ops.update import merged_for
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import size_of
 from sparcel.partition.distribution import Split
@@ -73,7 +74,8 @@ def _copied_nodes(graph: Graph, signatures: Mapping[Node, Signature], grid: Grid
     for node in reversed(graph.nodes):
         if signatures[node].lanes or (node in wanted and node in able):
             wanted.update(value.node for value in node.inputs)
-    return wanted & able
+    copied = wanted & able
+    return copied | {merge for merge, update in merged_for(graph).items() if update in copied}
 
 
 def _on_whole(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:

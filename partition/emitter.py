@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,7 @@ class Emitter:
     def __init__(self, grid: Grid) -> None:
         self.grid, self.result = grid, Duplicated()
         self.tables: set[Node] = set()  # the new nodes that hold a variable, or stand for one
+        self.merges: dict[Hashable, Sequence[Node]] = {}  # by gradient and lanes, until an update takes them
         self.lying: dict[Value, Distribution] = {}
         self._pieces: dict[tuple[Value, Distribution], Sequence[Value]] = {}
         self._once: dict[Value, Value] = {}

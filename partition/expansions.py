@@ -64,32 +64,49 @@ def _dealt(
 
 def _apply(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:
     tables, _, pairs = operands(node.inputs, node.attrs["rule"])
-    by_rows, own = signature.inputs[0], signature.inputs[: -len(pairs)]
-    lanes: Sequence[Lane | None] = by_rows.lanes.all if by_rows else emitter.grid.replicas.all if copied else [None]
-    dealt = _dealt(emitter, node, pairs, signature.inputs[-len(pairs) :], len(lanes) if by_rows else 1)
-    made = []
-    for k, lane in enumerate(lanes):
-        made.append(emitter.add(node, emitter.inputs(node, own, lane, k) + dealt[k if by_rows else 0], lane))
+    lanes, made = _lanes(emitter, signature, copied), []
+    merges = emitter.merges.pop((node.region, node.device, tuple(pairs), lanes), ())
+    gradients = [merge.outputs for merge in merges] or _arriving(emitter, node, pairs, signature, lanes)
+    for k, (lane, gradient) in enumerate(zip(lanes, gradients, strict=True)):
+        own = emitter.inputs(node, signature.inputs[: -len(pairs)], lane, k)
+        made.append(emitter.add(node, [*own, *gradient], lane))
         emitter.tables.add(made[-1])
-        for table in made[-1].inputs[: len(tables)]:
-            emitter.tie(made[-1], table.node)
-    for port, value in enumerate(node.outputs):
-        outputs = [apply.outputs[port] for apply in made]
-        if by_rows:
-            emitter.set_pieces(value, by_rows, outputs)
+        for other in (*(table.node for table in own[: len(tables)]), *merges[k : k + 1]):
+            emitter.tie(made[-1], other)
+    _set_results(emitter, node, signature, copied, made)
+
+
+def _merge(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:
+    """Each shard merges the ids that fall to it. They stay the shard's own, since only its update may read them."""
+    lanes = _lanes(emitter, signature, copied)
+    gradients = _arriving(emitter, node, node.inputs, signature, lanes)
+    made = [emitter.add(node, pairs, lane) for lane, pairs in zip(lanes, gradients, strict=True)]
+    emitter.merges[node.region, node.device, node.inputs, lanes] = made
+    _set_results(emitter, node, signature, copied, made)
+
+
+def _lanes(emitter: Emitter, signature: Signature, copied: bool) -> tuple[Lane | None, ...]:
+    """Those of a table's shards, or of its copies."""
+    return signature.lanes.all if signature.lanes else emitter.grid.replicas.all if copied else (None,)
+
+
+def _arriving(
+    emitter: Emitter, node: Node, pairs: Sequence[Value], signature: Signature, lanes: Sequence[Lane | None]
+) -> Sequence[Sequence[Value]]:
+    """For each lane, the pairs of the rows that it holds."""
+    dealt = _dealt(emitter, node, pairs, signature.inputs[-len(pairs) :], len(lanes) if signature.lanes else 1)
+    return dealt if signature.lanes else dealt * len(lanes)
+
+
+def _set_results(emitter: Emitter, node: Node, signature: Signature, copied: bool, made: Sequence[Node]) -> None:
+    for port, (value, lies) in enumerate(zip(node.outputs, signature.outputs, strict=True)):
+        outputs = [duplicate.outputs[port] for duplicate in made]
+        if lies:
+            emitter.set_pieces(value, lies, outputs)
         elif copied:
             emitter.set_copies(value, outputs)
         else:
             emitter.set_once(value, outputs[0])
-
-
-def _merge(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:
-    """Each shard merges the ids that fall to it. Only the rows are read, so the ids stay the shard's own."""
-    lanes = emitter.grid.shards.all
-    dealt = _dealt(emitter, node, node.inputs, signature.inputs, len(lanes))
-    made = [emitter.add(node, pairs, lane) for lane, pairs in zip(lanes, dealt, strict=True)]
-    for port, (value, lies) in enumerate(zip(node.outputs, signature.outputs, strict=True)):
-        emitter.set_pieces(value, lies, [merge.outputs[port] for merge in made])
 
 
 def _scatter(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:

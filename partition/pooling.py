@@ -13,6 +13,7 @@ from typing import NamedTuple
 from sparcel.graph.alignment import REDUCTIONS
 from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.ops.update import merged_for
 from sparcel.graph.registry import OPS
 from sparcel.partition.emitter import Duplicated
 from sparcel.partition.sizes import Sizes
@@ -35,8 +36,9 @@ class Pools:
     def __init__(self, graph: Graph, sizes: Sizes, fixed: Collection[str] = ()) -> None:
         self.sizes, self._fixed = sizes, fixed
         self._readers: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in results(graph)})
+        merges = merged_for(graph)  # each reads what its update does, and where that runs
         for node in graph.nodes:
-            for value in _operands(node):
+            for value in () if node in merges else _operands(node):
                 self._readers[value].append(node)
 
     def after(self, rows: Value) -> Pool:
@@ -101,7 +103,8 @@ def _pooled_for(node: Node, pools: Pools) -> Iterator[Node]:
     if node.op == "Gather":
         yield from pools.after(node.outputs[0]).nodes
         return
-    for part in node.inputs[-1].node.inputs:  # of its `aggr_concat`
+    parts = node.inputs[-1].node.inputs  # of its `aggr_concat`
+    for part in parts[0].node.inputs[1::2] if parts[0].node.op == "MergeRows" else parts:
         if part.node.op == "Deal" and (found := pools.before(part.node.inputs[1::2], pools.sizes.nbytes(part))):
             yield from (part.node, *found.nodes)
 

@@ -10,7 +10,7 @@ from typing import TypeGuard
 from sparcel.graph.feeds import batch_size
 from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.ops.movement import bounds_along
-from sparcel.graph.ops.update import operands
+from sparcel.graph.ops.update import merged_for, operands
 from sparcel.graph.registry import OPS, Axes
 from sparcel.partition.distribution import CYCLIC, WHOLE, Distribution, Lane, Lanes, Partial, Partition, Split
 from sparcel.partition.strategy import Candidate
@@ -79,6 +79,7 @@ def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
     ends = [node for node in graph.nodes if node.op == "Leave"]
     users.subtract(node.inputs[0] for node in ends)
     carried: dict[Node, Distribution] = {}
+    updates = merged_for(graph)
     while True:
         lying: dict[Value, Distribution] = {}
         signatures: dict[Node, Signature] = {}
@@ -87,6 +88,8 @@ def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
             if node.op == "Carry":
                 lies = carried.get(node) or _fixed_split(node.outputs[0], have[0])
                 signature: Signature | None = Signature([lies], [lies], lies.lanes if lies else None)
+            elif node in updates:
+                signature = _merging(node, have, grid, by_rows=bool(_variable(updates[node].inputs[0].node, (), grid)))
             else:
                 signature = SPECIAL[node.op](node, have, grid) if node.op in SPECIAL else None
             signatures[node] = signature or _passing_partials(node, have, users) or by_labels(node, have)
@@ -257,11 +260,13 @@ def _sparse_apply(node: Node, have: Sequence[Distribution], grid: Grid) -> Signa
 
 
 def _merge_rows(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
-    inputs = _pairs(node.inputs, have)
-    if node.attrs.get("ordered", True) or not any(inputs):
-        return None
-    merged = Split(0, Partition(grid.shards, key=node.name))
-    return Signature(inputs, [merged, merged], grid.shards, expansion="merge")
+    is_spread = not node.attrs.get("ordered", True) and any(_pairs(node.inputs, have))
+    return _merging(node, have, grid, by_rows=True) if is_spread else None
+
+
+def _merging(node: Node, have: Sequence[Distribution], grid: Grid, by_rows: bool) -> Signature:
+    merged = Split(0, Partition(grid.shards, key=node.name)) if by_rows else WHOLE
+    return Signature(_pairs(node.inputs, have), [merged] * 2, grid.shards if by_rows else None, expansion="merge")
 
 
 def _scatter(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:

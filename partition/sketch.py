@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sparcel.graph.ir import Graph, Node, Value
-from sparcel.graph.ops.update import operands
+from sparcel.graph.ops.update import merged_for, operands
 from sparcel.partition.costs import Costs, applying, moving, reaching, row_bytes
 from sparcel.partition.devices import Hardware
 from sparcel.partition.distribution import Distribution, Partial
@@ -182,6 +182,7 @@ class Sketch:
         grid, totals = grid_for(self.graph, candidate), _Totals()
         signatures, lying = propagate(self.graph, grid), dict[Value, Distribution]()
         counted = {node for family in self.tables for node in (*family.lookups, *family.applies)}
+        counted.update(merged_for(self.graph))
         for node, seconds in zip(self.graph.nodes, self._seconds, strict=True):
             signature, rounds = signatures[node], self.costs.rounds.get(node.region, 1)
             lying.update(zip(node.outputs, signature.outputs, strict=True))

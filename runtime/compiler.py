@@ -127,8 +127,9 @@ class Compiler:
         arrays = [k for k in plain if reads[k] in self.lazy]
         if node in self.in_place:  # its gradient is read during the commit, when tables change
             copied = [k for k in range(len(tables), len(reads)) if reads[k] in self.borrowed and k not in plain]
-            kernel = _converting(_converting(partial(rule.in_place, len(reads)), arrays, np.asarray), copied, np.array)
-            kind = _kind(tables, rule.kind, len(pairs), *others) if rule.kind and not arrays and not copied else None
+            form = len(reads), self.gradients[node].is_merged
+            kernel = _converting(_converting(partial(rule.in_place, *form), arrays, np.asarray), copied, np.array)
+            kind = _kind(tables, rule.kind, *form, *others) if rule.kind and not arrays and not copied else None
             return Instruction([node], kernel, reads, node.outputs[:1], True, kind)
         self.lazy.update(node.outputs)
         self.borrowed.update(node.outputs)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,13 @@ def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray
     row, dtype = given[0].shape[pairs[0].ndim :], given[0].dtype
     ids, starts, addresses, sums = grouping.merge(identities(flat + sources), each, shards, zero_row(row, dtype))
     return ids, Rows(addresses, ids.shape, row, dtype, (given, sources, sums)), starts.tolist()
+
+
+def joined(pairs: Sequence[Any]) -> tuple[np.ndarray, Rows, list[int]]:
+    """Like `merged`, for gradients of one flat pair each, in which no id repeats."""
+    given, bounds = pairs[1::2], [*accumulate(map(len, pairs[0::2]), initial=0)]
+    ids, sources = every_row(pairs[0::2]), [source(rows, 1) for rows in given]
+    return ids, Rows(every_row(sources), ids.shape, given[0].shape[1:], given[0].dtype, (given, sources)), bounds
 
 
 def _shaped_like(vector: np.ndarray, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -14,7 +14,7 @@ from sparcel.graph.ops.lookup import merge_rows
 from sparcel.graph.ops.update import operands
 from sparcel.runtime import kernels
 from sparcel.runtime.lanes import instructions_for
-from sparcel.runtime.lookups import SUMMABLE, merged
+from sparcel.runtime.lookups import SUMMABLE, joined, merged
 from sparcel.runtime.loops import Loop, run_loop, uniform
 from sparcel.runtime.rows import Pending, identities, look_up, source, split
 from sparcel.runtime.transcendentals import BY_LANE
@@ -35,13 +35,13 @@ class CompiledRule:
             self.loop = Loop(nodes, inputs, graph.outputs, width, _varies, lambda v: _width(v) > 1, BY_LANE).compiled()
         self.kind = self.loop and (id(self.loop), *(x.tobytes() for x in self.constants))  # equal for equal rules
 
-    def in_place(self, arity: int, *inputs: Any) -> list[Callable[[], None] | None]:
+    def in_place(self, arity: int, is_merged: bool, *inputs: Any) -> list[Callable[[], None] | None]:
         """Does all that can fail, for nodes of `arity` inputs each. The first one's result writes all their tables."""
         if self.loop is None:
             return [partial(_write, self.pending(*inputs))]
         tables, others, pairs = operands(inputs[:arity], self.graph)
         every_pair = [x for end in range(arity, len(inputs) + 1, arity) for x in inputs[end - len(pairs) : end]]
-        ids, gradient, bounds = merged(every_pair, len(pairs) // 2)
+        ids, gradient, bounds = joined(every_pair) if is_merged else merged(every_pair, len(pairs) // 2)
         asked = split(ids, bounds)
         rows = [kernels.rows_at(identities([*inputs[k::arity], *asked]), 0) for k in range(len(tables))]
         arguments = [gradient.addresses, *rows, *map(uniform, others), *self.constants, *rows]

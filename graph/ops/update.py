@@ -5,13 +5,13 @@ The rule is a graph from (merged gradient, touched rows of the table and slots, 
 to the new rows. Outputs: the new table and slots.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from sparcel.graph.interpreter import call
-from sparcel.graph.ir import Graph
+from sparcel.graph.ir import Graph, Node
 from sparcel.graph.ops.lookup import merge_rows, merged_types
 from sparcel.graph.registry import define
 from sparcel.graph.types import Type, Typed, type_of
@@ -23,6 +23,20 @@ def operands(inputs: Sequence[T], rule: Graph) -> tuple[Sequence[T], Sequence[T]
     """A node's inputs as the tables, the other arguments, and the flattened pairs."""
     tables, pairs = len(rule.outputs), len(rule.inputs) - 1
     return inputs[:tables], inputs[tables:pairs], inputs[pairs:]
+
+
+def merged_for(graph: Graph) -> dict[Node, Node]:
+    """The nodes that merge a gradient for its norm, each with the update that can then take it merged."""
+    merges: dict[Hashable, Node] = {}
+    found = {}
+    for node in graph.nodes:
+        if node.op == "MergeRows" and not node.attrs.get("ordered", True):
+            merges[node.region, node.device, node.inputs] = node
+        elif node.op == "SparseApply" and node.inputs[0].node.op == "Variable":
+            pairs = operands(node.inputs, node.attrs["rule"])[2]
+            if merge := merges.pop((node.region, node.device, pairs), None):
+                found[merge] = node
+    return found
 
 
 def _apply_types(*inputs: Typed, rule: Graph) -> list[Type]:
