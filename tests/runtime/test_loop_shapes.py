@@ -1,0 +1,96 @@
+"""Loops over long vectors, and over rows whose number depends on data, against plain NumPy."""
+
+import numpy as np
+import pytest
+from allocations import allocations
+from numpy.testing import assert_allclose
+
+import sparcel as sp
+from sparcel.graph.chains import Chain, chained
+from sparcel.graph.simplify import simplify
+
+RNG = np.random.default_rng(0)
+TABLE, ROW = RNG.normal(size=(60, 3, 19)), RNG.normal(size=19)
+
+ON_SOME_ROWS = {  # of two selections from a table
+    "a weight for each row": lambda x, y: (np.tanh(x) * x[:, :1, :1] + ROW,),
+    "sums along the row": lambda x, y: (x * np.exp((x * ROW).sum(-1))[..., None], x.max(-1) * 2),
+    "sums across rows": lambda x, y: ((x * x).sum(), (x + 1).sum(0), (x * 2).sum(1)),
+    "two sizes in turn": lambda x, y: (a := x * 2, b := y * ROW, a + ROW, b - 1, a * a, b * b),
+    "a size that is only told": lambda x, y: (np.ones_like(x) * ROW + 1,),
+    "a gradient": lambda x, y: (sp.grad(lambda x: np.sum(np.tanh(x @ ROW)))(x) + 0 * x,),
+}
+
+
+def loops_in(function, *arrays):
+    return [item for item in chained(simplify(sp.trace(function, *arrays)).nodes) if isinstance(item, Chain)]
+
+
+@pytest.mark.parametrize("name", ON_SOME_ROWS)
+def test_rows_whose_number_depends_on_data(name):
+    def compute(table, first, second):
+        return ON_SOME_ROWS[name](table[first], table[second])
+
+    batches = [(TABLE, np.arange(60) < m, np.arange(60) < n) for m, n in [(9, 50), (60, 1), (1, 0), (0, 7)]]
+    assert loops_in(compute, *batches[0])
+    with sp.Job(lambda s, b: (s, compute(*b)), ()) as job:
+        for batch in batches:
+            for ours, numpys in zip(job.step(batch), compute(*batch), strict=True):
+                assert_allclose(ours, numpys, atol=1e-12, strict=True)
+
+
+def test_sizes_that_turn_out_to_differ_are_stretched_or_refused_as_in_numpy():
+    def compute(table, first, second):
+        return (other := table[second] * 2), np.tanh(table[first] + other)
+
+    with sp.Job(lambda s, b: (s, compute(*b)), ()) as job:
+        for m, n in [(5, 5), (5, 1), (1, 5), (0, 1)]:
+            batch = (TABLE, np.arange(60) < m, np.arange(60) < n)
+            for ours, numpys in zip(job.step(batch), compute(*batch), strict=True):
+                assert_allclose(ours, numpys, strict=True)
+        with pytest.raises(sp.StepError, match=r"\(5,3,19\) \(4,3,19\)"):
+            job.step((TABLE, np.arange(60) < 5, np.arange(60) < 4))
+
+
+def test_a_size_that_depends_on_data_may_be_that_of_the_row():
+    def compute(table, wanted):
+        return np.tanh(table[wanted][:, 0] * table[wanted][:, 0, 0]) + table[:19, 0]
+
+    with sp.Job(lambda s, b: (s, compute(*b)), ()) as job:
+        assert_allclose(job.step((TABLE, np.arange(60) < 19)), compute(TABLE, np.arange(60) < 19))
+
+
+@pytest.mark.parametrize("shape", [(20_001,), (20_001, 1), (7001, 3), (1, 20_001), (9, 1000, 2)])
+def test_a_long_vector_is_one_row(shape):
+    def compute(x, y, scale):
+        z = np.where(x > 0, np.exp(y[::-1]) * scale, x)
+        return z / np.sqrt((z * z).sum()), z.max(), z > y
+
+    arrays = (RNG.normal(size=shape), RNG.normal(size=shape), np.array([0.5]))
+    assert loops_in(compute, *arrays)
+    with sp.Job(lambda s, b: (s, compute(*b)), ()) as job:
+        for ours, numpys in zip(job.step(arrays), compute(*arrays), strict=True):
+            assert_allclose(ours, numpys, atol=1e-12, strict=True)
+
+
+def test_a_long_vector_is_updated_in_place():
+    def step(s, x):
+        mean = 0.9 * s["mean"] + x
+        return {"mean": mean, "w": s["w"] - mean / np.sqrt(mean * mean + 1)}, ()
+
+    state, x = {name: RNG.normal(size=200_000) for name in ("w", "mean")}, np.float64(0.5)
+    with sp.Job(step, state) as job:
+        job.step(x)
+        with allocations() as memory:
+            job.step(x)
+            job.state["w"][:1]  # which waits for the commit
+        assert memory.peak < state["w"].nbytes / 2
+        assert_allclose(job.state["w"], step(step(state, x)[0], x)[0]["w"])
+
+
+def test_a_vector_with_an_entry_for_each_row_does_not_end_their_loop():
+    def compute(x, y):
+        scores = (x * x).sum(-1)
+        return x * (scores - np.sqrt(y) * 2)[:, None]
+
+    assert len(loops_in(compute, np.ones((20_000, 8)), np.ones(20_000))) == 1
