@@ -105,6 +105,8 @@ def _collected(k: int, first: Tracer, cond: Graph, body: Graph) -> Value | None:
 def _share(g: Array, round_: Array, rows: Value) -> Array:
     if rows.shape[0] is None:
         raise refuse("this derivative would pass through the sparse gradient of a loop nested in a loop or a branch")
+    if rows.shape[0] == 1:
+        return bind("Gather", g, round_)[None]
     return bind("Gather", g, round_ * rows.shape[0] + np.arange(rows.shape[0]))
 
 

@@ -77,6 +77,8 @@ def axis_in_memory(x: np.ndarray) -> int:
 
 def gather(x: np.ndarray, ids: np.ndarray, *, batch: int = 0) -> np.ndarray:
     """`x[ids]`, taken separately for each entry of the first `batch` axes, which the two share."""
+    if not ids.ndim and ids >= 0:  # a round of a loop
+        return x[ids].copy()
     flat, rows = flat_ids(x.shape, ids, batch), stacked(x, batch + 1)
     real = flat >= 0
     if not real.all():
