@@ -38,7 +38,7 @@ def alignment(node: Node) -> Alignment | None:
     if node.op in (*REDUCTIONS, "Contract"):
         return _summing(node) or _as_vector(node) if node.outputs[0].dtype.kind == "f" else None
     shape = sized(node.outputs[0])
-    if None in shape or math.prod(shape) < FEWEST_ELEMENTS or not by_element(node):
+    if not (is_large(node.outputs[0]) and by_element(node)):
         return None
     if not _is_worth_a_loop(shape):
         return _as_vector(node)
@@ -49,6 +49,11 @@ def by_element(node: Node) -> bool:
     op = OPS[node.op]
     able = node.op == "Combine" or (op.axes is broadcast_axes and (op.exact or node.op in TRANSCENDENTALS))
     return able and node.outputs[0].dtype.kind in "fb" and _has_fixed_rows(node)
+
+
+def is_large(value: Value) -> bool:
+    """Whether it may be worth compiled code."""
+    return None in value.shape or math.prod(value.shape) >= FEWEST_ELEMENTS
 
 
 def sized(value: Value) -> Shape:

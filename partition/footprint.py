@@ -21,7 +21,7 @@ _MERGING_BYTES = 96  # for each id, while one gradient is merged
 _TOY_BYTES = 4 << 20  # no process is this small, so a lower limit is a trial, and is meant for the arrays alone
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
-_TAKES_ROWS = ("Send", "Concat", "Scatter", "SegmentSum", "SparseApply", "Carry", "Leave", "Choose")
+_TAKES_ROWS = ("Send", "Concat", "Scatter", "ScatterMax", "SegmentSum", "SparseApply", "Carry", "Leave", "Choose")
 _HELD_ELSEWHERE = ("Variable", "Const", "Input", "Recv")
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba.extending import register_jitable
 
-from sparcel.graph.alignment import FEWEST_ELEMENTS
+from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
 from sparcel.graph.ops.random import GOLDEN, mix, row_seeds
@@ -31,8 +31,7 @@ def uniform_kernel(node: Node) -> Kernel | None:
         return values.reshape(rows.shape + row)
 
     row, result = node.attrs["row"], node.outputs[0]
-    large = None in result.shape or math.prod(result.shape) >= FEWEST_ELEMENTS
-    return draw if large and result.dtype in SUMMABLE and not node.attrs.get("normal") else None
+    return draw if is_large(result) and result.dtype in SUMMABLE and not node.attrs.get("normal") else None
 
 
 FAST = {"Random": Fast(uniform_kernel)}

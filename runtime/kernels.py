@@ -65,7 +65,7 @@ def checked(given: Vector) -> Vector | None:
 
 
 @jit
-def _later(addresses: Vector, k: int, size: int) -> int:
+def later_row(addresses: Vector, k: int, size: int) -> int:
     """The row to start loading while row `k` is worked on."""
     return addresses[np.uint64(min(k + look_ahead(size), len(addresses) - 1))]
 
@@ -73,19 +73,21 @@ def _later(addresses: Vector, k: int, size: int) -> int:
 @jit
 def _copy_row(to: int, row: int, later: int, size: int) -> None:
     prefetch(later + size - 1)
-    if size < 32:
+    if size >= 32:
+        for start in range(0, size - 32, 32):
+            prefetch(later + start)
+            copy_bytes(to + start, row + start, 32)
+        copy_bytes(to + size - 32, row + size - 32, 32)
+    elif size == 4:  # a weight or a bias for each id
+        copy_bytes(to, row, 4)
+    else:
         copy_bytes(to, row, size)
-        return
-    for start in range(0, size - 32, 32):
-        prefetch(later + start)
-        copy_bytes(to + start, row + start, 32)
-    copy_bytes(to + size - 32, row + size - 32, 32)
 
 
 @jit_for(VECTOR, INT, INT)
 def copy_rows(addresses: Vector, to: int, size: int) -> None:
     for k in range(len(addresses)):
-        _copy_row(to + k * size, addresses[k], _later(addresses, k, size), size)
+        _copy_row(to + k * size, addresses[k], later_row(addresses, k, size), size)
 
 
 @jit_for(VECTOR, INT, VECTOR)
@@ -103,30 +105,30 @@ def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
 def add_rows(addresses: Vector, targets: Vector, sums: np.ndarray) -> None:
     """Add each row to its target among the `sums`. Every `CARRIED_AFTER` terms, a sum is carried over in float64."""
     first, width, size = np.int64(sums.ctypes.data), sums.shape[1], sums.shape[1] * sums.itemsize
-    terms, carriers, carried = np.zeros(len(sums), np.uint64), np.empty(len(sums), np.int64), 0
+    terms, carriers, carried = np.zeros(len(sums), np.uint8), np.empty(len(sums), np.int64), 0
     carries, owners = (
         np.empty((len(targets) // CARRIED_AFTER, width)),
         np.empty(len(targets) // CARRIED_AFTER, np.int64),
     )
     for k in range(len(addresses)):
-        target, later = np.uint64(targets[k]), _later(addresses, k, size)
+        target, later = np.uint64(targets[k]), later_row(addresses, k, size)
         to, row = pointer(first + targets[k] * size, sums.dtype), pointer(addresses[k], sums.dtype)
-        coming = _later(targets, k, size)
+        coming = later_row(targets, k, size)
         prefetch(later + size - 1)
         prefetch(first + coming * size + size - 1)
-        prefetch(np.int64(terms.ctypes.data) + coming * 8)
+        prefetch(np.int64(terms.ctypes.data) + coming)
         for start in range(0, width - LANES + 1, LANES):
             prefetch(later + start * sums.itemsize)
             prefetch(first + coming * size + start * sums.itemsize)
             add_lanes(to, row, start)
         for j in range(width & -LANES, width):
             to[j] += row[j]
-        terms[target] += np.uint64(1)
-        if terms[target] % np.uint64(CARRIED_AFTER) == 0:
+        terms[target] += 1
+        if terms[target] % CARRIED_AFTER == 0:
             if terms[target] == CARRIED_AFTER:
                 carriers[target], owners[carried], carries[carried] = carried, target, 0
                 carried += 1
-            carry = carries[carriers[target]]
+            carry, terms[target] = carries[carriers[target]], CARRIED_AFTER  # so that a byte holds the count
             for j in range(width):
                 carry[j], to[j] = carry[j] + to[j], 0
     for k in range(carried):

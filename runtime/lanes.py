@@ -1,23 +1,24 @@
 """Element-wise ops as LLVM instructions on short vectors. They round as NumPy does: nothing is fused or reordered."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from sparcel.graph.alignment import PICKS, REDUCTIONS
 from sparcel.graph.ir import Node, read_inputs
 
 Lanes = Any  # an LLVM value of a vector type
 Emitters = Mapping[str, Callable[..., Lanes]]  # for each op, from a builder and the operands that it reads
-_FLOATS = {np.dtype(np.float32): ir.FloatType(), np.dtype(np.float64): ir.DoubleType()}
+HALF, SINGLE = np.dtype(np.float16), np.dtype(np.float32)
+_FLOATS = {SINGLE: ir.FloatType(), np.dtype(np.float64): ir.DoubleType()}
 _INT = ir.IntType(32)
 
 
 def element(dtype: np.dtype) -> ir.Type:
-    """A boolean is one bit here, and a byte in memory."""
+    """A boolean is one bit here, and a byte in memory. A float16 is only its bits."""
     return _FLOATS.get(dtype) or ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
 
 
@@ -79,6 +80,11 @@ def _sign(b: ir.IRBuilder, x: Lanes) -> Lanes:
 def cast(b: ir.IRBuilder, x: Lanes, old: np.dtype, new: np.dtype) -> Lanes:
     if old == new:
         return x
+    halves, singles = (ir.VectorType(kind, x.type.count) for kind in (ir.HalfType(), ir.FloatType()))
+    if old == HALF:
+        return cast(b, b.fpext(b.bitcast(x, halves), singles), SINGLE, new)
+    if new == HALF:
+        return b.bitcast(b.fptrunc(cast(b, x, old, SINGLE), halves), ir.VectorType(element(HALF), x.type.count))
     if new.kind == "b":
         return (b.fcmp_unordered if old.kind == "f" else b.icmp_unsigned)("!=", x, x.type(None))
     convert = {"f": b.fpext if new.itemsize > old.itemsize else b.fptrunc, "i": b.sitofp}.get(old.kind, b.uitofp)
@@ -118,10 +124,10 @@ _ON_BOOLEANS: dict[str, Callable[..., Lanes]] = {
 def instructions_for(node: Node, library: Emitters) -> Callable[..., Lanes] | None:
     """What emits the node, with transcendental functions from `library`; None if it is left to NumPy."""
     given = [value.dtype for value in read_inputs(node)]
-    if len(node.outputs) != 1 or not given or np.dtype(np.float16) in given:
+    if len(node.outputs) != 1 or not given:
         return None
     old, new = given[-1], node.outputs[0].dtype
-    if new not in _FLOATS and new.kind != "b":
+    if new.kind not in "fb" or (HALF in (old, new) and not _takes_halves(node, old)):
         return None
     if node.op in ("Cast", "Broadcast", "Reshape"):
         return lambda b, x: cast(b, x, old, new)
@@ -130,8 +136,23 @@ def instructions_for(node: Node, library: Emitters) -> Callable[..., Lanes] | No
     if node.op == "Where":
         return ir.IRBuilder.select if given == [np.dtype(bool), new, new] else None
     table = {"f": _ON_FLOATS | dict(library), "b": _ON_BOOLEANS, "i": _ON_INTEGERS}.get(old.kind, {})
-    if set(given) != {old}:
+    if set(given) != {old} or not (emit := table.get(node.attrs["reducer"] if node.op == "Combine" else node.op)):
         return None
-    if node.op == "Combine" and (pairwise := table.get(node.attrs["reducer"])):
-        return lambda b, *xs: reduce(partial(pairwise, b), xs)
-    return table.get(node.op)
+    emit = partial(_in_singles, emit, new) if old == HALF else emit
+    return (lambda b, *xs: reduce(partial(emit, b), xs)) if node.op == "Combine" else emit
+
+
+def _takes_halves(node: Node, old: np.dtype) -> bool:
+    """Not a sum, which NumPy rounds in its own way, nor a float64, which would be rounded twice."""
+    return _converts_halves() and node.op not in (*REDUCTIONS, "Contract") and old != np.float64
+
+
+@cache
+def _converts_halves() -> bool:
+    """Without the instructions, LLVM would call a library that is not loaded."""
+    return bool(binding.get_host_cpu_features().get("f16c"))
+
+
+def _in_singles(emit: Callable[..., Lanes], new: np.dtype, b: ir.IRBuilder, *xs: Lanes) -> Lanes:
+    result = emit(b, *(cast(b, x, HALF, SINGLE) for x in xs))
+    return cast(b, result, SINGLE, HALF) if new == HALF else result

@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Node
 from sparcel.graph.memory import gives_rows
 from sparcel.graph.ops.lookup import axis_in_memory, check_ids, flat_ids, segment_sum, stacked
-from sparcel.graph.types import INDEX
+from sparcel.graph.simplify import constant
+from sparcel.graph.types import INDEX, Shape
 from sparcel.runtime import grouping, kernels
+from sparcel.runtime.halves import for_dtype, recast
 from sparcel.runtime.instructions import Fast, Kernel
+from sparcel.runtime.lanes import HALF, SINGLE
 from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, zero_row
 
@@ -25,6 +29,9 @@ def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray
     Both stand gradient by gradient, and then shard by shard.
     """
     given, flat = pairs[1::2], [ids.reshape(-1) for ids in pairs[0::2]]
+    if given[0].dtype == HALF:
+        ids, wide, bounds = merged([recast(x, SINGLE) if k % 2 else x for k, x in enumerate(pairs)], each, shards)
+        return ids, as_rows(recast(wide, HALF), 1), bounds
     sources = [source(rows, ids.ndim) for ids, rows in zip(pairs[0::2], given, strict=True)]
     row, dtype = given[0].shape[pairs[0].ndim :], given[0].dtype
     ids, starts, addresses, sums = grouping.merge(identities(flat + sources), each, shards, zero_row(row, dtype))
@@ -45,11 +52,18 @@ def _shaped_like(vector: np.ndarray, arrays: Sequence[np.ndarray]) -> list[np.nd
 
 def _check_ids(node: Node) -> Kernel | None:
     def check(*xs: np.ndarray) -> list[np.ndarray]:
-        flat = [ids.reshape(-1) for ids in xs[0::2]]
+        flat = [np.asarray(ids, INDEX).reshape(-1) for ids in xs[0::2]]
         found = kernels.checked(np.array([*map(id, flat), *map(int, xs[1::2])]))
         return [*map(check_ids, xs[0::2], xs[1::2])] if found is None else _shaped_like(found, xs[0::2])
 
-    return check if node.inputs[0].dtype == INDEX and node.attrs.get("padding") is None else None
+    return check if np.can_cast(node.inputs[0].dtype, INDEX) and node.attrs.get("padding") is None else None
+
+
+def _remainder(node: Node) -> Kernel | None:
+    """As ids are hashed. NumPy has vector code to divide by one number, but none for the remainder."""
+    divisor = constant(node.inputs[1])
+    is_simple = divisor is not None and not divisor.shape and divisor > 0 and node.outputs[0].dtype.kind in "iu"
+    return (lambda x, n: x - x // n * n) if is_simple and is_large(node.outputs[0]) else None
 
 
 def _gather(node: Node) -> Kernel | None:
@@ -109,17 +123,22 @@ def _deal(node: Node) -> Kernel | None:
         return dealt
 
     each, shards = len(node.inputs) // 2, node.attrs.get("shards", 1)
-    return deal if node.outputs[1].dtype in SUMMABLE and not node.attrs.get("ordered", node.op == "MergeRows") else None
+    return deal if node.outputs[1].dtype.kind == "f" and not node.attrs.get("ordered", node.op == "MergeRows") else None
+
+
+def scatter_targets(like: Any, ids: np.ndarray, rows: Any, batch: int) -> tuple[np.ndarray, int, Shape]:
+    """Where each row goes, among how many, and its shape."""
+    flat, count, row = flat_ids(like.shape, ids, batch), math.prod(like.shape[: batch + 1]), like.shape[batch + 1 :]
+    if rows.shape != ids.shape + row or flat.max(initial=-1) >= count:
+        raise ValueError(f"rows of shape {rows.shape} at these ids do not fit an array of shape {like.shape}")
+    return flat, count, row
 
 
 def _scatter(node: Node) -> Kernel | None:
     """Both ways give the same bits, since a mirrored table's devices may hold the same rows in different forms."""
 
     def scatter(like: Any, ids: np.ndarray, rows: Any) -> np.ndarray:
-        flat = flat_ids(like.shape, ids, batch)
-        count, row = math.prod(like.shape[: batch + 1]), like.shape[batch + 1 :]
-        if rows.shape != ids.shape + row or flat.max(initial=-1) >= count:
-            raise ValueError(f"rows of shape {rows.shape} at these ids do not fit an array of shape {like.shape}")
+        flat, count, row = scatter_targets(like, ids, rows, batch)
         is_turned = type(rows) is np.ndarray and rows.ndim > 1 and axis_in_memory(rows) > 0
         is_few = math.prod(ids.shape[batch:]) <= kernels.CARRIED_AFTER
         if is_few or (is_turned and np.bincount(flat + 1).max(initial=0) <= kernels.CARRIED_AFTER):
@@ -129,7 +148,7 @@ def _scatter(node: Node) -> Kernel | None:
         return sums.reshape(like.shape)
 
     batch = node.attrs.get("batch", 0)
-    return scatter if node.outputs[0].dtype in SUMMABLE else None
+    return for_dtype(node.outputs[0].dtype, scatter, 2)
 
 
 def _added_where_they_lie(ids: np.ndarray, terms: np.ndarray, count: int) -> np.ndarray:
@@ -186,6 +205,7 @@ def _concat(node: Node) -> Kernel | None:
 _NONE, _FIRST, _ODD, _ALL = slice(0), slice(1), slice(1, None, 2), slice(None)
 FAST = {
     "CheckIds": Fast(_check_ids, _NONE, _NONE, True),
+    "Remainder": Fast(_remainder),
     "Gather": Fast(_gather, _FIRST, _ALL, True),
     "Route": Fast(_route, _NONE, _NONE, True),
     "Serve": Fast(_serve, _FIRST, _ALL, True),
@@ -195,6 +215,6 @@ FAST = {
     "Scatter": Fast(_scatter, slice(0, None, 2), _NONE, False),
     "Reshape": Fast(_reshape, _ALL, _ALL, False),
     "Repeat": Fast(lambda node: _repeat, _FIRST, _ALL, False),
-    "SegmentSum": Fast(lambda node: _segment_sum if node.outputs[0].dtype in SUMMABLE else None, _FIRST, _NONE, False),
+    "SegmentSum": Fast(lambda node: for_dtype(node.outputs[0].dtype, _segment_sum, 0), _FIRST, _NONE, False),
     "Concat": Fast(_concat, _ALL, _NONE, False),
 }

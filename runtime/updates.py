@@ -14,7 +14,7 @@ from sparcel.graph.ops.lookup import merge_rows
 from sparcel.graph.ops.update import operands
 from sparcel.runtime import kernels
 from sparcel.runtime.lanes import instructions_for
-from sparcel.runtime.lookups import SUMMABLE, joined, merged
+from sparcel.runtime.lookups import joined, merged
 from sparcel.runtime.loops import Loop, run_loop, uniform
 from sparcel.runtime.rows import Pending, identities, look_up, source, split
 from sparcel.runtime.transcendentals import BY_LANE
@@ -29,7 +29,7 @@ class CompiledRule:
         self.constants = [uniform(np.broadcast_to(node.attrs["value"], node.attrs["shape"])) for node in constants]
         self.graph, self.loop, width = graph, None, _width(graph.inputs[0])
         widths = {_width(value) for node in graph.nodes for value in node.outputs}
-        floats = all(value.dtype in SUMMABLE for value in graph.outputs)
+        floats = all(value.dtype.kind == "f" for value in graph.outputs)
         if width and floats and widths <= {1, width} and all(map(_compiles, nodes)):
             inputs = [*graph.inputs, *(node.outputs[0] for node in constants)]
             self.loop = Loop(nodes, inputs, graph.outputs, width, _varies, lambda v: _width(v) > 1, BY_LANE).compiled()
@@ -49,7 +49,7 @@ class CompiledRule:
 
     def pending(self, *inputs: Any) -> list[Pending]:
         tables, others, pairs = operands(inputs, self.graph)
-        summable = pairs[1].dtype in SUMMABLE
+        summable = pairs[1].dtype.kind == "f"
         ids, gradient = merged(pairs, len(pairs) // 2)[:2] if summable else merge_rows(*map(np.asarray, pairs))
         old = [look_up([table], [ids])[0] for table in tables]
         if self.loop is None:

@@ -37,7 +37,7 @@ def test_routed_ids_are_distinct_and_lead_back_to_the_given_ones(shards):
     np.testing.assert_array_equal(np.append(distinct, -1)[places], ids)
 
 
-@pytest.mark.parametrize("size", [1, 31, 32, 33, 64, 1000])
+@pytest.mark.parametrize("size", [1, 4, 31, 32, 33, 64, 1000])
 def test_rows_of_any_size_are_copied_whole_and_no_further(size):
     table, target = np.random.default_rng(0).integers(1, 256, (5, size), np.uint8), np.full((5, size), 7, np.uint8)
     look_up([table], [np.array([4, -1, 0])])[0].write_to(target[1:-1])
@@ -66,3 +66,14 @@ def test_a_large_uniform_draw_has_the_references_bits(shape, dtype):
     key, rows = np.array(-(2**62) - 7), np.arange(shape[0]) + 5
     found = uniform_kernel(draw.node)(key, rows)
     np.testing.assert_array_equal(found, random_rows(key, rows, **draw.node.attrs), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.uint64])
+def test_the_remainder_by_one_number_is_numpys(dtype):
+    def hashed(x):
+        return [x % dtype(n) for n in (0, 1, 7, np.iinfo(dtype).max, np.iinfo(dtype).min)]
+
+    x = np.random.default_rng(0).integers(np.iinfo(dtype).min, np.iinfo(dtype).max, 3000, dtype)
+    x[:2] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    with sp.Job(lambda s, x: (s, hashed(x)), ()) as job, np.errstate(divide="ignore"):
+        np.testing.assert_array_equal(job.step(x), hashed(x), strict=True)

@@ -1,0 +1,90 @@
+"""The largest values of each row, and the largest rows at each id. As in NumPy, NaN is larger than any number."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.alignment import is_large
+from sparcel.graph.ir import Node
+from sparcel.graph.jit import jit
+from sparcel.graph.registry import OPS
+from sparcel.runtime.halves import for_dtype
+from sparcel.runtime.instructions import Fast, Kernel
+from sparcel.runtime.kernels import Vector, later_row
+from sparcel.runtime.lookups import SUMMABLE, scatter_targets
+from sparcel.runtime.pointers import pointer, prefetch
+from sparcel.runtime.rows import as_rows
+
+
+@jit
+def _ranks_below(row: Any, i: int, j: int) -> bool:
+    """Of two equal values, the later one does."""
+    x, y = row[i], row[j]
+    return bool((x < y) | ((x == y) & (i > j)) | ((y != y) & ((x == x) | (i > j))))
+
+
+@jit
+def _sink(row: Any, heap: Any, size: int, place: int, position: int) -> None:
+    """Put `position` at `place` or under it, in a heap that has the lowest rank on top."""
+    while 2 * place + 1 < size:
+        left, right = 2 * place + 1, min(2 * place + 2, size - 1)
+        child = left + _ranks_below(row, heap[right], heap[left])
+        if _ranks_below(row, position, heap[child]):
+            break
+        heap[place], place = heap[child], child
+    heap[place] = position
+
+
+@jit
+def _top_positions(addresses: Vector, length: int, dtype: np.dtype, found: np.ndarray) -> None:
+    k = found.shape[1]
+    for number, address in enumerate(addresses):
+        row, heap = pointer(address, dtype), pointer(np.int64(found.ctypes.data) + number * k * 8, found.dtype)
+        for position in range(k - 1, -1, -1):
+            _sink(row, heap, k, position, position)
+        floor = row[heap[0]]
+        for position in range(k, length):
+            if not row[position] <= floor and floor == floor:
+                _sink(row, heap, k, 0, position)
+                floor = row[heap[0]]
+        for size in range(k - 1, 0, -1):
+            last, heap[size] = heap[size], heap[0]
+            _sink(row, heap, size, 0, last)
+
+
+def _top_k(node: Node) -> Kernel | None:
+    def top_k(x: np.ndarray) -> np.ndarray:
+        if k > x.shape[-1]:
+            return OPS["TopK"].bound(node.attrs)(x)  # which says what is wrong
+        rows, found = as_rows(x, x.ndim - 1), np.empty((*x.shape[:-1], k), np.int64)
+        _top_positions(rows.addresses, x.shape[-1], x.dtype, found.reshape(-1, k))
+        return found
+
+    k, scores = node.attrs["k"], node.inputs[0]
+    return top_k if k > 1 and scores.dtype in SUMMABLE and is_large(scores) else None
+
+
+@jit
+def _raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
+    size = largest.shape[1] * largest.itemsize
+    for k in range(len(addresses)):
+        to, row = largest[np.uint64(targets[k])], pointer(addresses[k], largest.dtype)
+        later = later_row(addresses, k, size)
+        prefetch(later)
+        prefetch(later + size - 1)
+        for j in range(len(to)):
+            to[j] = row[j] if (row[j] > to[j]) | (row[j] != row[j]) else to[j]
+
+
+def _scatter_max(node: Node) -> Kernel | None:
+    def scatter_max(like: Any, ids: np.ndarray, rows: Any) -> np.ndarray:
+        flat, count, row = scatter_targets(like, ids, rows, node.attrs.get("batch", 0))
+        given, largest, real = as_rows(rows, ids.ndim), np.full((count, math.prod(row)), -np.inf, rows.dtype), flat >= 0
+        _raise_to(given.addresses[real], flat[real], largest)
+        return largest.reshape(like.shape)
+
+    return for_dtype(node.outputs[0].dtype, scatter_max, 2) if is_large(node.inputs[2]) else None
+
+
+FAST = {"TopK": Fast(_top_k), "ScatterMax": Fast(_scatter_max, slice(0, None, 2))}

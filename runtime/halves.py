@@ -1,0 +1,41 @@
+"""Sums of float16 rows, which are taken in float32. NumPy converts such numbers one at a time."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.tracing import trace
+from sparcel.runtime.instructions import Kernel
+from sparcel.runtime.lanes import HALF, SINGLE, instructions_for
+from sparcel.runtime.loops import Loop
+from sparcel.runtime.rows import Rows, source
+
+
+def recast(x: Any, dtype: np.dtype) -> np.ndarray:
+    """An array or `Rows`, from one of the two dtypes to the other."""
+    lead = len(x.shape) - (len(x.row) if type(x) is Rows else len(x.shape) > 1)
+    loop = _loop(x.dtype, dtype, math.prod(x.shape[lead:]))
+    if loop is None:
+        return np.asarray(x).astype(dtype)
+    result = np.empty(x.shape, dtype)
+    loop(math.prod(x.shape[:lead]), source(x, lead), source(result, lead))
+    return result
+
+
+@cache
+def _loop(old: np.dtype, new: np.dtype, width: int) -> Callable[..., None] | None:
+    graph = trace(lambda x: x.astype(new), np.zeros(1, old))
+    loop = Loop(graph.nodes[-1:], graph.inputs, graph.outputs, width, lambda _: True, lambda _: True, {})
+    return loop.compiled() if instructions_for(graph.nodes[-1], {}) else None
+
+
+def for_dtype(dtype: np.dtype, kernel: Kernel, rows: int) -> Kernel | None:
+    """A kernel on float32 and float64, whose operand number `rows` has the result's `dtype`, for any float."""
+
+    def widened(*xs: Any) -> np.ndarray:
+        return recast(kernel(*xs[:rows], recast(xs[rows], SINGLE), *xs[rows + 1 :]), HALF)
+
+    return widened if dtype == HALF else kernel if dtype.kind == "f" else None
