@@ -198,7 +198,10 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Array:
     arr, axis = (np.ravel(arr), 0) if axis is None else (operand(arr), axis)
     if arr.ndim != np.ndim(indices):
         raise ValueError("the array and the indices must have the same number of axes")
-    x, ids = np.moveaxis(arr, axis, -1), np.moveaxis(checked(operand(indices), arr, axis), axis, -1)
+    ids, axis = checked(operand(indices), arr, axis), normalize_axis_index(axis, arr.ndim)
+    if axis and dims(ids)[:axis] == dims(arr)[:axis] and set(dims(ids)[axis + 1 :]) == {1}:  # it takes whole rows
+        return bind("Gather", arr, ids.squeeze(tuple(range(axis + 1, arr.ndim))), batch=axis)
+    x, ids = np.moveaxis(arr, axis, -1), np.moveaxis(ids, axis, -1)
     if dims(x)[:-1] != dims(ids)[:-1]:
         x, ids = bind("Broadcast", x, ids.sum(-1, keepdims=True)), bind("Broadcast", ids, x.sum(-1, keepdims=True))
     return np.moveaxis(bind("Gather", x, ids, batch=x.ndim - 1), -1, axis)

@@ -155,6 +155,7 @@ x[m][0]; x[m][1:]; x[m][:, 0]; x[m].mean(0); x[m].T @ y[m]; x[m].reshape(-1); x[
 concatenate([x[m], y]); sort(x[b]); x[m].cumsum(0); x[m][::-1]; x[m][x[m] > 0]; pad(u[m], 1); stack([u[m], u[m]], 1)
 take(x, j); take(x, i, 1); x.take(1, 0); take(x, i * 5, 0, mode="wrap"); take(x, n, mode="clip"); sp.asarray(A)[i]
 take_along_axis(x, j, 1); take_along_axis(x, j[:, :1], 0); take_along_axis(x, i, None); take_along_axis(A, j[:1], -1)
+take_along_axis(q, j[..., None], -2); take_along_axis(q, j[:1, :, None], 1); take_along_axis(q[m], j[m, :1, None], 1)
 compress(m, x, 0); x.compress([0, 1], 1); extract(b, x); choose(j[:, 0], [u, 1, -u]); (j % 2).choose([j, 7]); nonzero(b)
 n.nonzero(); argwhere(b); flatnonzero(x > 0); unravel_index(argmax(x), x.shape); diagonal(x); x.diagonal(-1)
 diagonal(t, 1, 2, 0); diag(x, 1); diag(v); diag(v, -2); diagflat(j); trace(x); t.trace(1, 1, 2); tril(x); triu(t, 1)
