@@ -8,11 +8,12 @@ import math
 from collections.abc import Mapping, Sequence
 
 from sparcel.graph.chains import Chain, chained, updating
-from sparcel.graph.ir import Graph, Node, Value, read_inputs
+from sparcel.graph.ir import Graph, Node, Value, read_inputs, results
 from sparcel.graph.memory import gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
+from sparcel.graph.spare import spare_operands
 from sparcel.partition.devices import Host
 from sparcel.partition.sizes import Sizes, distinct, rounds
 
@@ -57,7 +58,6 @@ class Costs:
             uses = use_counts(graph)
             self._find_loops(graph, uses)
             self._find_merges(graph, uses)
-            self.pasted_in_place |= {node for node in graph.nodes if node.op == "Paste" and uses[node.inputs[1]] == 1}
 
     def seconds(self, node: Node, host: Host, threads: int = 1) -> float:
         """Before the commit, and in all rounds of the loops that the node stands in."""
@@ -137,11 +137,15 @@ class Costs:
         return calls * host.op_seconds + ids * passes * host.row_seconds + extra
 
     def _find_loops(self, graph: Graph, uses: Mapping[Value, int]) -> None:
-        chains = [item for item in chained(graph.nodes) if isinstance(item, Chain)]
+        items = list(chained(graph.nodes))
+        chains = [item for item in items if isinstance(item, Chain)]
         self.loops |= {node: chain for chain in chains for node in chain.nodes}
         in_place = updating(chains, graph, uses)
         for chain in chains:
             self.unwritten |= chain.made if chain in in_place else chain.made.difference(chain.results(uses))
+        if pastes := [node for node in graph.nodes if node.op == "Paste"]:
+            spare = spare_operands(items, results(graph))
+            self.pasted_in_place.update(node for node in pastes if node.inputs[1] in spare[node])
 
     def _find_merges(self, graph: Graph, uses: Mapping[Value, int]) -> None:
         for apply in (node for node in graph.nodes if node.op == "SparseApply"):

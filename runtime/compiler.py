@@ -14,10 +14,11 @@ from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.memory import applied_in_place, gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
+from sparcel.graph.spare import spare_operands
 from sparcel.runtime import draws, extremes, fusion, lookups, products
 from sparcel.runtime.instructions import Instruction, Kernel
 from sparcel.runtime.lanes import instructions_for
-from sparcel.runtime.reuse import overwriting, spare_operands
+from sparcel.runtime.reuse import overwriting
 from sparcel.runtime.transcendentals import by_vector
 from sparcel.runtime.updates import CompiledRule
 
