@@ -36,7 +36,7 @@ def alignment(node: Node) -> Alignment | None:
     if node.op in PICKS:
         return _picking(node)
     if node.op in (*REDUCTIONS, "Contract"):
-        return _summing(node) or _as_vector(node) if node.outputs[0].dtype.kind == "f" else None
+        return (_summing(node) or _as_vector(node)) if node.outputs[0].dtype.kind == "f" else None
     shape = sized(node.outputs[0])
     if not (is_large(node.outputs[0]) and by_element(node)):
         return None
@@ -70,7 +70,7 @@ def padded(shape: Shape, like: Shape) -> Shape:
 
 
 def _as_vector(node: Node) -> Alignment | None:
-    sizes = {value: size_of(value.shape) or 0 for value in (*needs(node), *node.outputs)}
+    sizes = {value: size_of(value.shape) or 0 for value in (*needs(node), *node.outputs)}  # 0 fits no length
     length, is_whole_sum = max(sizes.values()), node.op in REDUCTIONS and sizes[node.outputs[0]] == 1
     if length < _SHORTEST_VECTOR or not {1, length} >= {*sizes.values()} or not (is_whole_sum or by_element(node)):
         return None

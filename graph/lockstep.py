@@ -46,6 +46,7 @@ def _joinable(graph: Graph) -> dict[Node, _Joined]:
     readers, found = defaultdict[Value, list[Node]](list), dict[Node, _Joined]()
     for loop in (node for node in ancestors(graph, results(graph)) if node.op == "While"):
         needed = [value for value in loop.inputs if value.node.op != "Const"]
+        # A loop to join reads all of these, so it is enough to try the readers of one.
         for first in min(map(readers.__getitem__, needed), key=len, default=()):
             if first.device == loop.device and {*first.inputs}.issuperset(needed):
                 earlier = found[first].places if first in found else [first]

@@ -39,7 +39,7 @@ def sparse_apply(rule: Rule, gradient: SparseRows, tables: Sequence[Array]) -> l
 def _common_factor(parts: Sequence[Array]) -> tuple[Tracer, list[Tracer]] | None:
     """A scalar that all the rows were last multiplied by, as in clipping, and the rows before that.
 
-    The rule can apply it to the merged rows, which are fewer. In float16 their sum might overflow without it.
+    The rule can apply it to the merged rows, which are fewer. In float16, their unscaled sum overflows too easily.
     """
     nodes = [lift(part).node for part in parts]
     if any(node.op != "Mul" or node.device or node.outputs[0].dtype == np.float16 for node in nodes):

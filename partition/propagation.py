@@ -88,6 +88,8 @@ def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
             if node.op == "Carry":
                 lies = carried.get(node) or _fixed_split(node.outputs[0], have[0])
                 signature: Signature | None = Signature([lies], [lies], lies.lanes if lies else None)
+            elif node.op == "MergeRows" and users[node.outputs[0]]:  # shards would each count these ids their own way
+                signature = None
             elif node in updates:
                 signature = _merging(node, have, grid, by_rows=bool(_variable(updates[node].inputs[0].node, (), grid)))
             else:

@@ -11,7 +11,7 @@ from sparcel.runtime.pointers import LANES, add_lanes, array_at, copy_bytes, loo
 
 Vector = np.ndarray
 INT, VECTOR = types.int64, types.Array(types.int64, 1, "C")
-CARRIED_AFTER = 64  # a float32 sum of many more terms would drift
+CARRIED_AFTER = 64  # a float32 sum of many more terms would drift; twice this must fit a byte
 
 
 @jit

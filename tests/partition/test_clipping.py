@@ -62,3 +62,21 @@ def test_a_scale_for_each_part_or_for_all_of_them(plan):
         job.step(IDS)
         first, second = (np.bincount(IDS[:, k], minlength=500)[:, None] * 2 * PARAMS["a"] for k in (0, 1))
         assert_allclose(job.state, PARAMS["a"] + first * IDS.mean() / 2 - second)
+
+
+@every_plan
+@pytest.mark.parametrize("rate", [0.1, None])
+def test_a_derivative_through_the_norm_equals_finite_differences(plan, rate):
+    def clipped(table, ids):
+        return sp.optim.clip_by_global_norm(sp.grad(lambda t: np.sum(t[ids].sum(1) ** 2))(table), 1)
+
+    def outer(table, ids):
+        return np.sum(clipped(table, ids)[ids] ** 3)
+
+    def step(table, ids):
+        return table - rate * clipped(table, ids) if rate else table, sp.grad(outer)(table, ids)
+
+    table, direction = PARAMS.values()
+    with sp.Job(step, table, **on(plan)) as job:
+        slope = (outer(table + 1e-6 * direction, IDS) - outer(table - 1e-6 * direction, IDS)) / 2e-6
+        assert np.sum(np.asarray(job.step(IDS)) * direction) == pytest.approx(slope, rel=1e-5)
