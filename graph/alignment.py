@@ -22,6 +22,9 @@ REDUCTIONS = ("Sum", "Max", "Min")
 PICKS = ("Gather", "Scatter")
 TRANSCENDENTALS = ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Expit", "LogAddExp")  # those that loops take
 FEWEST_ELEMENTS = 1 << 11  # below this, a loop saves too little to pay for its compilation
+_BY_ROW = (*REDUCTIONS, *PICKS, "Contract")
+_KNOWN: dict[Hashable, tuple[Shape, list[tuple[int, Shape]]]] = {}
+_MOST_KNOWN = 4096
 _NARROWEST, _SHORTEST_VECTOR = 8, 1 << 14
 ANY = (1 << 61) - 1  # stands for a first size that depends on data, which the loop learns when it runs
 
@@ -32,14 +35,25 @@ class Alignment(NamedTuple):
 
 
 def alignment(node: Node) -> Alignment | None:
-    """The loop that a node could start."""
+    """The loop that a node could start. Layers and replicas repeat, so each form of node is worked out once."""
+    if node.op not in _BY_ROW and not by_element(node):
+        return None
+    values = (*node.inputs, *node.outputs)
+    form = (node.op, *node.attrs.items(), values[-1].dtype, *[(v.shape, values.index(v)) for v in values])
+    if (known := _KNOWN.get(form)) is None:
+        if len(_KNOWN) >= _MOST_KNOWN:
+            _KNOWN.clear()
+        shape, aligned = _aligned(node) or Alignment((), {})
+        known = _KNOWN[form] = shape, [(values.index(value), own) for value, own in aligned.items()]
+    return Alignment(known[0], {values[k]: own for k, own in known[1]}) if known[0] else None
+
+
+def _aligned(node: Node) -> Alignment | None:
     if node.op in PICKS:
         return _picking(node)
     if node.op in (*REDUCTIONS, "Contract"):
         return (_summing(node) or _as_vector(node)) if node.outputs[0].dtype.kind == "f" else None
     shape = sized(node.outputs[0])
-    if not (is_large(node.outputs[0]) and by_element(node)):
-        return None
     if not _is_worth_a_loop(shape):
         return _as_vector(node)
     return Alignment(shape, {value: padded(sized(value), shape) for value in (*needs(node), *node.outputs)})
@@ -117,4 +131,4 @@ def _is_worth_a_loop(shape: Shape) -> bool:
 
 
 def _has_fixed_rows(node: Node) -> bool:
-    return all(None not in value.shape[1:] for value in (*node.inputs, *node.outputs))
+    return None not in [size for value in (*node.inputs, *node.outputs) for size in value.shape[1:]]
