@@ -1,0 +1,89 @@
+"""What common changes to a model cost: its step on 2 Ray actors, against the unchanged one's in the same round."""
+
+import logging
+import statistics
+from contextlib import ExitStack
+
+import numpy as np
+import workloads
+from contender import for_sparcel
+from overheads import ROUNDS, seconds
+
+import sparcel as sp
+
+
+def clipped(name):
+    loss, params, batches = getattr(workloads, name)()
+    optimizer, batches = for_sparcel(name, batches)
+    return batches, optimizer, (loss, params, None), (loss, params, 1.0)
+
+
+def in_float16():
+    def loss(p, b):
+        user, item = (p[name][b[name]].astype(np.float32) for name in ("user", "item"))
+        return np.mean(((user * item).sum(-1) - b["rating"]) ** 2)
+
+    _, params, batches = workloads.ratings()
+    halves = {name: table.astype(np.float16) for name, table in params.items()}
+    return batches, sp.optim.Adagrad(0.05), (loss, params, None), (loss, halves, None)
+
+
+def largest_of_each_bag():
+    def loss(p, b):
+        pooled = [sp.nn.bag(table, bag, "max") for table, bag in zip(p["tables"], b["bags"], strict=True)]
+        return workloads.network_loss(p, np.concatenate(pooled, axis=1), b["clicked"])
+
+    by_mean, params, batches = workloads.bags()
+    optimizer, batches = for_sparcel("bags", batches)
+    return batches, optimizer, (by_mean, params, None), (loss, params, None)
+
+
+def scanned(batch=512, history=50, items=200_000, width=64):
+    def loss_by(scan):
+        def loss(p, ids):
+            def cell(state, x):
+                kept = sp.nn.sigmoid(x @ p["w"][0] + state @ p["w"][1])
+                return kept * state + (1 - kept) * np.tanh(x @ p["w"][2] + state @ p["w"][3]), None
+
+            events = p["items"][ids].swapaxes(0, 1)
+            return np.mean((scan(cell, np.zeros_like(events[0]), events)[0] - 0.5) ** 2)
+
+        return loss
+
+    def unrolled(cell, state, events):
+        for event in events:
+            state, _ = cell(state, event)
+        return state, None
+
+    rng = np.random.default_rng(0)
+    params = {"items": sp.init.normal((items, width), 0.1), "w": [sp.init.normal((width, width), 0.1)] * 4}
+    batches = [workloads.skewed_ids(rng, items, (batch, history)) for _ in range(4)]
+    return batches, sp.optim.Adagrad(0.05), (loss_by(unrolled), params, None), (loss_by(sp.scan), params, None)
+
+
+VARIATIONS = {
+    "ratings with clip_norm": lambda: clipped("ratings"),
+    "clicks with clip_norm": lambda: clipped("clicks"),
+    "bags with clip_norm": lambda: clipped("bags"),
+    "ratings with float16 tables": in_float16,
+    "bags by their maximum, against their mean": largest_of_each_bag,
+    "a recurrent cell by sp.scan, against a Python loop": scanned,
+}
+
+
+def compare(cluster, batches, optimizer, *models):
+    """Each model is a loss, its parameters and a `clip_norm`."""
+    with ExitStack() as stack:
+        trainers = [
+            stack.enter_context(sp.Trainer(loss, params, optimizer, clip_norm=limit, devices=cluster))
+            for loss, params, limit in models
+        ]
+        rounds = [[seconds(lambda t=t: list(t.run(batches))) for t in trainers] for _ in range(1 + ROUNDS)]
+    return statistics.median(changed / plain for plain, changed in rounds[1:])
+
+
+if __name__ == "__main__":
+    logging.getLogger("sparcel").setLevel(logging.WARNING)
+    with sp.Cluster.local(2, threads=1) as two:
+        for title, variation in VARIATIONS.items():
+            print(f"{title}: {compare(two, *variation()):.2f} times as long", flush=True)
