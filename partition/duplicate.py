@@ -79,22 +79,12 @@ def _copied_nodes(graph: Graph, signatures: Mapping[Node, Signature], grid: Grid
 
 
 def _on_whole(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:
-    if copied:
-        copies = [
-            emitter.add(
-                node, emitter.inputs(node, signature.inputs, lane), lane, attrs=_whole_attrs(node, lane.replica)
-            )
-            for lane in emitter.grid.replicas.all
-        ]
-        for copy in copies:
-            _keep_with_table(emitter, copy)
-        for port, value in enumerate(node.outputs):
-            emitter.set_copies(value, [copy.outputs[port] for copy in copies])
-        return
-    made = emitter.add(node, emitter.inputs(node, signature.inputs, None), None, attrs=_whole_attrs(node, 0))
-    _keep_with_table(emitter, made)
-    for value, output in zip(node.outputs, made.outputs, strict=True):
-        emitter.set_once(value, output)
+    made = []
+    for lane in emitter.grid.replicas.all if copied else [None]:
+        attrs = _whole_attrs(node, lane.replica if lane else 0)
+        made.append(emitter.add(node, emitter.inputs(node, signature.inputs, lane), lane, attrs=attrs))
+        _keep_with_table(emitter, made[-1])
+    emitter.set_results(node, signature.outputs, made, copied)
 
 
 def _whole_attrs(node: Node, copy: int) -> Mapping[str, Any]:

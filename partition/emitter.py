@@ -85,6 +85,17 @@ class Emitter:
     def set_copies(self, value: Value, copies: Sequence[Value]) -> None:
         self.lying[value], self._copies[value] = None, copies
 
+    def set_results(self, node: Node, lying: Sequence[Distribution], made: Sequence[Node], copied: bool) -> None:
+        """From the node's duplicates: one for each piece, one for each replica if it is `copied`, or the only one."""
+        for port, (value, lies) in enumerate(zip(node.outputs, lying, strict=True)):
+            outputs = [duplicate.outputs[port] for duplicate in made]
+            if lies:
+                self.set_pieces(value, lies, outputs)
+            elif copied:
+                self.set_copies(value, outputs)
+            else:
+                self.set_once(value, outputs[0])
+
     def made_once(self, value: Value) -> bool:
         return self.lying[value] is None and value not in self._copies
 

@@ -73,7 +73,7 @@ def _apply(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> 
         emitter.tables.add(made[-1])
         for other in (*(table.node for table in own[: len(tables)]), *merges[k : k + 1]):
             emitter.tie(made[-1], other)
-    _set_results(emitter, node, signature, copied, made)
+    emitter.set_results(node, signature.outputs, made, copied)
 
 
 def _merge(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:
@@ -82,7 +82,7 @@ def _merge(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> 
     gradients = _arriving(emitter, node, node.inputs, signature, lanes)
     made = [emitter.add(node, pairs, lane) for lane, pairs in zip(lanes, gradients, strict=True)]
     emitter.merges[node.region, node.device, node.inputs, lanes] = made
-    _set_results(emitter, node, signature, copied, made)
+    emitter.set_results(node, signature.outputs, made, copied)
 
 
 def _lanes(emitter: Emitter, signature: Signature, copied: bool) -> tuple[Lane | None, ...]:
@@ -96,17 +96,6 @@ def _arriving(
     """For each lane, the pairs of the rows that it holds."""
     dealt = _dealt(emitter, node, pairs, signature.inputs[-len(pairs) :], len(lanes) if signature.lanes else 1)
     return dealt if signature.lanes else dealt * len(lanes)
-
-
-def _set_results(emitter: Emitter, node: Node, signature: Signature, copied: bool, made: Sequence[Node]) -> None:
-    for port, (value, lies) in enumerate(zip(node.outputs, signature.outputs, strict=True)):
-        outputs = [duplicate.outputs[port] for duplicate in made]
-        if lies:
-            emitter.set_pieces(value, lies, outputs)
-        elif copied:
-            emitter.set_copies(value, outputs)
-        else:
-            emitter.set_once(value, outputs[0])
 
 
 def _scatter(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> None:

@@ -28,10 +28,10 @@ def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray
 
     Both stand gradient by gradient, and then shard by shard.
     """
-    given, flat = pairs[1::2], [ids.reshape(-1) for ids in pairs[0::2]]
-    if given[0].dtype == HALF:
+    if pairs[1].dtype == HALF:
         ids, wide, bounds = merged([recast(x, SINGLE) if k % 2 else x for k, x in enumerate(pairs)], each, shards)
         return ids, as_rows(recast(wide, HALF), 1), bounds
+    given, flat = pairs[1::2], [ids.reshape(-1) for ids in pairs[0::2]]
     sources = [source(rows, ids.ndim) for ids, rows in zip(pairs[0::2], given, strict=True)]
     row, dtype = given[0].shape[pairs[0].ndim :], given[0].dtype
     ids, starts, addresses, sums = grouping.merge(identities(flat + sources), each, shards, zero_row(row, dtype))
