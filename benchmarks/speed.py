@@ -1,11 +1,12 @@
 """Sparcel on 2 Ray actors beside its peers: interleaved passes over the same batches, to the same loss."""
 
 import argparse
+import ast
 import os
 import statistics
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from interactions import INTERACTIONS
@@ -85,11 +86,18 @@ def ratio(slower, faster):
     return statistics.median(a / b for a, b in zip(slower.times, faster.times, strict=True))
 
 
+def literal(text):
+    """Checked here, before any contender starts."""
+    with suppress(SyntaxError):
+        return repr(dict(ast.literal_eval(text)))
+    raise ValueError
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(LOSS_TOLERANCE))
     parser.add_argument("--peers", required=True, help="a Python that has peers/requirements.txt")
-    parser.add_argument("--arguments", default="{}", help="for the workload, such as \"{'width': 32}\"")
+    parser.add_argument("--arguments", default="{}", type=literal, help="for the workload, such as \"{'width': 32}\"")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     for workload in args.workloads:
@@ -99,7 +107,7 @@ def main():
             if workload not in NOT_FOR_FBGEMM or script != "with_fbgemm":
                 entries[name] = (args.peers, f"peers/{script}", workload, args.arguments, count)
         peers = race(entries, args.rounds)
-        ours = peers.pop(SPARCEL)
+        ours = peers.pop(SPARCEL, None) or sys.exit("there is nothing to compare with")
         for name, peer in peers.items():
             if abs(peer.loss / ours.loss - 1) > LOSS_TOLERANCE[workload]:
                 sys.exit(f"{name} did not reach the same loss")
