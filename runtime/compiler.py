@@ -18,6 +18,7 @@ from sparcel.graph.spare import spare_operands
 from sparcel.runtime import draws, extremes, fusion, lookups, products
 from sparcel.runtime.instructions import Instruction, Kernel
 from sparcel.runtime.lanes import instructions_for
+from sparcel.runtime.parcels import Parcels
 from sparcel.runtime.reuse import overwriting
 from sparcel.runtime.transcendentals import by_vector
 from sparcel.runtime.updates import CompiledRule
@@ -74,10 +75,8 @@ class Compiler:
         op, reads = OPS[node.op], list(node.inputs)
         kernel: Kernel | None = None
         accepts, batches = range(0), False
-        if node.op == "Send":
-            kernel, accepts = partial(self._send, node.attrs["peer"], node.attrs["key"]), range(len(reads))
-        elif node.op == "Recv":
-            kernel = partial(self.peers.receive, node.attrs["peer"], node.attrs["key"])
+        if node.op in ("Send", "Recv"):
+            kernel, accepts = self._exchange(node), range(len(reads))
         elif node.op == "SparseApply":
             return self._apply(node)
         elif node.op in ("If", "While", "_Retval"):  # tables pass through by reference
@@ -116,9 +115,14 @@ class Compiler:
 
         return {"While": loop, "If": choose}.get(node.op, lambda value: value)
 
-    def _send(self, peer: int, key: int, *arrays: Any) -> tuple[()]:
-        self.peers.send(peer, key, arrays)
-        return ()
+    def _exchange(self, node: Node) -> Kernel:
+        def send(*arrays: Any) -> tuple[()]:
+            peers.send(peer, key, parcels.pack(arrays))
+            return ()
+
+        peers, peer, key = self.peers, node.attrs["peer"], node.attrs["key"]
+        parcels = Parcels([*node.inputs, *node.outputs])
+        return send if node.op == "Send" else lambda: parcels.unpack(peers.receive(peer, key))
 
     def _apply(self, node: Node) -> Instruction:
         rule = CompiledRule(node.attrs["rule"])

@@ -11,9 +11,9 @@ from sparcel.graph.jit import jit
 from sparcel.graph.registry import OPS
 from sparcel.runtime.halves import for_dtype
 from sparcel.runtime.instructions import Fast, Kernel
-from sparcel.runtime.kernels import Vector, later_row
+from sparcel.runtime.kernels import Vector
 from sparcel.runtime.lookups import SUMMABLE, scatter_targets
-from sparcel.runtime.pointers import pointer, prefetch
+from sparcel.runtime.pointers import look_ahead, pointer, prefetch
 from sparcel.runtime.rows import as_rows
 
 
@@ -68,20 +68,21 @@ def _top_k(node: Node) -> Kernel | None:
 @jit
 def _raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
     size = largest.shape[1] * largest.itemsize
+    first, ahead, last = np.int64(largest.ctypes.data), look_ahead(size), len(addresses) - 1
     for k in range(len(addresses)):
-        to, row = largest[np.uint64(targets[k])], pointer(addresses[k], largest.dtype)
-        later = later_row(addresses, k, size)
+        to, row = pointer(first + targets[k] * size, largest.dtype), pointer(addresses[k], largest.dtype)
+        later = addresses[np.uint64(min(k + ahead, last))]
         prefetch(later)
         prefetch(later + size - 1)
-        for j in range(len(to)):
+        for j in range(largest.shape[1] if targets[k] >= 0 else 0):
             to[j] = row[j] if (row[j] > to[j]) | (row[j] != row[j]) else to[j]
 
 
 def _scatter_max(node: Node) -> Kernel | None:
     def scatter_max(like: Any, ids: np.ndarray, rows: Any) -> np.ndarray:
         flat, count, row = scatter_targets(like, ids, rows, node.attrs.get("batch", 0))
-        given, largest, real = as_rows(rows, ids.ndim), np.full((count, math.prod(row)), -np.inf, rows.dtype), flat >= 0
-        _raise_to(given.addresses[real], flat[real], largest)
+        given, largest = as_rows(rows, ids.ndim), np.full((count, math.prod(row)), -np.inf, rows.dtype)
+        _raise_to(given.addresses, flat, largest)
         return largest.reshape(like.shape)
 
     return for_dtype(node.outputs[0].dtype, scatter_max, 2) if is_large(node.inputs[2]) else None

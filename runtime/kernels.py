@@ -5,9 +5,10 @@ Arrays that vary in type and number are passed as a vector of their `id`s, and t
 
 import numpy as np
 from numba import types
+from numpy import uint64
 
 from sparcel.graph.jit import jit, jit_for
-from sparcel.runtime.pointers import LANES, add_lanes, array_at, copy_bytes, look_ahead, pointer, prefetch
+from sparcel.runtime.pointers import add_lanes, array_at, copy_bytes, inlined, look_ahead, pointer, prefetch
 
 Vector = np.ndarray
 INT, VECTOR = types.int64, types.Array(types.int64, 1, "C")
@@ -15,17 +16,18 @@ CARRIED_AFTER = 64  # a float32 sum of many more terms would drift; twice this m
 
 
 @jit
-def length(arrays: Vector) -> int:
-    total = 0
-    for array in arrays:
-        total += array_at(array).rows
-    return total
+def bounds_of(arrays: Vector) -> Vector:
+    """Where each starts when they stand end to end, and where the last one ends."""
+    bounds = np.zeros(len(arrays) + 1, np.int64)
+    for k in range(len(arrays)):
+        bounds[k + 1] = bounds[k] + array_at(arrays[k]).rows
+    return bounds
 
 
 @jit_for(VECTOR)
 def joined(arrays: Vector) -> Vector:
     """The numbers in each vector, and the addresses of the rows of each matrix."""
-    found, done = np.empty(length(arrays), np.int64), 0
+    found, done = np.empty(bounds_of(arrays)[-1], np.int64), 0
     for array in arrays:
         first, rank, rows, stride = array_at(array)
         mine, done = found[done : done + rows], done + rows
@@ -50,34 +52,33 @@ def rows_at(arrays: Vector, zeros: int) -> Vector:
     return found
 
 
-@jit_for(VECTOR)
-def checked(given: Vector) -> Vector | None:
-    """The ids counted from the start, or None if one is out of range. `given` has vectors, and then a size for each."""
-    ids, sizes = given[: len(given) // 2], given[len(given) // 2 :]
+@jit_for(VECTOR, VECTOR)
+def checked(ids: Vector, sizes: Vector) -> Vector | None:
+    """The ids counted from the start, or None if one is out of range. Each vector of them has its own size."""
     found, done, within = joined(ids), 0, True
     for run, size in enumerate(sizes):
         count = array_at(ids[run]).rows
         mine, done = found[done : done + count], done + count
         for k in range(count):
             mine[k] += size if mine[k] < 0 else 0
-            within &= bool(np.uint64(mine[k]) < np.uint64(size))
+            within &= bool(uint64(mine[k]) < uint64(size))
     return found if within else None
 
 
-@jit
-def later_row(addresses: Vector, k: int, size: int) -> int:
-    """The row to start loading while row `k` is worked on."""
-    return addresses[np.uint64(min(k + look_ahead(size), len(addresses) - 1))]
-
-
-@jit
+@inlined
 def _copy_row(to: int, row: int, later: int, size: int) -> None:
+    """The last move may overlap the one before. The `later` row starts to load."""
     prefetch(later + size - 1)
     if size >= 32:
-        for start in range(0, size - 32, 32):
+        start = 0
+        while start < size - 32:
             prefetch(later + start)
             copy_bytes(to + start, row + start, 32)
+            start += 32
         copy_bytes(to + size - 32, row + size - 32, 32)
+    elif size >= 16:
+        copy_bytes(to, row, 16)
+        copy_bytes(to + size - 16, row + size - 16, 16)
     elif size == 4:  # a weight or a bias for each id
         copy_bytes(to, row, 4)
     else:
@@ -86,8 +87,9 @@ def _copy_row(to: int, row: int, later: int, size: int) -> None:
 
 @jit_for(VECTOR, INT, INT)
 def copy_rows(addresses: Vector, to: int, size: int) -> None:
+    ahead, last = look_ahead(size), len(addresses) - 1
     for k in range(len(addresses)):
-        _copy_row(to + k * size, addresses[k], later_row(addresses, k, size), size)
+        _copy_row(to + k * size, addresses[k], addresses[uint64(min(k + ahead, last))], size)
 
 
 @jit_for(VECTOR, INT, VECTOR)
@@ -96,44 +98,60 @@ def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
     rows, ahead = len(addresses) // len(sizes), look_ahead(sum(sizes))  # the method `sum` would load SciPy
     for row in range(rows):
         later = min(row + ahead, rows - 1)
-        for part, size in enumerate(sizes):
-            _copy_row(to, addresses[np.uint64(part * rows + row)], addresses[np.uint64(part * rows + later)], size)
-            to += size
+        for part in range(len(sizes)):
+            _copy_row(to, addresses[uint64(part * rows + row)], addresses[uint64(part * rows + later)], sizes[part])
+            to += sizes[part]
+
+
+@jit
+def _add_until_carry(addresses: Vector, targets: Vector, sums: np.ndarray, terms: Vector, done: int) -> int:
+    """Gives the position of the row that made a sum due to be carried, or else their count."""
+    first, width, size = np.int64(sums.ctypes.data), sums.shape[1], sums.shape[1] * sums.itemsize
+    ahead, last = look_ahead(size), len(addresses) - 1
+    for k in range(done, len(addresses)):
+        target, later, start = targets[uint64(k)], uint64(min(k + ahead, last)), 0
+        if target < 0:
+            continue
+        to, row = pointer(first + target * size, sums.dtype), pointer(addresses[uint64(k)], sums.dtype)
+        coming_row, coming_sum = addresses[later], first + targets[later] * size
+        prefetch(coming_row + size - 1)
+        prefetch(coming_sum + size - 1)
+        while start + 8 <= width:
+            prefetch(coming_row + start * sums.itemsize)
+            prefetch(coming_sum + start * sums.itemsize)
+            add_lanes(to, row, start, 8)
+            start += 8
+        if width & 4:
+            add_lanes(to, row, start, 4)
+        if width & 2:
+            add_lanes(to, row, width & -4, 2)
+        if width & 1:
+            add_lanes(to, row, width - 1, 1)
+        terms[uint64(target)] += 1
+        if terms[uint64(target)] % CARRIED_AFTER == 0:
+            return k
+    return len(addresses)
 
 
 @jit
 def add_rows(addresses: Vector, targets: Vector, sums: np.ndarray) -> None:
-    """Add each row to its target among the `sums`. Every `CARRIED_AFTER` terms, a sum is carried over in float64."""
-    first, width, size = np.int64(sums.ctypes.data), sums.shape[1], sums.shape[1] * sums.itemsize
+    """Add each row to its target among the `sums`, if it has one. Long sums are carried over in float64."""
     terms, carriers, carried = np.zeros(len(sums), np.uint8), np.empty(len(sums), np.int64), 0
-    carries, owners = (
-        np.empty((len(targets) // CARRIED_AFTER, width)),
-        np.empty(len(targets) // CARRIED_AFTER, np.int64),
-    )
-    for k in range(len(addresses)):
-        target, later = np.uint64(targets[k]), later_row(addresses, k, size)
-        to, row = pointer(first + targets[k] * size, sums.dtype), pointer(addresses[k], sums.dtype)
-        coming = later_row(targets, k, size)
-        prefetch(later + size - 1)
-        prefetch(first + coming * size + size - 1)
-        prefetch(np.int64(terms.ctypes.data) + coming)
-        for start in range(0, width - LANES + 1, LANES):
-            prefetch(later + start * sums.itemsize)
-            prefetch(first + coming * size + start * sums.itemsize)
-            add_lanes(to, row, start)
-        for j in range(width & -LANES, width):
-            to[j] += row[j]
-        terms[target] += 1
-        if terms[target] % CARRIED_AFTER == 0:
-            if terms[target] == CARRIED_AFTER:
-                carriers[target], owners[carried], carries[carried] = carried, target, 0
-                carried += 1
-            carry, terms[target] = carries[carriers[target]], CARRIED_AFTER  # so that a byte holds the count
-            for j in range(width):
-                carry[j], to[j] = carry[j] + to[j], 0
+    most, width = len(targets) // CARRIED_AFTER, sums.shape[1]
+    carries, owners = np.empty((most, width)), np.empty(most, np.int64)
+    due = _add_until_carry(addresses, targets, sums, terms, np.int64(0))
+    while due < len(addresses):
+        target = uint64(targets[due])
+        if terms[target] == CARRIED_AFTER:
+            carriers[target], owners[carried], carries[carried] = carried, target, 0
+            carried += 1
+        carrier, terms[target] = uint64(carriers[target]), CARRIED_AFTER  # so that a byte holds the count
+        for j in range(width):
+            carries[carrier, j], sums[target, j] = carries[carrier, j] + sums[target, j], 0
+        due = _add_until_carry(addresses, targets, sums, terms, due + 1)
     for k in range(carried):
         for j in range(width):
-            sums[owners[k], j] += carries[k, j]
+            sums[uint64(owners[k]), j] += carries[k, j]
 
 
 @jit
@@ -142,4 +160,4 @@ def add_at(sums: np.ndarray, ids: Vector, terms: np.ndarray) -> None:
     for outer in range(len(sums)):
         for k in range(len(ids)):
             for inner in range(sums.shape[2] if ids[k] >= 0 else 0):
-                sums[outer, np.uint64(ids[k]), inner] += terms[outer, k, inner]
+                sums[outer, uint64(ids[k]), inner] += terms[outer, k, inner]

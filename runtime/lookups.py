@@ -18,7 +18,7 @@ from sparcel.runtime.halves import for_dtype, recast
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.lanes import HALF, SINGLE
 from sparcel.runtime.native import address_of
-from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, zero_row
+from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, vectors, zero_row
 
 SUMMABLE = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -31,7 +31,7 @@ def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray
     if pairs[1].dtype == HALF:
         ids, wide, bounds = merged([recast(x, SINGLE) if k % 2 else x for k, x in enumerate(pairs)], each, shards)
         return ids, as_rows(recast(wide, HALF), 1), bounds
-    given, flat = pairs[1::2], [ids.reshape(-1) for ids in pairs[0::2]]
+    given, flat = pairs[1::2], vectors(pairs[0::2])
     sources = [source(rows, ids.ndim) for ids, rows in zip(pairs[0::2], given, strict=True)]
     row, dtype = given[0].shape[pairs[0].ndim :], given[0].dtype
     ids, starts, addresses, sums = grouping.merge(identities(flat + sources), each, shards, zero_row(row, dtype))
@@ -47,13 +47,14 @@ def joined(pairs: Sequence[Any]) -> tuple[np.ndarray, Rows, list[int]]:
 
 def _shaped_like(vector: np.ndarray, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     start = 0
-    return [vector[start : (start := start + x.size)].reshape(x.shape) for x in arrays]
+    parts = [vector[start : (start := start + x.size)] for x in arrays]
+    return parts if arrays[0].ndim == 1 else [part.reshape(x.shape) for part, x in zip(parts, arrays, strict=True)]
 
 
 def _check_ids(node: Node) -> Kernel | None:
     def check(*xs: np.ndarray) -> list[np.ndarray]:
-        flat = [np.asarray(ids, INDEX).reshape(-1) for ids in xs[0::2]]
-        found = kernels.checked(np.array([*map(id, flat), *map(int, xs[1::2])]))
+        flat = vectors([np.asarray(ids, INDEX) for ids in xs[0::2]])
+        found = kernels.checked(identities(flat), np.fromiter(xs[1::2], INDEX))
         return [*map(check_ids, xs[0::2], xs[1::2])] if found is None else _shaped_like(found, xs[0::2])
 
     return check if np.can_cast(node.inputs[0].dtype, INDEX) and node.attrs.get("padding") is None else None
@@ -78,7 +79,7 @@ def _gather(node: Node) -> Kernel | None:
 
 def _route(node: Node) -> Kernel:
     def route(*given: np.ndarray) -> list[np.ndarray]:
-        flat = [ids.reshape(-1) for ids in given]
+        flat = vectors(given)
         places, rows, starts = grouping.route(identities(flat), shards)
         asked, results = split(rows, starts.tolist()), []
         for k, mine in enumerate(_shaped_like(places, given)):
@@ -119,7 +120,7 @@ def _deal(node: Node) -> Kernel | None:
         ids, rows, starts = merged(pairs, each, shards)
         dealt: list[Any] = []
         for start, stop in pairwise(starts):
-            dealt += [ids[start:stop], Rows(rows.addresses[start:stop], (stop - start,), rows.row, rows.dtype, rows)]
+            dealt += ids[start:stop], Rows(rows.addresses[start:stop], (stop - start,), rows.row, rows.dtype, rows)
         return dealt
 
     each, shards = len(node.inputs) // 2, node.attrs.get("shards", 1)
@@ -143,8 +144,8 @@ def _scatter(node: Node) -> Kernel | None:
         is_few = math.prod(ids.shape[batch:]) <= kernels.CARRIED_AFTER
         if is_few or (is_turned and np.bincount(flat + 1).max(initial=0) <= kernels.CARRIED_AFTER):
             return _added_where_they_lie(flat, stacked(np.asarray(rows), ids.ndim), count).reshape(like.shape)
-        terms, sums, real = as_rows(rows, ids.ndim), np.zeros((count, math.prod(row)), rows.dtype), flat >= 0
-        kernels.add_rows(terms.addresses[real], flat[real], sums)
+        terms, sums = as_rows(rows, ids.ndim), np.zeros((count, math.prod(row)), rows.dtype)
+        kernels.add_rows(terms.addresses, flat, sums)
         return sums.reshape(like.shape)
 
     batch = node.attrs.get("batch", 0)

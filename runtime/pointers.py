@@ -11,9 +11,9 @@ from numba.core import cgutils
 from sparcel.runtime.native import DATA_OFFSET
 
 intrinsic: Callable[..., Any] = extending.intrinsic  # callers leave out the first parameter, which Numba fills
+inlined: Callable[..., Any] = extending.register_jitable(forceinline=True)  # a call costs as much as a short row
 
 LINE = 64  # bytes in a cache line
-LANES = 8  # elements in one `add_lanes`
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 
 
@@ -71,13 +71,13 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
-@intrinsic
-def add_lanes(typing: Any, target: Any, source: Any, start: Any) -> Any:
-    """`target[start : start + LANES] += source[start : start + LANES]`, on pointers."""
+@intrinsic(prefer_literal=True)
+def add_lanes(typing: Any, target: Any, source: Any, start: Any, lanes: Any) -> Any:
+    """`target[start : start + lanes] += source[start : start + lanes]`, on pointers. `lanes` is a constant."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.VectorType(context.get_value_type(target.dtype), LANES).as_pointer()
+        kind = ir.VectorType(context.get_value_type(target.dtype), lanes.literal_value).as_pointer()
         to, of = (builder.bitcast(builder.gep(side, [args[2]]), kind) for side in args[:2])
         builder.store(builder.fadd(builder.load(to, align=1), builder.load(of, align=1)), to, align=1)
 
-    return types.void(target, source, types.int64), emit
+    return types.void(target, source, types.int64, lanes), emit

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -20,18 +19,16 @@ from sparcel.runtime import kernels
 from sparcel.runtime.native import address_of
 
 
-class Rows:
-    """An array of shape `lead + row`, as the address of each row. `memory` keeps what they point into alive."""
+class Deferred:
+    """NumPy and the channels take it for an array."""
 
-    __slots__ = ("_array", "addresses", "dtype", "memory", "row", "shape")
-
-    def __init__(self, addresses: np.ndarray, lead: Shape, row: Shape, dtype: np.dtype, memory: Any) -> None:
-        self.addresses, self.shape, self.row, self.dtype, self.memory = addresses, lead + row, row, dtype, memory
-        self._array: np.ndarray | None = None
+    shape: Shape
+    dtype: np.dtype
+    _array: np.ndarray | None = None
 
     def write_to(self, target: np.ndarray) -> None:
         """`target` is contiguous, and has this shape and dtype."""
-        kernels.copy_rows(self.addresses, address_of(target), math.prod(self.row) * target.itemsize)
+        raise NotImplementedError
 
     @property
     def nbytes(self) -> int:
@@ -42,26 +39,29 @@ class Rows:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         if self._array is None:
-            self._array = np.empty(self.shape, self.dtype)
-            self.write_to(self._array)
+            self._array = self._written()
         return self._array.copy() if copy else self._array
 
+    def _written(self) -> np.ndarray:
+        self.write_to(array := np.empty(self.shape, self.dtype))
+        return array
 
-@dataclass(frozen=True, eq=False)
-class Pending:
+
+class Rows(Deferred):
+    """An array of shape `lead + row`, as the address of each row. `memory` keeps what they point into alive."""
+
+    def __init__(self, addresses: np.ndarray, lead: Shape, row: Shape, dtype: np.dtype, memory: Any) -> None:
+        self.addresses, self.shape, self.row, self.dtype, self.memory = addresses, lead + row, row, dtype, memory
+
+    def write_to(self, target: np.ndarray) -> None:
+        write_rows(self.addresses, self.row, target)
+
+
+class Pending(Deferred):
     """A table with some rows replaced, which is not copied."""
 
-    base: np.ndarray | Pending
-    ids: np.ndarray
-    rows: np.ndarray
-
-    @property
-    def shape(self) -> Shape:
-        return self.base.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.base.dtype
+    def __init__(self, base: np.ndarray | Pending, ids: np.ndarray, rows: np.ndarray) -> None:
+        self.base, self.ids, self.rows, self.shape, self.dtype = base, ids, rows, base.shape, base.dtype
 
     def layers(self) -> tuple[np.ndarray, list[Pending]]:
         """The table underneath, and the replacements in the order in which they were made."""
@@ -72,12 +72,18 @@ class Pending:
             table = table.base
         return table, found[::-1]
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        base, layers = self.layers()
-        table = base.copy()
+    def write_to(self, target: np.ndarray) -> None:
+        target[...], layers = self.layers()
         for layer in layers:
-            table[layer.ids] = layer.rows
-        return table
+            target[layer.ids] = layer.rows
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """The copy is not kept, or a loop that updates the table would hold one for each round."""
+        return self._written()
+
+
+def write_rows(addresses: np.ndarray, row: Shape, target: np.ndarray) -> None:
+    kernels.copy_rows(addresses, address_of(target), math.prod(row) * target.itemsize)
 
 
 @cache
@@ -91,6 +97,8 @@ def source(x: Any, lead: int) -> np.ndarray:
 
     An array is copied only if its rows are not contiguous. Keep `x` and the result for as long as the rows are used.
     """
+    if type(x) is np.ndarray and lead == 1 and x.strides[1:] == (x.itemsize,):
+        return x
     if type(x) is Rows and (x.shape[lead:] == x.row or len(x.addresses) == math.prod(x.shape[:lead]) > 0):
         return x.addresses
     array = np.asarray(x)
@@ -110,7 +118,7 @@ def _matrix(array: np.ndarray, lead: int) -> np.ndarray:
 
 def identities(arrays: Iterable[np.ndarray]) -> np.ndarray:
     """How kernels take any number of arrays. The caller keeps them alive."""
-    return np.array([*map(id, arrays)])
+    return np.fromiter(map(id, arrays), np.int64)
 
 
 def every_row(sources: Iterable[np.ndarray]) -> np.ndarray:
@@ -126,17 +134,22 @@ def split(vector: np.ndarray, bounds: Iterable[int]) -> list[np.ndarray]:
     return [vector[start:stop] for start, stop in pairwise(bounds)]
 
 
+def vectors(arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
+    return [x if x.ndim == 1 else x.reshape(-1) for x in arrays]
+
+
 def look_up(tables: Sequence[Any], ids: Sequence[np.ndarray]) -> list[Rows]:
     """The rows of each table at its ids. All rows have one shape and dtype."""
-    matrices = [_matrix(table.layers()[0] if type(table) is Pending else np.asarray(table), 1) for table in tables]
-    flat, row, dtype = [part.reshape(-1) for part in ids], tables[0].shape[1:], tables[0].dtype
-    addresses = kernels.rows_at(identities(matrices + flat), address_of(zero_row(row, dtype)))
-    found, start = [], 0
-    for table, matrix, part in zip(tables, matrices, ids, strict=True):
-        mine, memory = addresses[start : (start := start + part.size)], [matrix]
+    bases = [table.layers()[0] if type(table) is Pending else np.asarray(table) for table in tables]
+    matrices, flat, row, dtype = [source(base, 1) for base in bases], vectors(ids), bases[0].shape[1:], bases[0].dtype
+    addresses, start = kernels.rows_at(identities(matrices + flat), address_of(zero_row(row, dtype))), 0
+    found = [
+        Rows(addresses[start : (start := start + part.size)], part.shape, row, dtype, [matrix])
+        for matrix, part in zip(matrices, ids, strict=True)
+    ]
+    for table, rows, part in zip(tables, found, flat, strict=True):
         for layer in table.layers()[1] if type(table) is Pending else ():
-            places, newer = find(layer.ids, part.reshape(-1)), source(layer.rows, 1)
-            mine[places >= 0] = every_row([newer])[places[places >= 0]]
-            memory.append(newer)
-        found.append(Rows(mine, part.shape, row, dtype, memory))
+            places, newer = find(layer.ids, part), source(layer.rows, 1)
+            rows.addresses[places >= 0] = every_row([newer])[places[places >= 0]]
+            rows.memory.append(newer)
     return found

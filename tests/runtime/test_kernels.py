@@ -15,7 +15,7 @@ from sparcel.runtime.rows import identities, look_up
 @pytest.mark.parametrize("seed", range(40))
 def test_merging_and_dealing_equal_the_reference(seed):
     rng = np.random.default_rng(seed)
-    width, shards, dtype = rng.choice([0, 1, 7, 8, 9, 24, 130]), rng.integers(1, 6), [np.float32, np.float64][seed % 2]
+    width, shards, dtype = rng.choice([0, 1, 6, 7, 8, 13, 130]), rng.integers(1, 6), [np.float32, np.float64][seed % 2]
     pairs = []
     for count in rng.choice([0, 1, 50, 2000], rng.integers(1, 4)):
         pairs += [rng.zipf(1.3, count) % 2**40 - 2, rng.normal(size=(count, width + 3)).astype(dtype)[:, 3:]]
@@ -24,6 +24,19 @@ def test_merging_and_dealing_equal_the_reference(seed):
     wanted_ids, wanted_rows = merge_rows(*pairs)
     np.testing.assert_array_equal(np.sort(ids), wanted_ids)
     np.testing.assert_allclose(np.asarray(rows)[np.argsort(ids)], wanted_rows, atol=300 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_tables_that_share_a_call_do_not_share_their_ids(shards):
+    rng = np.random.default_rng(0)
+    pairs = [x for n in (300, 0, 0, 0, 1, 5, 700, 90) for x in (rng.integers(-1, 6, n), rng.normal(size=(n, 5)))]
+    local, rows, starts = merged(pairs, 2, shards)
+    ids = local * shards + np.repeat(np.arange(4 * shards) % shards, np.diff(starts))
+    for table in range(4):
+        mine = slice(starts[table * shards], starts[(table + 1) * shards])
+        wanted_ids, wanted_rows = merge_rows(*pairs[4 * table : 4 * table + 4])
+        np.testing.assert_array_equal(np.sort(ids[mine]), wanted_ids)
+        np.testing.assert_allclose(np.asarray(rows)[mine][np.argsort(ids[mine])], wanted_rows)
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3, 7, 49, 4095])
@@ -37,7 +50,7 @@ def test_routed_ids_are_distinct_and_lead_back_to_the_given_ones(shards):
     np.testing.assert_array_equal(np.append(distinct, -1)[places], ids)
 
 
-@pytest.mark.parametrize("size", [1, 4, 31, 32, 33, 64, 1000])
+@pytest.mark.parametrize("size", [1, 4, 15, 16, 17, 31, 32, 33, 64, 1000])
 def test_rows_of_any_size_are_copied_whole_and_no_further(size):
     table, target = np.random.default_rng(0).integers(1, 256, (5, size), np.uint8), np.full((5, size), 7, np.uint8)
     look_up([table], [np.array([4, -1, 0])])[0].write_to(target[1:-1])
