@@ -65,7 +65,7 @@ def _lock_of(folder: str) -> BaseFileLock:
 def _package_digest(package: str) -> str:
     """Of the package's files that compile, since a kernel may inline a helper from any of them."""
     sources = [path.read_bytes() for path in sorted(Path(sys.modules[package].__path__[0]).glob("*.py"))]
-    compiled = [source for source in sources if b"numba" in source or b"@jit" in source]
+    compiled = [source for source in sources if any(word in source for word in (b"numba", b"llvmlite", b"@jit"))]
     return hashlib.sha256(b"".join([Path(__file__).read_bytes(), *compiled])).hexdigest()[:16]
 
 

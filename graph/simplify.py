@@ -12,7 +12,7 @@ from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, unused
 from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
-from sparcel.graph.types import size_of
+from sparcel.graph.types import broadcast_shapes, size_of
 
 _SMALL = 64
 
@@ -32,6 +32,8 @@ def simplify(graph: Graph) -> Graph:
             if is_written:
                 return [source]
             inputs = [source]
+        if node.op == "Mul":
+            inputs = _unstretched(node, inputs)
         key = computation(node, inputs)
         if key not in seen and _is_summed_by_row(node, inputs):
             *others, last = node.attrs["axes"]
@@ -68,6 +70,16 @@ def folded(graph: Graph, node: Node, inputs: Sequence[Value]) -> Node | None:
     except (StepError, ValueError, IndexError):
         return None  # the step reports it, with the user's line
     return copy_node(graph, node, (), op="Const", attrs={"value": compact(result), "shape": result.shape}, region=None)
+
+
+def _unstretched(node: Node, inputs: list[Value]) -> list[Value]:
+    """Without a Broadcast that the other factor makes needless. A sum's gradient is then seen to be rows' weights."""
+    for k, (value, other) in enumerate([inputs, inputs[::-1]]):
+        if value.node.op == "Broadcast" and not value.node.device and None not in value.shape + other.shape:
+            source = value.node.inputs[0]
+            if None not in source.shape and broadcast_shapes(source.shape, other.shape) == node.outputs[0].shape:
+                return [other, source] if k else [source, other]
+    return inputs
 
 
 def _is_summed_by_row(node: Node, inputs: Sequence[Value]) -> bool:

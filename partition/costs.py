@@ -14,6 +14,7 @@ from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
+from sparcel.graph.weighting import Weighting, weightings
 from sparcel.partition.devices import Host
 from sparcel.partition.sizes import Sizes, distinct, rounds
 
@@ -37,6 +38,7 @@ _BY_ROW: dict[str, tuple[float, float]] = {
 _MATH = {"Log1p": 1.5, "Expm1": 1.5, "Pow": 8, "Tanh": 1.5, "LogAddExp": 3}
 _SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 0.3}
 _SCALAR |= {"TopK": 0.3, "ArgSort": 5, "CumSum": 0.5}
+_WEIGHTING_CALLS = 4
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
 _LANES = 8  # in a loop, a function of a narrow value takes a whole vector
 _PRODUCT_PASSES = 5  # BLAS packs its operands, clears its result, and goes over that for each block
@@ -49,6 +51,7 @@ class Costs:
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self.sizes = Sizes(graphs)
         self.loops: dict[Node, Chain] = {}  # the compiled loop that a node is part of
+        self.weighted: dict[Node, Weighting] = {}
         self.unwritten: set[Value] = set()
         self.merged: dict[Node, Sequence[Value]] = {}  # the (ids, rows) pairs of each node that merges some
         self.pasted_in_place: set[Node] = set()
@@ -95,6 +98,9 @@ class Costs:
             rows = sum(math.prod(self.sizes.shape(value)[:-1]) for value in moved) * (len(loop.shape) > 1)
             seconds = host.op_seconds + moving(sum(map(nbytes, moved)), host) + rows * _LOOP_ROW * host.row_seconds
             return seconds + self._math_seconds(node, host) * (1 if loop.is_wide(node.outputs[0]) else _LANES)
+        if node in self.weighted:
+            written = 0 if node.outputs[0] in self.unwritten else nbytes(node.outputs[0])
+            return _WEIGHTING_CALLS * host.op_seconds + moving(written, host)
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
         if node in self.pasted_in_place:
@@ -137,7 +143,9 @@ class Costs:
         return calls * host.op_seconds + ids * passes * host.row_seconds + extra
 
     def _find_loops(self, graph: Graph, uses: Mapping[Value, int]) -> None:
-        items = list(chained(graph.nodes))
+        self.weighted |= (weighted := weightings(graph.nodes, uses))
+        self.unwritten.update(node.outputs[0] for node, weighting in weighted.items() if not weighting.is_merged)
+        items = list(chained(graph.nodes, lambda node: node not in weighted))
         chains = [item for item in items if isinstance(item, Chain)]
         self.loops |= {node: chain for chain in chains for node in chain.nodes}
         in_place = updating(chains, graph, uses)

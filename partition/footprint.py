@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +18,7 @@ _LARGEST = 4
 _KEPT_ALIVE = 64  # more owners than this are not followed, so that a long chain of values takes linear time
 _ADDRESS_BYTES = 8
 _NODE_BYTES = 3 << 10  # its objects, its kernel and its share of compiled code
-_MERGING_BYTES = 96  # for each id, while one gradient is merged
+_MERGING_BYTES = 48  # for each id of the gradients that are merged together, and again for each id of the largest
 _TOY_BYTES = 4 << 20  # no process is this small, so a lower limit is a trial, and is meant for the arrays alone
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
@@ -68,7 +69,7 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
     items.append(Item(2 * sum(map(nbytes, graph.inputs)), "buffers", "two batches"))
     items.append(Item(sum(map(nbytes, graph.outputs)), "buffers", "outputs"))
     items.append(Item(min(_LOADING_BYTES, sum(item.nbytes for item in resident) // 32), "buffers", "loading"))
-    merging = _MERGING_BYTES * max(map(costs.merged_ids, graph.nodes), default=0)
+    merging = _merging_bytes(graph, costs)
     beyond_toy = max(0, sum(item.nbytes for item in items) + merging - _TOY_BYTES)
     items.append(Item(min(_NODE_BYTES * len(graph.nodes), beyond_toy), "constants", "program"))
     items.append(Item(min(merging, beyond_toy), "buffers", "merging ids"))
@@ -76,6 +77,14 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
     for item in items:
         parts[item.kind] += item.nbytes
     return Footprint(parts, heapq.nlargest(_LARGEST, items, key=lambda item: item.nbytes))
+
+
+def _merging_bytes(graph: Graph, costs: Costs) -> int:
+    together = defaultdict(list)
+    for node in filter(costs.merged.get, graph.nodes):
+        rows = costs.merged[node][1]
+        together[node.op, rows.dtype, rows.shape[-1:]].append(costs.merged_ids(node))
+    return _MERGING_BYTES * max((sum(ids) + max(ids) for ids in together.values()), default=0)
 
 
 def live_at_peak(graph: Graph, costs: Costs) -> dict[Value, int]:
@@ -102,7 +111,7 @@ def live_at_peak(graph: Graph, costs: Costs) -> dict[Value, int]:
 def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value, Sequence[Value]]]:
     """Each value's own bytes, and for one that points into others, all the values that it keeps alive."""
     plain = (node for node in graph.nodes if not (node.op in _TAKES_ROWS or gives_rows(node) or node in costs.loops))
-    as_arrays = {value for node in plain for value in node.inputs}
+    as_arrays = {value for node in plain if node not in costs.weighted for value in node.inputs}
     own: dict[Value, int] = {}
     borrowed: dict[Value, Sequence[Value]] = {}
     for node in graph.nodes:

@@ -15,6 +15,7 @@ from sparcel.graph.memory import applied_in_place, gives_rows, gradient_of, use_
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
+from sparcel.graph.weighting import weightings
 from sparcel.runtime import draws, extremes, fusion, lookups, products
 from sparcel.runtime.instructions import Instruction, Kernel
 from sparcel.runtime.lanes import instructions_for
@@ -22,6 +23,7 @@ from sparcel.runtime.parcels import Parcels
 from sparcel.runtime.reuse import overwriting
 from sparcel.runtime.transcendentals import by_vector
 from sparcel.runtime.updates import CompiledRule
+from sparcel.runtime.weighted import weighted_kernel
 
 _FAST = lookups.FAST | fusion.FAST | draws.FAST | products.FAST | extremes.FAST
 _ROUNDS_UNWATCHED = 16
@@ -44,16 +46,18 @@ class Compiler:
         self.in_place = applied_in_place(graph.nodes, graph.updates, graph.outputs)
         self.users = use_counts(graph)
         self.gradients = {node: gradient_of(node, self.users) for node in graph.nodes if node.op == "SparseApply"}
+        self.weightings = weightings(graph.nodes, self.users)
         self.known: dict[Value, Any] = {}  # worked out now, as they depend on constants alone
-        self.lazy: set[Value] = set()  # these may be Rows or Pending tables
+        self.lazy: set[Value] = set()  # these may be Deferred
         self.borrowed: set[Value] = set()  # these may point into a variable
 
     def instructions(self) -> Iterator[Instruction]:
         absorbed = {node for gradient in self.gradients.values() for node in gradient.absorbed}
         nodes = [node for node in self.graph.nodes if not self._settled(node)]
-        items = list(chained(nodes, partial(instructions_for, library=by_vector())))
+        items = list(chained(nodes, lambda node: node not in self.weightings and instructions_for(node, by_vector())))
         late = updating(items, self.graph, self.users)
-        spare = spare_operands(items, [*results(self.graph), *(value for chain in late for value in chain.reads())])
+        kept = [*results(self.graph), *(weighting.rows for weighting in self.weightings.values())]
+        spare = spare_operands(items, [*kept, *(value for chain in late for value in chain.reads())])
         for item in items:
             if isinstance(item, Chain) and item in late:
                 yield self._update(item, late[item])
@@ -83,6 +87,9 @@ class Compiler:
             kernel, accepts = self._control(node), range(len(reads))
             self.lazy.update(node.outputs)
             self.borrowed.update(node.outputs)
+        elif node in self.weightings:
+            kernel, accepts = weighted_kernel(node, self.weightings[node]), range(len(reads))
+            self.lazy.update(node.outputs)
         elif (fast := _FAST.get(node.op)) and (kernel := fast.make(node)):
             accepts, batches = range(len(reads))[fast.accepts], fast.batches
             self.lazy.update(node.outputs[fast.gives])
@@ -91,7 +98,7 @@ class Compiler:
         if (op.view or gives_rows(node)) and not self.borrowed.isdisjoint(reads):
             self.borrowed.update(node.outputs)
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]
-        kind = _kind(reads, node.op, *node.attrs.items()) if batches and not arrays else None
+        kind = _kind(reads, node.op, *node.attrs.items(), self._weighs(reads)) if batches and not arrays else None
         kernel = _converting(kernel or op.bound(node.attrs), arrays, np.asarray)
         return Instruction([node], kernel, reads, node.outputs, op.several or batches, kind)
 
@@ -134,11 +141,16 @@ class Compiler:
             copied = [k for k in range(len(tables), len(reads)) if reads[k] in self.borrowed and k not in plain]
             form = len(reads), self.gradients[node].is_merged
             kernel = _converting(_converting(partial(rule.in_place, *form), arrays, np.asarray), copied, np.array)
-            kind = _kind(tables, rule.kind, *form, *others) if rule.kind and not arrays and not copied else None
+            batches = rule.kind and not arrays and not copied
+            kind = _kind(tables, rule.kind, *form, *others, self._weighs(pairs)) if batches else None
             return Instruction([node], kernel, reads, node.outputs[:1], True, kind)
         self.lazy.update(node.outputs)
         self.borrowed.update(node.outputs)
         return Instruction([node], _converting(rule.pending, arrays, np.asarray), reads, node.outputs, True)
+
+    def _weighs(self, reads: Sequence[Value]) -> bool:
+        """A merge with weights writes every row, so it takes no others along."""
+        return any(value.node in self.weightings for value in reads)
 
     def _chain(self, chain: Chain, spare: Sequence[Value]) -> Instruction:
         outputs = list(chain.results(self.users))

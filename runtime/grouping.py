@@ -8,7 +8,7 @@ import numpy as np
 from numpy import uint32, uint64
 
 from sparcel.graph.jit import jit, jit_for
-from sparcel.runtime.kernels import INT, VECTOR, Vector, add_rows, bounds_of, copy_rows, joined
+from sparcel.runtime.kernels import INT, VECTOR, Vector, add_rows, bounds_of, copy_rows, joined, scale_rows
 
 _GOLDEN, _ONE = uint64(0x9E3779B97F4A7C15), uint64(1)
 
@@ -69,25 +69,33 @@ def _deal(ids: Vector, firsts: Vector, bounds: Vector, shards: int) -> tuple[Vec
 
 
 @jit
-def _sum_repeats(addresses: Vector, firsts: Vector, like: np.ndarray) -> np.ndarray:
-    """The sums of the ids that repeat. Each one's address takes the place of its first row's."""
+def _sum_repeats(addresses: Vector, firsts: Vector, like: np.ndarray, weights: Vector | None) -> np.ndarray:
+    """The sums of the ids that repeat, or with `weights` of all. Each one's address replaces its first row's."""
     repeats, count = np.empty(len(firsts), uint32), uint64(0)
     for k in range(len(firsts)):
         repeats[count] = k
         count += uint64(firsts[k] < k)
-    terms, targets, owners = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, uint32)
+    terms, targets, owners = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(len(firsts) + 1, uint32)
     numbers, summed = np.zeros(len(firsts), uint32), uint64(0)  # counted from 1
     for k in range(count):
         first = firsts[repeats[k]]
         number = numbers[first] or uint32(summed + _ONE)
         terms[k], targets[k], numbers[first], owners[summed] = addresses[repeats[k]], number - _ONE, number, first
         summed += uint64(number > summed)
+    if weights is not None:
+        for k in range(len(firsts)):
+            owners[summed] = k
+            summed += uint64((firsts[k] == k) & (numbers[k] == 0))
     sums, leading = np.empty((np.int64(summed), like.size), like.dtype), np.empty(summed, np.int64)
     start = np.int64(sums.ctypes.data)
     for k in range(len(sums)):
         leading[k], addresses[owners[k]] = addresses[owners[k]], start + k * like.nbytes
-    copy_rows(leading, start, like.nbytes)
-    add_rows(terms, targets, sums)
+    if weights is None:
+        copy_rows(leading, start, like.nbytes)
+        add_rows(terms, targets, sums, None)
+    else:
+        scale_rows(leading, weights[owners[:summed]], sums)
+        add_rows(terms, targets, sums, weights[repeats[:count]])
     return sums
 
 
@@ -108,10 +116,10 @@ def route(arrays: Vector, shards: int) -> tuple[Vector, Vector, Vector]:
 
 
 @jit
-def merge(arrays: Vector, each: int, shards: int, like: np.ndarray) -> tuple[Vector, Vector, Vector, np.ndarray]:
+def merge(arrays: Vector, each: int, shards: int, like: np.ndarray, weights: Vector | None) -> tuple[np.ndarray, ...]:
     """For `each` pairs at a time: the distinct ids' rows, each shard's start, the sums' addresses, and their memory.
 
-    `arrays` has vectors of ids, and then the rows of each. A lone row is not copied.
+    `arrays` has vectors of ids, and then the rows of each. A lone row is not copied, unless there are `weights`.
     """
     vectors, sources = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
     pairs, counts, bounds = bounds_of(vectors), bounds_of(sources), np.empty(len(vectors) // each + 1, np.int64)
@@ -122,7 +130,7 @@ def merge(arrays: Vector, each: int, shards: int, like: np.ndarray) -> tuple[Vec
         bounds[run] = pairs[run * each]
     ids, addresses = joined(vectors), joined(sources)
     firsts = _firsts(ids, bounds)
-    sums = _sum_repeats(addresses, firsts, like)
+    sums = _sum_repeats(addresses, firsts, like, weights)
     rows, positions, starts = _deal(ids, firsts, bounds, shards)
     merged = np.empty(len(rows), np.int64)
     for k in range(len(rows)):

@@ -20,7 +20,7 @@ class Fast(NamedTuple):
     """The runtime's own kernel for an op."""
 
     make: Callable[[Node], Kernel | None]  # a node's kernel, or None for NumPy's
-    accepts: slice = slice(0)  # the inputs that may be Rows or Pending tables
+    accepts: slice = slice(0)  # the inputs that may be Deferred
     gives: slice = slice(0)  # and the outputs
     batches: bool = False  # whether the kernel serves any number of like nodes
 

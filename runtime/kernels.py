@@ -104,7 +104,20 @@ def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
 
 
 @jit
-def _add_until_carry(addresses: Vector, targets: Vector, sums: np.ndarray, terms: Vector, done: int) -> int:
+def scale_rows(addresses: Vector, weights: Vector, target: np.ndarray) -> None:
+    size = target.shape[1] * target.itemsize
+    ahead, last = look_ahead(size), len(addresses) - 1
+    for k in range(len(addresses)):
+        row, weight = pointer(addresses[k], target.dtype), weights[k]
+        prefetch(addresses[uint64(min(k + ahead, last))])
+        for j in range(target.shape[1]):
+            target[k, j] = row[j] * weight
+
+
+@jit
+def _add_until_carry(
+    addresses: Vector, targets: Vector, sums: np.ndarray, weights: Vector | None, terms: Vector, done: int
+) -> int:
     """Gives the position of the row that made a sum due to be carried, or else their count."""
     first, width, size = np.int64(sums.ctypes.data), sums.shape[1], sums.shape[1] * sums.itemsize
     ahead, last = look_ahead(size), len(addresses) - 1
@@ -114,19 +127,20 @@ def _add_until_carry(addresses: Vector, targets: Vector, sums: np.ndarray, terms
             continue
         to, row = pointer(first + target * size, sums.dtype), pointer(addresses[uint64(k)], sums.dtype)
         coming_row, coming_sum = addresses[later], first + targets[later] * size
+        weight = None if weights is None else weights[uint64(k)]
         prefetch(coming_row + size - 1)
         prefetch(coming_sum + size - 1)
         while start + 8 <= width:
             prefetch(coming_row + start * sums.itemsize)
             prefetch(coming_sum + start * sums.itemsize)
-            add_lanes(to, row, start, 8)
+            add_lanes(to, row, weight, start, 8)
             start += 8
         if width & 4:
-            add_lanes(to, row, start, 4)
+            add_lanes(to, row, weight, start, 4)
         if width & 2:
-            add_lanes(to, row, width & -4, 2)
+            add_lanes(to, row, weight, width & -4, 2)
         if width & 1:
-            add_lanes(to, row, width - 1, 1)
+            add_lanes(to, row, weight, width - 1, 1)
         terms[uint64(target)] += 1
         if terms[uint64(target)] % CARRIED_AFTER == 0:
             return k
@@ -134,12 +148,12 @@ def _add_until_carry(addresses: Vector, targets: Vector, sums: np.ndarray, terms
 
 
 @jit
-def add_rows(addresses: Vector, targets: Vector, sums: np.ndarray) -> None:
-    """Add each row to its target among the `sums`, if it has one. Long sums are carried over in float64."""
+def add_rows(addresses: Vector, targets: Vector, sums: np.ndarray, weights: Vector | None) -> None:
+    """Add each row, times its weight, to its target among the `sums`, if any. Long sums are carried over in float64."""
     terms, carriers, carried = np.zeros(len(sums), np.uint8), np.empty(len(sums), np.int64), 0
     most, width = len(targets) // CARRIED_AFTER, sums.shape[1]
     carries, owners = np.empty((most, width)), np.empty(most, np.int64)
-    due = _add_until_carry(addresses, targets, sums, terms, np.int64(0))
+    due = _add_until_carry(addresses, targets, sums, weights, terms, np.int64(0))
     while due < len(addresses):
         target = uint64(targets[due])
         if terms[target] == CARRIED_AFTER:
@@ -148,7 +162,7 @@ def add_rows(addresses: Vector, targets: Vector, sums: np.ndarray) -> None:
         carrier, terms[target] = uint64(carriers[target]), CARRIED_AFTER  # so that a byte holds the count
         for j in range(width):
             carries[carrier, j], sums[target, j] = carries[carrier, j] + sums[target, j], 0
-        due = _add_until_carry(addresses, targets, sums, terms, due + 1)
+        due = _add_until_carry(addresses, targets, sums, weights, terms, due + 1)
     for k in range(carried):
         for j in range(width):
             sums[uint64(owners[k]), j] += carries[k, j]

@@ -19,6 +19,7 @@ from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.lanes import HALF, SINGLE
 from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, vectors, zero_row
+from sparcel.runtime.weighted import unweighted
 
 SUMMABLE = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -31,10 +32,11 @@ def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray
     if pairs[1].dtype == HALF:
         ids, wide, bounds = merged([recast(x, SINGLE) if k % 2 else x for k, x in enumerate(pairs)], each, shards)
         return ids, as_rows(recast(wide, HALF), 1), bounds
-    given, flat = pairs[1::2], vectors(pairs[0::2])
+    (given, weights), flat = unweighted(pairs[1::2]), vectors(pairs[0::2])
     sources = [source(rows, ids.ndim) for ids, rows in zip(pairs[0::2], given, strict=True)]
     row, dtype = given[0].shape[pairs[0].ndim :], given[0].dtype
-    ids, starts, addresses, sums = grouping.merge(identities(flat + sources), each, shards, zero_row(row, dtype))
+    arrays, like = identities(flat + sources), zero_row(row, dtype)
+    ids, starts, addresses, sums = grouping.merge(arrays, each, shards, like, weights)
     return ids, Rows(addresses, ids.shape, row, dtype, (given, sources, sums)), starts.tolist()
 
 
@@ -139,17 +141,23 @@ def _scatter(node: Node) -> Kernel | None:
     """Both ways give the same bits, since a mirrored table's devices may hold the same rows in different forms."""
 
     def scatter(like: Any, ids: np.ndarray, rows: Any) -> np.ndarray:
-        flat, count, row = scatter_targets(like, ids, rows, batch)
+        flat, count, _ = scatter_targets(like, ids, rows, batch)
         is_turned = type(rows) is np.ndarray and rows.ndim > 1 and axis_in_memory(rows) > 0
         is_few = math.prod(ids.shape[batch:]) <= kernels.CARRIED_AFTER
         if is_few or (is_turned and np.bincount(flat + 1).max(initial=0) <= kernels.CARRIED_AFTER):
             return _added_where_they_lie(flat, stacked(np.asarray(rows), ids.ndim), count).reshape(like.shape)
-        terms, sums = as_rows(rows, ids.ndim), np.zeros((count, math.prod(row)), rows.dtype)
-        kernels.add_rows(terms.addresses, flat, sums)
-        return sums.reshape(like.shape)
+        return _sums(rows, ids.ndim, flat, count).reshape(like.shape)
 
     batch = node.attrs.get("batch", 0)
     return for_dtype(node.outputs[0].dtype, scatter, 2)
+
+
+def _sums(x: Any, lead: int, targets: np.ndarray, count: int) -> np.ndarray:
+    (x,), weights = unweighted([x])
+    rows = as_rows(x, lead)
+    sums = np.zeros((count, math.prod(rows.row)), rows.dtype)
+    kernels.add_rows(rows.addresses, targets, sums, weights)
+    return sums.reshape(count, *rows.row)
 
 
 def _added_where_they_lie(ids: np.ndarray, terms: np.ndarray, count: int) -> np.ndarray:
@@ -178,12 +186,9 @@ def _repeat(x: Any, counts: np.ndarray) -> Rows:
 
 
 def _segment_sum(x: Any, counts: np.ndarray) -> np.ndarray:
-    rows = as_rows(x, 1)
-    if counts.sum() != len(rows.addresses) or counts.min(initial=0) < 0:
+    if counts.sum() != x.shape[0] or counts.min(initial=0) < 0:
         return segment_sum(np.asarray(x), counts)  # which says what is wrong
-    sums = np.zeros((len(counts), math.prod(rows.row)), rows.dtype)
-    kernels.add_rows(rows.addresses, np.arange(len(counts)).repeat(counts), sums)
-    return sums.reshape(len(counts), *rows.row)
+    return _sums(x, 1, np.arange(len(counts)).repeat(counts), len(counts))
 
 
 def _concat(node: Node) -> Kernel | None:

@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
+from sparcel.runtime.lanes import spread
 from sparcel.runtime.native import DATA_OFFSET
 
 intrinsic: Callable[..., Any] = extending.intrinsic  # callers leave out the first parameter, which Numba fills
@@ -72,12 +73,18 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def add_lanes(typing: Any, target: Any, source: Any, start: Any, lanes: Any) -> Any:
-    """`target[start : start + lanes] += source[start : start + lanes]`, on pointers. `lanes` is a constant."""
+def add_lanes(typing: Any, target: Any, source: Any, weight: Any, start: Any, lanes: Any) -> Any:
+    """`target[start : start + lanes] += source[start : start + lanes] * weight`, on pointers.
+
+    The weight may be None, and `lanes` is a constant.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.VectorType(context.get_value_type(target.dtype), lanes.literal_value).as_pointer()
-        to, of = (builder.bitcast(builder.gep(side, [args[2]]), kind) for side in args[:2])
-        builder.store(builder.fadd(builder.load(to, align=1), builder.load(of, align=1)), to, align=1)
+        to, of = (builder.bitcast(builder.gep(side, [args[3]]), kind) for side in args[:2])
+        term = builder.load(of, align=1)
+        if weight != types.none:
+            term = builder.fmul(term, spread(builder, args[2], lanes.literal_value))
+        builder.store(builder.fadd(builder.load(to, align=1), term), to, align=1)
 
-    return types.void(target, source, types.int64, lanes), emit
+    return types.void(target, source, weight if weight == types.none else target.dtype, types.int64, lanes), emit

@@ -1,0 +1,53 @@
+"""Rows times a weight each, which are then only summed by id, as a weighted bag's or a graph's messages are.
+
+The runtime multiplies each row as it adds it, and the planner counts on that.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from sparcel.graph.alignment import alignment, sized
+from sparcel.graph.ir import Node, Value
+from sparcel.graph.types import Shape
+
+_MERGES = ("Deal", "MergeRows")
+
+
+class Weighting(NamedTuple):
+    """`aligned` has the operands' shapes, with the product's rank."""
+
+    rows: Value
+    aligned: Mapping[Value, Shape]
+    is_merged: bool  # so each distinct id's row is still written
+
+
+def weightings(nodes: Sequence[Node], uses: Mapping[Value, int]) -> dict[Node, Weighting]:
+    found = {}
+    for reader in nodes:
+        for product, lead in _summed_by(reader):
+            is_able = product.node.op in ("Mul", "Contract") and product.dtype.name in ("float32", "float64")
+            if is_able and uses[product] == 1 and lead == len(product.shape) - 1:
+                found[product.node] = _weighting(product.node, reader.op in _MERGES)
+    return {node: weighting for node, weighting in found.items() if weighting}
+
+
+def _summed_by(node: Node) -> Iterator[tuple[Value, int]]:
+    """Each operand whose rows it sums, and how many of its axes stand before a row."""
+    if node.op == "SegmentSum":
+        yield node.inputs[0], 1
+    elif node.op == "Scatter" or node.op in _MERGES:
+        pairs = node.inputs[node.op == "Scatter" :]
+        yield from ((rows, len(ids.shape)) for ids, rows in zip(pairs[0::2], pairs[1::2], strict=True))
+
+
+def _weighting(node: Node, is_merged: bool) -> Weighting | None:
+    loop = alignment(node)
+    if loop is None or len(loop.shape) < 2 or sized(node.outputs[0]) != loop.shape:
+        return None
+    weights, rows = sorted(node.inputs, key=lambda value: loop.values[value][-1])
+    if math.prod(loop.values[weights]) == 1 or loop.values[weights][-1] > 1 or rows.dtype != weights.dtype:
+        return None
+    # Rows that do not repeat are better multiplied in the loop that has them at hand, if a merge must write them.
+    repeats = loop.values[rows] != loop.shape or rows.node.op == "Repeat"
+    return Weighting(rows, loop.values, is_merged) if repeats or not is_merged else None
