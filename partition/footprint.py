@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _LARGEST = 4
 _KEPT_ALIVE = 64  # more owners than this are not followed, so that a long chain of values takes linear time
 _ADDRESS_BYTES = 8
 _NODE_BYTES = 3 << 10  # its objects, its kernel and its share of compiled code
-_MERGING_BYTES = 48  # for each id of the gradients that are merged together, and again for each id of the largest
+_MERGING_BYTES = 60  # for each id of the gradients that are merged together
 _TOY_BYTES = 4 << 20  # no process is this small, so a lower limit is a trial, and is meant for the arrays alone
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
@@ -80,11 +80,11 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
 
 
 def _merging_bytes(graph: Graph, costs: Costs) -> int:
-    together = defaultdict(list)
+    together = Counter[Hashable]()
     for node in filter(costs.merged.get, graph.nodes):
         rows = costs.merged[node][1]
-        together[node.op, rows.dtype, rows.shape[-1:]].append(costs.merged_ids(node))
-    return _MERGING_BYTES * max((sum(ids) + max(ids) for ids in together.values()), default=0)
+        together[node.op, rows.dtype, rows.shape[-1:]] += costs.merged_ids(node)
+    return _MERGING_BYTES * max(together.values(), default=0)
 
 
 def live_at_peak(graph: Graph, costs: Costs) -> dict[Value, int]:
