@@ -154,7 +154,7 @@ class _Row:
             found = self._block([value for value, _ in targets], start, lanes)
             for (value, address), x in zip(targets, found, strict=True):
                 so_far = [_load(self.b, address, start, value.dtype, lanes)] if value in totals else []
-                _store(self.b, reduced(self.b, value.node, *so_far, x), address, start, value.dtype)
+                _store(self.b, reduced(self.b, value.node, x, *so_far), address, start, value.dtype)
 
     def _sum(self, value: Value) -> Lanes:
         drifts = self.width > LONG_SUM and value.node.op not in ("Max", "Min")
@@ -165,7 +165,7 @@ class _Row:
         b.store(kind([neutral(node)] * _LANES), sums)
         for start, lanes in self._blocks():
             terms = shuffled(b, self._block([value], start, lanes)[0], range(_LANES), neutral(node))
-            b.store(reduced(b, node, b.load(sums), cast(b, terms, value.dtype, dtype)), sums)
+            b.store(reduced(b, node, cast(b, terms, value.dtype, dtype), b.load(sums)), sums)
         return cast(b, total(b, node, b.load(sums)), dtype, value.dtype)
 
     def _gather(self, node: Node) -> Lanes:

@@ -20,14 +20,25 @@ def address_of(array: np.ndarray) -> int:
 
 
 @cache
-def _engine() -> binding.ExecutionEngine:
-    """One for all functions, since an engine takes far more memory than their code."""
+def _machine() -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    machine = binding.Target.from_default_triple().create_target_machine(
+    return binding.Target.from_default_triple().create_target_machine(
         binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=1, jit=True
     )
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+
+
+@cache
+def _engine() -> binding.ExecutionEngine:
+    """One for all functions, since an engine takes far more memory than their code."""
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+
+
+def _keep_in_registers(function: binding.ValueRef) -> None:
+    """Or a row's sum would go through the stack at each term. LLVM's other passes cost more time than they save."""
+    passes = binding.create_new_function_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(function, binding.create_pass_builder(_machine(), binding.create_pipeline_tuning_options()))
 
 
 def compiled(module: str, arrays: int) -> Callable[..., None]:
@@ -35,6 +46,7 @@ def compiled(module: str, arrays: int) -> Callable[..., None]:
     with _compiling:
         parsed, name = binding.parse_assembly(module), f"{NAME}_{next(_numbers)}"
         parsed.verify()
+        _keep_in_registers(parsed.get_function(NAME))
         parsed.get_function(NAME).name = name
         _engine().add_module(parsed)
         _engine().finalize_object()
