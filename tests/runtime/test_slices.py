@@ -76,9 +76,38 @@ def test_a_weight_that_is_used_often_has_few_gradients_alive():
     assert peak_of_a_step(loss, w, np.ones((4, 512), np.float32)) < 4 * w.nbytes
 
 
-def test_the_halves_of_a_table_by_rows_are_not_gathered():
+PARTS = {  # and whether they fill an axis
+    "a split": (np.s_[:, :4], np.s_[:, 4:8], np.s_[:, 8:], True),
+    "out of order, and from the end": (np.s_[..., -1], np.s_[..., 5:-1], np.s_[..., :5], True),
+    "every row": (*range(SHAPE[0]), True),
+    "a gap": (np.s_[:, :4], np.s_[:, 5:], False),
+    "short of the end": (np.s_[:, :4], np.s_[:, 4:11], False),
+    "an overlap as long as a gap": (np.s_[:, :5], np.s_[:, 4:8], np.s_[:, 9:], False),
+    "strides": (np.s_[:, :4:2], np.s_[:, 4:], False),
+    "backwards": (np.s_[:, 3::-1], np.s_[:, 4:], False),
+    "two axes": (np.s_[:, :4, :9], np.s_[:, 4:, :9], False),
+}
+
+
+@pytest.mark.parametrize("plan", PLANS[::3])
+@pytest.mark.parametrize("name", PARTS)
+def test_the_gradients_of_slices_that_fill_an_axis_are_joined(name, plan):
+    def loss(x):
+        return sum(np.sin(x[key] * k).sum() for k, key in enumerate(keys, 1))
+
+    *keys, fill = PARTS[name]
+    x, wanted = np.random.default_rng(0).normal(size=SHAPE), np.zeros(SHAPE)
+    for k, key in enumerate(keys, 1):
+        wanted[key] += k * np.cos(x[key] * k)
+    assert sp.trace(sp.grad(loss), x).outputs[0].node.op == ("Concat" if fill else "Paste")
+    with sp.Job(lambda state, x: (state, sp.grad(loss)(x)), 0.0, **on(plan)) as job:
+        np.testing.assert_allclose(job.step(x), wanted, atol=1e-12)
+
+
+@pytest.mark.parametrize("start", [40, 60])
+def test_the_halves_of_a_table_by_rows_are_not_gathered(start):
     def loss(table, x):
-        return (np.tanh(table[:60]).sum() + np.sin(table[40:]).sum()) * x.sum()
+        return (np.tanh(table[:60]).sum() + np.sin(table[start:]).sum()) * x.sum()
 
     with sp.Trainer(loss, np.ones((100, 4)), sp.optim.SGD(0.1), **on((2, "rows", 1))) as trainer:
         trainer.step(np.ones(4))
