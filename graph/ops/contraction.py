@@ -37,6 +37,15 @@ def _contract_type(a: Typed, b: Typed, *, left: Labels, right: Labels, out: Labe
     return Type(tuple(sizes[label] for label in out), a.dtype)
 
 
+def _as_matrices(x: np.ndarray, lead: int, cut: int) -> np.ndarray:
+    """The axes from `lead` to `cut` as one, and the rest as one. If that takes a copy, it goes along memory."""
+    sizes = math.prod(x.shape[lead:cut]), math.prod(x.shape[cut:])
+    if x.ndim > lead + 2 and lead < cut and x.strides[cut - 1] == x.itemsize != x.strides[-1]:
+        turned = x.transpose(*range(lead), *range(cut, x.ndim), *range(lead, cut))
+        return turned.reshape(x.shape[:lead] + sizes[::-1]).swapaxes(-1, -2)
+    return x.reshape(x.shape[:lead] + sizes)
+
+
 @lru_cache(maxsize=1024)
 def as_matmul(left: Labels, right: Labels, out: Labels, matmul: Product = np.matmul) -> Product:
     """The contraction as one batched matrix product."""
@@ -54,11 +63,9 @@ def as_matmul(left: Labels, right: Labels, out: Labels, matmul: Product = np.mat
         a, b = a.transpose(a_order), b.transpose(b_order)
         if a.shape[:lead] + a.shape[a_cut:] != b.shape[:b_cut]:
             raise ValueError("the sizes of the operands differ along an axis that they share")
-        shape, depth = a.shape[:a_cut] + b.shape[b_cut:], math.prod(a.shape[a_cut:])
-        a = a.reshape(*shape[:lead], math.prod(shape[lead:a_cut]), depth)
-        b = b.reshape(*shape[:lead], depth, math.prod(shape[a_cut:]))
+        shape, a, b = a.shape[:a_cut] + b.shape[b_cut:], _as_matrices(a, lead, a_cut), _as_matrices(b, lead, b_cut)
         b = b.copy() if lead and np.may_share_memory(a, b) else b  # BLAS is slow on small symmetric products
-        return (a * b if depth == 1 else matmul(a, b)).reshape(shape).transpose(out_order)
+        return (a * b if a.shape[-1] == 1 else matmul(a, b)).reshape(shape).transpose(out_order)
 
     def plain(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         x, y = a.transpose(a_order), b.transpose(b_order)

@@ -2,13 +2,14 @@
 
 import ctypes
 import mmap
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
 import sparcel as sp
+from sparcel.graph.ops.contraction import as_matmul
 from sparcel.runtime import products
 
 LAYOUTS = {
@@ -106,3 +107,17 @@ def test_several_threads_other_dtypes_and_scattered_right_operands_are_left_to_n
     with threadpool_limits(threads), sp.Job(lambda w, x: (w, x @ w[:, ::step]), w) as job:
         np.testing.assert_array_equal(job.step(x), x @ w[:, ::step], strict=True)
     assert not tiled_shapes
+
+
+@pytest.mark.parametrize("spec", ["btd,bth->dh", "btd,hdt->bh", "btd,btd->", "btd,bdh->bth", "btd,bte->dte"])
+def test_a_product_of_slices_in_any_order_of_memory_is_exact(spec):
+    rng, sizes = np.random.default_rng(0), {"b": 3, "t": 4, "d": 5, "h": 6, "e": 2}
+    names = spec.replace("->", ",").split(",")
+
+    def sliced(name, order):
+        whole = whole_numbers(rng, np.float32, *(sizes[name[k]] + 1 for k in order))
+        return whole[1:, 1:, 1:].transpose(np.argsort(order))
+
+    for orders in product(permutations(range(3)), repeat=2):
+        a, b = map(sliced, names, orders)
+        np.testing.assert_array_equal(as_matmul(*map(tuple, names))(a, b), np.einsum(spec, a, b), strict=True)
