@@ -75,7 +75,7 @@ def _raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
         prefetch(later)
         prefetch(later + size - 1)
         for j in range(largest.shape[1] if targets[k] >= 0 else 0):
-            to[j] = row[j] if (row[j] > to[j]) | (row[j] != row[j]) else to[j]
+            to[j] = np.maximum(row[j], to[j])  # a choice would become a masked store, which is slow on AMD
 
 
 def _scatter_max(node: Node) -> Kernel | None:
