@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import wraps
+from functools import cached_property, reduce, wraps
 from itertools import count
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 
 from sparcel.graph import tree
 from sparcel.graph.arguments import as_leaf
-from sparcel.graph.cotangents import Cotangent
 from sparcel.graph.draws import fresh_key
 from sparcel.graph.errors import GraphError, TraceError, at
 from sparcel.graph.feeds import RANDOM_KEY
@@ -28,7 +27,7 @@ from sparcel.graph.types import Array, fits, type_of
 def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs: Sequence[Value]) -> list[Any]:
     """The cotangent of each of `xs`, or None, recorded in the trace in progress. `nodes` is all between."""
     varying = varying_with(nodes, xs)
-    sums = defaultdict[Value, Cotangent](Cotangent)
+    sums = defaultdict[Value, _Sum](_Sum)
     for y, seed in seeds:
         sums[y].add(_typed_like(seed, y), y, y.node)
 
@@ -45,6 +44,37 @@ def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs:
             for g, value in parts:
                 sums[value].add(g, value, node)
     return [total(x) for x in xs]
+
+
+class _Sum:
+    """A cotangent, which takes in each part as it comes, so that the parts are never all alive together.
+
+    Those of lookups and those of slices are kept apart from the rest, as each costs only what it touches.
+    """
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, Any] = {}
+        self._culprit: str | None = None  # the plan reports this line as the one that made it dense
+
+    def add(self, g: Any, value: Value, reader: Node) -> None:
+        is_slice = isinstance(g, Tracer) and g.value.node.op == "Unslice"
+        kind = "slices" if is_slice else "rows" if isinstance(g, SparseRows) else "others"
+        self._culprit = self._culprit or (None if kind == "rows" else reader.source)
+        if (so_far := self._kinds.get(kind)) is not None:
+            with scope(device=value.node.device, source=value.node.source):
+                g = _pasted(g.value.node, so_far) if is_slice else np.add(so_far, g)
+        self._kinds[kind] = g
+
+    @cached_property
+    def total(self) -> Any:
+        first, *rest = self._kinds.values()
+        with scope(source=self._culprit):
+            return reduce(np.add, map(dense, rest), dense(first)) if rest else first
+
+
+def _pasted(unslice: Node, into: Array) -> Array:
+    """In place of adding the node's result, which is then never computed."""
+    return bind("Paste", traced(unslice.inputs[0]), into, adds=True, **unslice.attrs)
 
 
 def _typed_like(g: Any, value: Value) -> Any:

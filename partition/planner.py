@@ -23,6 +23,7 @@ from sparcel.partition.emitter import Duplicated
 from sparcel.partition.estimate import Forecast
 from sparcel.partition.families import families
 from sparcel.partition.footprint import residents
+from sparcel.partition.join import join
 from sparcel.partition.narrow import narrow
 from sparcel.partition.notes import notes
 from sparcel.partition.overflow import does_not_fit, overflow
@@ -159,7 +160,7 @@ class _Planner:
         return max(0, len(self.graph.nodes) * candidate.replicas - _MOST_NODES) * (candidate.replicas > 1)
 
     def _drafts(self, candidate: Candidate) -> list[_Draft]:
-        duplicated = pool(narrow(aggregate(duplicate(self.graph, candidate))))
+        duplicated = pool(narrow(aggregate(join(duplicate(self.graph, candidate)))))
         placer = Placer(duplicated.graph, constraints(duplicated, self.sketch.devices, self.homes), self.hardware)
         drafts: list[_Draft] = []
         for placements in self._ways(candidate, placer, drafts):

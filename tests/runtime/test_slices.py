@@ -80,6 +80,7 @@ PARTS = {  # and whether they fill an axis
     "a split": (np.s_[:, :4], np.s_[:, 4:8], np.s_[:, 8:], True),
     "out of order, and from the end": (np.s_[..., -1], np.s_[..., 5:-1], np.s_[..., :5], True),
     "every row": (*range(SHAPE[0]), True),
+    "uneven parts of the batch": (np.s_[7:], np.s_[:7], True),
     "a gap": (np.s_[:, :4], np.s_[:, 5:], False),
     "short of the end": (np.s_[:, :4], np.s_[:, 4:11], False),
     "an overlap as long as a gap": (np.s_[:, :5], np.s_[:, 4:8], np.s_[:, 9:], False),
@@ -99,7 +100,7 @@ def test_the_gradients_of_slices_that_fill_an_axis_are_joined(name, plan):
     x, wanted = np.random.default_rng(0).normal(size=SHAPE), np.zeros(SHAPE)
     for k, key in enumerate(keys, 1):
         wanted[key] += k * np.cos(x[key] * k)
-    assert sp.trace(sp.grad(loss), x).outputs[0].node.op == ("Concat" if fill else "Paste")
+    assert any(node.op == "Paste" for node in sp.plan(sp.trace(sp.grad(loss), x), 1).graph.nodes) != fill
     with sp.Job(lambda state, x: (state, sp.grad(loss)(x)), 0.0, **on(plan)) as job:
         np.testing.assert_allclose(job.step(x), wanted, atol=1e-12)
 
@@ -112,6 +113,16 @@ def test_the_halves_of_a_table_by_rows_are_not_gathered(start):
     with sp.Trainer(loss, np.ones((100, 4)), sp.optim.SGD(0.1), **on((2, "rows", 1))) as trainer:
         trainer.step(np.ones(4))
         assert all(value.shape != (100, 4) for node in trainer.plan.graph.nodes for value in node.outputs)
+
+
+def test_the_halves_of_scores_against_a_table_by_rows_are_not_gathered():
+    def loss(table, x):
+        scores = x @ table.T
+        return np.tanh(scores[:, :30]).sum() + np.sin(scores[:, 30:]).sum()
+
+    with sp.Trainer(loss, np.ones((1000, 4)), sp.optim.SGD(0.1), **on((2, "rows", 1))) as trainer:
+        trainer.step(np.ones((6, 4)))
+        assert all(1000 not in value.shape for node in trainer.plan.graph.nodes for value in node.outputs)
 
 
 @pytest.mark.parametrize("key", [0, -1, *np.s_[:4, 1:, ::2, 3:3, 5:50:6, ::-1, 90:7:-4]], ids=str)
