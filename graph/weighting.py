@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sparcel.graph.alignment import alignment, sized
 from sparcel.graph.ir import Node, Value
-from sparcel.graph.types import Shape
+from sparcel.graph.types import Shape, size_of
 
 _MERGES = ("Deal", "MergeRows")
 
@@ -23,13 +23,19 @@ class Weighting(NamedTuple):
 
 
 def weightings(nodes: Sequence[Node], uses: Mapping[Value, int]) -> dict[Node, Weighting]:
-    found = {}
+    found: dict[Node, Weighting] = {}
     for reader in nodes:
-        for product, lead in _summed_by(reader):
-            is_able = product.node.op in ("Mul", "Contract") and product.dtype.name in ("float32", "float64")
-            if is_able and uses[product] == 1 and lead == len(product.shape) - 1:
-                found[product.node] = _weighting(product.node, reader.op in _MERGES)
-    return {node: weighting for node, weighting in found.items() if weighting}
+        weighted, plain = {}, []
+        for rows, lead in _summed_by(reader):
+            is_able = uses[rows] == 1 and lead == len(rows.shape) - 1
+            if is_able and (weighting := _weighting(rows.node, reader.op in _MERGES)):
+                weighted[rows.node] = weighting
+            else:
+                plain.append(size_of(rows.shape) or math.inf)
+        # A merge with weights writes its plain rows too.
+        if weighted and sum(plain) <= sum(size_of(node.outputs[0].shape) or 0 for node in weighted):
+            found |= weighted
+    return found
 
 
 def _summed_by(node: Node) -> Iterator[tuple[Value, int]]:
@@ -42,7 +48,8 @@ def _summed_by(node: Node) -> Iterator[tuple[Value, int]]:
 
 
 def _weighting(node: Node, is_merged: bool) -> Weighting | None:
-    loop = alignment(node)
+    is_product = node.op in ("Mul", "Contract") and node.outputs[0].dtype.name in ("float32", "float64")
+    loop = alignment(node) if is_product else None
     if loop is None or len(loop.shape) < 2 or sized(node.outputs[0]) != loop.shape:
         return None
     weights, rows = sorted(node.inputs, key=lambda value: loop.values[value][-1])

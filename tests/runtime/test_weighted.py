@@ -117,6 +117,18 @@ def test_messages_are_never_written_out():
         assert max(memory.peak, *job.plan.estimate.memory.values()) < x[ids[1]].nbytes / 4
 
 
+def test_a_few_weighted_rows_do_not_make_a_merge_write_many_plain_ones():
+    def loss(table, b):
+        return np.sin((table[b[0][:, :4]] * b[1]).sum(1) + table[b[0]].sum(1)).mean()
+
+    table, ids = np.zeros((100_000, 128)), RNG.integers(100_000, size=(100, 200))
+    with sp.Trainer(loss, table, sp.optim.SGD(1)) as trainer:
+        trainer.step(batch := (ids, RNG.normal(size=(100, 4, 1))))
+        with allocations() as memory:
+            trainer.step(batch)
+    assert memory.peak < table[ids].nbytes / 2
+
+
 @pytest.mark.parametrize(("shape", "is_needed"), [((4, 5), False), ((5,), False), ((4, 1), True), ((), True)])
 def test_a_factor_is_only_stretched_if_the_other_does_not_give_the_shape(shape, is_needed):
     def product(x, y):
