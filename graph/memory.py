@@ -10,6 +10,7 @@ from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 
+MOST_IDS_AT_ONCE = 1 << 16  # of several tables; more would only take more memory to merge
 _GIVE_ROWS = ("Serve", "Stitch", "Deal", "MergeRows", "Repeat")
 
 

@@ -2,13 +2,12 @@
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import gives_rows, last_uses
+from sparcel.graph.memory import MOST_IDS_AT_ONCE, gives_rows, last_uses
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
 from sparcel.partition.costs import Costs
@@ -69,7 +68,8 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
     items.append(Item(2 * sum(map(nbytes, graph.inputs)), "buffers", "two batches"))
     items.append(Item(sum(map(nbytes, graph.outputs)), "buffers", "outputs"))
     items.append(Item(min(_LOADING_BYTES, sum(item.nbytes for item in resident) // 32), "buffers", "loading"))
-    merging = _merging_bytes(graph, costs)
+    ids = [*map(costs.merged_ids, graph.nodes)]
+    merging = _MERGING_BYTES * max([min(sum(ids), MOST_IDS_AT_ONCE), *ids])
     beyond_toy = max(0, sum(item.nbytes for item in items) + merging - _TOY_BYTES)
     items.append(Item(min(_NODE_BYTES * len(graph.nodes), beyond_toy), "constants", "program"))
     items.append(Item(min(merging, beyond_toy), "buffers", "merging ids"))
@@ -77,14 +77,6 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
     for item in items:
         parts[item.kind] += item.nbytes
     return Footprint(parts, heapq.nlargest(_LARGEST, items, key=lambda item: item.nbytes))
-
-
-def _merging_bytes(graph: Graph, costs: Costs) -> int:
-    together = Counter[Hashable]()
-    for node in filter(costs.merged.get, graph.nodes):
-        rows = costs.merged[node][1]
-        together[node.op, rows.dtype, rows.shape[-1:]] += costs.merged_ids(node)
-    return _MERGING_BYTES * max(together.values(), default=0)
 
 
 def live_at_peak(graph: Graph, costs: Costs) -> dict[Value, int]:

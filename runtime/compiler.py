@@ -17,7 +17,7 @@ from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
 from sparcel.graph.weighting import weightings
 from sparcel.runtime import draws, extremes, fusion, lookups, products
-from sparcel.runtime.instructions import Instruction, Kernel
+from sparcel.runtime.instructions import Instruction, Kernel, in_portions
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.parcels import Parcels
 from sparcel.runtime.reuse import overwriting
@@ -135,12 +135,14 @@ class Compiler:
         rule = CompiledRule(node.attrs["rule"])
         (tables, others, _), pairs = operands(node.inputs, rule.graph), self.gradients[node].pairs
         reads = [*tables, *others, *pairs]
-        plain = [*range(len(tables), len(reads) - len(pairs)), *range(len(reads) - len(pairs), len(reads), 2)]
+        ids = range(len(reads) - len(pairs), len(reads), 2)
+        plain = [*range(len(tables), ids.start), *ids]
         arrays = [k for k in plain if reads[k] in self.lazy]
         if node in self.in_place:  # its gradient is read during the commit, when tables change
             copied = [k for k in range(len(tables), len(reads)) if reads[k] in self.borrowed and k not in plain]
             form = len(reads), self.gradients[node].is_merged
-            kernel = _converting(_converting(partial(rule.in_place, *form), arrays, np.asarray), copied, np.array)
+            kernel = in_portions(partial(rule.in_place, *form), len(reads), ids)
+            kernel = _converting(_converting(kernel, arrays, np.asarray), copied, np.array)
             batches = rule.kind and not arrays and not copied
             kind = _kind(tables, rule.kind, *form, *others, self._weighs(pairs)) if batches else None
             return Instruction([node], kernel, reads, node.outputs[:1], True, kind)

@@ -11,6 +11,7 @@ from sparcel.graph.chains import MAY_WAIT
 from sparcel.graph.errors import StepError
 from sparcel.graph.interpreter import failure
 from sparcel.graph.ir import Node, Value
+from sparcel.graph.memory import MOST_IDS_AT_ONCE
 
 Kernel = Callable[..., Any]
 FAILURES = (StepError, ValueError, IndexError, MemoryError)
@@ -48,6 +49,18 @@ class Instruction:
             except FAILURES as own:
                 return failure(node, own)
         return failure(self.nodes[0], error)
+
+
+def in_portions(kernel: Kernel, arity: int, ids: Sequence[int]) -> Kernel:
+    """A kernel for like nodes that merges only so many ids at once. Each node has them at these positions."""
+
+    def run(*xs: Any) -> Any:
+        if len(xs) == arity or sum(x.size for k in ids for x in xs[k::arity]) <= MOST_IDS_AT_ONCE:
+            return kernel(*xs)
+        half = len(xs) // arity // 2 * arity
+        return [*run(*xs[:half]), *run(*xs[half:])]
+
+    return run
 
 
 def batched(instructions: Iterable[Instruction]) -> Iterator[Instruction]:

@@ -15,7 +15,7 @@ from sparcel.graph.simplify import constant
 from sparcel.graph.types import INDEX, Shape
 from sparcel.runtime import grouping, kernels
 from sparcel.runtime.halves import for_dtype, recast
-from sparcel.runtime.instructions import Fast, Kernel
+from sparcel.runtime.instructions import Fast, Kernel, in_portions
 from sparcel.runtime.lanes import HALF, SINGLE
 from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, vectors, zero_row
@@ -89,7 +89,7 @@ def _route(node: Node) -> Kernel:
         return results
 
     shards = node.attrs["shards"]
-    return route
+    return in_portions(route, 1, [0])
 
 
 def _serve(node: Node) -> Kernel:
@@ -126,7 +126,8 @@ def _deal(node: Node) -> Kernel | None:
         return dealt
 
     each, shards = len(node.inputs) // 2, node.attrs.get("shards", 1)
-    return deal if node.outputs[1].dtype.kind == "f" and not node.attrs.get("ordered", node.op == "MergeRows") else None
+    is_able = node.outputs[1].dtype.kind == "f" and not node.attrs.get("ordered", node.op == "MergeRows")
+    return in_portions(deal, 2 * each, range(0, 2 * each, 2)) if is_able else None
 
 
 def scatter_targets(like: Any, ids: np.ndarray, rows: Any, batch: int) -> tuple[np.ndarray, int, Shape]:

@@ -73,7 +73,8 @@ class Pending(Deferred):
         return table, found[::-1]
 
     def write_to(self, target: np.ndarray) -> None:
-        target[...], layers = self.layers()
+        table, layers = self.layers()
+        target[...] = table
         for layer in layers:
             target[layer.ids] = layer.rows
 

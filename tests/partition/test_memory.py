@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from allocations import allocations
 from planning import network, planned, tables
-from plans import fetched
+from plans import fetched, on
 from programs import assert_close
 
 import sparcel as sp
@@ -108,6 +108,19 @@ def test_merging_many_ids_is_estimated_and_micro_batches_bound_it():
             estimate = trainer.plan.estimate.memory["cpu:0"]
         assert microbatches > 1 or 0.8 < estimate / peaks[0] < 1.3
     assert peaks[1] < 0.6 * peaks[0]
+
+
+@pytest.mark.parametrize("plan", [(1, "single", 1), (1, "single", 8), (2, "rows", 1)])
+def test_many_tables_with_many_ids_are_merged_a_few_at_a_time(plan):
+    def loss(p, batch):
+        return sum(k * table[ids].sum(1).sum() for k, (table, ids) in enumerate(zip(p, batch, strict=True)))
+
+    ids = np.random.default_rng(0).integers(1000, size=(23, 1024, 24))
+    with sp.Trainer(loss, [np.zeros((1000, 8), np.float32)] * 23, sp.optim.SGD(1), **on(plan)) as trainer:
+        peak = allocated_by_a_step(trainer, list(ids))
+        assert max(peak, *trainer.plan.estimate.memory.values()) < 10 * ids.nbytes  # the batch is copied a few times
+        for k, table in enumerate(fetched(trainer.params)):
+            np.testing.assert_array_equal(table[:, 0], -2 * k * np.bincount(ids[k].ravel()))
 
 
 def test_the_estimate_of_live_values_is_near_what_a_step_allocates():
