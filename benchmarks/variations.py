@@ -38,6 +38,18 @@ def largest_of_each_bag():
     return batches, optimizer, (by_mean, params, None), (loss, params, None)
 
 
+def weighted_bags():
+    def loss(p, b):
+        triples = zip(p["tables"], b["bags"], b["weights"], strict=True)
+        pooled = [sp.nn.bag(table, bag, "sum", weights=weights) for table, bag, weights in triples]
+        return workloads.network_loss(p, np.concatenate(pooled, axis=1), b["clicked"])
+
+    by_mean, params, batches = workloads.bags()
+    (optimizer, batches), rng = for_sparcel("bags", batches), np.random.default_rng(0)
+    batches = [{**b, "weights": [rng.random(len(bag.values), np.float32) for bag in b["bags"]]} for b in batches]
+    return batches, optimizer, (by_mean, params, None), (loss, params, None)
+
+
 def scanned(batch=512, history=50, items=200_000, width=64):
     def loss_by(scan):
         def loss(p, ids):
@@ -67,6 +79,7 @@ VARIATIONS = {
     "bags with clip_norm": lambda: clipped("bags"),
     "ratings with float16 tables": in_float16,
     "bags by their maximum, against their mean": largest_of_each_bag,
+    "bags by a weighted sum, against their mean": weighted_bags,
     "a recurrent cell by sp.scan, against a Python loop": scanned,
 }
 

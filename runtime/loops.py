@@ -153,6 +153,7 @@ class _Row:
         for start, lanes in self._blocks() if targets else ():
             found = self._block([value for value, _ in targets], start, lanes)
             for (value, address), x in zip(targets, found, strict=True):
+                # With the total first, a maximum would become a masked store, which is slow on AMD.
                 so_far = [_load(self.b, address, start, value.dtype, lanes)] if value in totals else []
                 _store(self.b, reduced(self.b, value.node, x, *so_far), address, start, value.dtype)
 
