@@ -14,7 +14,7 @@ from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
-from sparcel.graph.weighting import Weighting, weightings
+from sparcel.graph.weighting import weightings
 from sparcel.partition.devices import Host
 from sparcel.partition.sizes import Sizes, distinct, rounds
 
@@ -51,7 +51,7 @@ class Costs:
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self.sizes = Sizes(graphs)
         self.loops: dict[Node, Chain] = {}  # the compiled loop that a node is part of
-        self.weighted: dict[Node, Weighting] = {}
+        self.weighted: set[Node] = set()
         self.unwritten: set[Value] = set()
         self.merged: dict[Node, Sequence[Value]] = {}  # the (ids, rows) pairs of each node that merges some
         self.pasted_in_place: set[Node] = set()
@@ -143,7 +143,7 @@ class Costs:
         return calls * host.op_seconds + ids * passes * host.row_seconds + extra
 
     def _find_loops(self, graph: Graph, uses: Mapping[Value, int]) -> None:
-        self.weighted |= (weighted := weightings(graph.nodes, uses))
+        self.weighted.update(weighted := weightings(graph.nodes, uses))
         self.unwritten.update(node.outputs[0] for node, weighting in weighted.items() if not weighting.is_merged)
         items = list(chained(graph.nodes, lambda node: node not in weighted))
         chains = [item for item in items if isinstance(item, Chain)]

@@ -5,13 +5,13 @@ ids 0, rows 0, ids 1, rows 1, ..., loss   ->   loss, all ids, all rows, their le
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from sparcel.graph.ir import Value
-from sparcel.runtime.rows import Deferred, Rows, every_row, source, write_rows
+from sparcel.runtime.rows import Deferred, Rows, every_row, source, split, write_rows
 
 _FEWEST = 4
 
@@ -41,7 +41,7 @@ class Parcels:
             return arrays
         found, lengths = list(arrays[: len(self._loose)]), arrays[-1].tolist()
         for group, whole in zip(self._groups, arrays[len(self._loose) : -1], strict=True):
-            found += [whole[start:stop] for start, stop in pairwise(accumulate(lengths[: len(group)], initial=0))]
+            found += split(whole, accumulate(lengths[: len(group)], initial=0))
             del lengths[: len(group)]
         return [found[place] for place in self._places]
 
