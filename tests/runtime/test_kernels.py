@@ -15,7 +15,8 @@ from sparcel.runtime.rows import identities, look_up
 @pytest.mark.parametrize("seed", range(40))
 def test_merging_and_dealing_equal_the_reference(seed):
     rng = np.random.default_rng(seed)
-    width, shards, dtype = rng.choice([0, 1, 6, 7, 8, 13, 130]), rng.integers(1, 6), [np.float32, np.float64][seed % 2]
+    width, shards = rng.choice([0, 1, 6, 7, 8, 9, 13, 24, 130]), rng.integers(1, 6)
+    dtype = [np.float32, np.float64][seed % 2]
     pairs = []
     for count in rng.choice([0, 1, 50, 2000], rng.integers(1, 4)):
         pairs += [rng.zipf(1.3, count) % 2**40 - 2, rng.normal(size=(count, width + 3)).astype(dtype)[:, 3:]]
