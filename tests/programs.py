@@ -137,7 +137,7 @@ def integers(x, c):
 def reduction(x, c):
     function = c.one_of(np.sum, np.mean, np.max, np.min, np.var, sp.nn.logsumexp, np.ptp, None)
     options = {"axis": c.axes(x), "keepdims": c.pick.random() < 0.5}
-    return function(x, **options) if function else np.prod(1 + np.sin(x) / 8, **options)
+    return function(x, **options) if function else np.prod(1 + np.sin(x) / max(8, x.size / 200), **options)
 
 
 @move
@@ -274,10 +274,11 @@ FACTORISATIONS += [lambda a: np.square(np.linalg.qr(a).R)]
 @move
 def product(x, c):
     rows, weights = x.reshape(len(x), -1), pattern(x.shape[-1], len(c.p["w"]))
+    few = x if rows.shape[1] <= 2000 else rows[:, :2000]  # its product with itself is square
     return c.one_of(
         lambda: x @ weights @ c.p["w"],
         lambda: np.einsum("...i,ij,j->...j", x, weights, c.p["bias"]),
-        lambda: np.tensordot(x, np.sin(x), (0, 0)) / len(x),
+        lambda: np.tensordot(few, np.sin(few), (0, 0)) / len(x),
         lambda: np.einsum("ij,ij->i", rows, np.cos(rows)),
         lambda: np.outer(rows[:, 0], c.p["bias"]),
         lambda: rows[:, :, None] @ rows[:, None, :2],
@@ -531,7 +532,7 @@ def assert_close(found, wanted, tolerance=1e-8):
 
 
 def assert_gradient(function, params, grads, seed=0):
-    """Along one random direction. Another step size is tried in case the first crossed a kink."""
+    """Along one random direction. Shorter steps are tried, as a large sort has kinks that lie close together."""
     rng, leaves = np.random.default_rng(seed), tree.flatten(params)
     direction = {path: rng.normal(size=np.shape(leaf)) for path, leaf in leaves.items()}
     slope = sum((np.asarray(grad) * direction[path]).sum() for path, grad in tree.flatten(grads).items())
@@ -539,7 +540,7 @@ def assert_gradient(function, params, grads, seed=0):
     def along(distance):
         return function(tree.map_paths(lambda path, leaf: leaf + distance * direction[path], params))
 
-    for size in (1e-6, 1e-8):
+    for size in (1e-6, 1e-8, 1e-9):
         estimate = (along(size) - along(-size)) / (2 * size)
         if abs(estimate - slope) <= 1e-5 * (1 + abs(slope)):
             return
