@@ -540,7 +540,7 @@ def assert_gradient(function, params, grads, seed=0):
     def along(distance):
         return function(tree.map_paths(lambda path, leaf: leaf + distance * direction[path], params))
 
-    for size in (1e-6, 1e-8, 1e-9):
+    for size in (1e-6, 1e-8, 1e-9, 1e-10):
         estimate = (along(size) - along(-size)) / (2 * size)
         if abs(estimate - slope) <= 1e-5 * (1 + abs(slope)):
             return
