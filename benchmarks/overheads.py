@@ -42,15 +42,25 @@ def actors():
 
 
 def ceiling(workload):
-    """Two cores that share caches and memory may do less than twice the work of one, whatever runs on them."""
+    """Two cores that share caches and memory may do less than twice the work of one, whatever runs on them.
+
+    Each job of the pair is held to a core. Or each would take a second one for its driver, which waits awake.
+    """
+    cores, gains = os.sched_getaffinity(0), []
     with ExitStack() as stack:
-        first, second = (Contender(stack, sys.executable, "contender", workload, "{}", 1) for _ in range(2))
-        gains = []
+
+        def job(allowed):
+            os.sched_setaffinity(0, allowed)
+            contender = Contender(stack, sys.executable, "contender", workload, "{}", 1)
+            os.sched_setaffinity(0, cores)
+            return contender
+
+        alone, pair = job(cores), [job({core}) for core in (min(cores), max(cores))]
         for _ in range(ROUNDS):
-            first.time_a_pass()
-            first.start_a_pass(), second.start_a_pass()
-            gains.append(first.times[-1] / first.figure() + first.times[-1] / second.figure())
-        first.process.stdin.close(), second.process.stdin.close()
+            alone.time_a_pass()
+            for contender in pair:
+                contender.start_a_pass()
+            gains.append(sum(alone.times[-1] / contender.figure() for contender in pair))
     print(f"  two separate jobs of 1 actor do {statistics.median(gains):.2f} times the work of one")
 
 
