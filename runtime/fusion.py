@@ -12,11 +12,10 @@ from sparcel.graph.chains import Chain
 from sparcel.graph.interpreter import run_nodes
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.tracer import bind
-from sparcel.graph.tracing import trace
 from sparcel.graph.types import Shape
 from sparcel.runtime.instructions import Fast, Kernel
-from sparcel.runtime.lanes import instructions_for, neutral
-from sparcel.runtime.loops import Loop, run_loop, uniform
+from sparcel.runtime.lanes import neutral
+from sparcel.runtime.loops import Loop, loop_of, run_loop, uniform
 from sparcel.runtime.reuse import donors
 from sparcel.runtime.rows import every_row, source
 from sparcel.runtime.transcendentals import by_vector
@@ -56,10 +55,10 @@ def update_kernel(chain: Chain, outputs: Sequence[Value]) -> Callable[..., list[
 
 def _function_kernel(node: Node) -> Kernel | None:
     """A function such as exp, outside any chain. It has the same bits as inside one, so equal values stay equal."""
-    if not instructions_for(node, by_vector()):
-        return None
     dtype = node.outputs[0].dtype
-    loop = _function_loop(node.op, len(node.inputs), dtype)
+    loop = _function_loop(node.op, *(value.dtype for value in node.inputs))
+    if loop is None:
+        return None
 
     def run(*xs: Any) -> np.ndarray:
         whole = np.broadcast(*xs)
@@ -74,11 +73,8 @@ def _function_kernel(node: Node) -> Kernel | None:
 
 
 @cache
-def _function_loop(op: str, arity: int, dtype: np.dtype) -> Callable[..., None]:
-    graph = trace(lambda *xs: bind(op, *xs), *np.zeros((arity, 1), dtype))
-    return Loop(
-        graph.nodes[-1:], graph.inputs, graph.outputs, _BLOCK, lambda _: True, lambda _: True, by_vector()
-    ).compiled()
+def _function_loop(op: str, *dtypes: np.dtype) -> Kernel | None:
+    return loop_of(lambda *xs: bind(op, *xs), dtypes, _BLOCK, by_vector())
 
 
 def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable[[], None]]:

@@ -1,16 +1,14 @@
 """Sums of float16 rows, which are taken in float32. NumPy converts such numbers one at a time."""
 
 import math
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from sparcel.graph.tracing import trace
 from sparcel.runtime.instructions import Kernel
-from sparcel.runtime.lanes import HALF, SINGLE, instructions_for
-from sparcel.runtime.loops import Loop
+from sparcel.runtime.lanes import HALF, SINGLE
+from sparcel.runtime.loops import loop_of
 from sparcel.runtime.rows import Rows, source
 
 
@@ -26,10 +24,8 @@ def recast(x: Any, dtype: np.dtype) -> np.ndarray:
 
 
 @cache
-def _loop(old: np.dtype, new: np.dtype, width: int) -> Callable[..., None] | None:
-    graph = trace(lambda x: x.astype(new), np.zeros(1, old))
-    loop = Loop(graph.nodes[-1:], graph.inputs, graph.outputs, width, lambda _: True, lambda _: True, {})
-    return loop.compiled() if instructions_for(graph.nodes[-1], {}) else None
+def _loop(old: np.dtype, new: np.dtype, width: int) -> Kernel | None:
+    return loop_of(lambda x: x.astype(new), [old], width, {})
 
 
 def for_dtype(dtype: np.dtype, kernel: Kernel, rows: int) -> Kernel | None:

@@ -14,7 +14,9 @@ from llvmlite import ir
 
 from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.ops.reduction import LONG_SUM
+from sparcel.graph.tracing import trace
 from sparcel.runtime import native
+from sparcel.runtime.instructions import Kernel
 from sparcel.runtime.lanes import (
     Emitters,
     Lanes,
@@ -80,6 +82,13 @@ def _compile(loop: Loop) -> Callable[..., None]:
                 _store(b, row.narrow[value], address, _WORD(0), value.dtype)
     b.ret_void()
     return native.compiled(str(function.module), arrays)
+
+
+def loop_of(op: Callable[..., Any], dtypes: Sequence[np.dtype], width: int, library: Emitters) -> Kernel | None:
+    """The loop of one element-wise `op` on rows of these `dtypes`, if there are instructions for it."""
+    graph = trace(op, *(np.zeros(1, dtype) for dtype in dtypes))
+    loop = Loop(graph.nodes[-1:], graph.inputs, graph.outputs, width, lambda _: True, lambda _: True, library)
+    return loop.compiled() if instructions_for(graph.nodes[-1], library) else None
 
 
 def run_loop(loop: Callable[..., None], count: int, arguments: Sequence[Any], kept_alive: object) -> None:

@@ -24,6 +24,12 @@ def look_ahead(size: int) -> int:
     return 1 + 24 * LINE // max(size, LINE)
 
 
+@inlined
+def later_row(k: int, count: int, size: int) -> np.uint64:
+    """Which of `count` rows to load while at row `k`. It takes no array, whose references Numba would count."""
+    return np.uint64(min(k + look_ahead(size), count - 1))
+
+
 def emit_prefetch(builder: Any, address: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
