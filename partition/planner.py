@@ -39,8 +39,8 @@ _MARGIN_EACH, _MOST_MARGIN = 0.015, 0.06  # for each device, since estimates are
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
 _MOST_BUILT, _NODE_BUDGET = 5, 20_000  # once either is passed, the best so far stands
 _MOST_NODES = 150_000
-_TRIAL_SECONDS, _TRIAL_NODES, _TRIAL_BATCH = 1.2e-4, 2000, 128
-_TRIAL_SIZE = _TRIAL_BATCH * (16 << 20)  # examples, times the bytes of the tables
+_TRIAL_SECONDS, _TRIAL_NODES, _TRIAL_BATCH = 1.2e-4, 2000, 32
+_TRIAL_SIZE = _TRIAL_BATCH * (64 << 20)  # examples, times the bytes of the tables
 _WORTH_SEARCHING, _WORTH_SHARE = 1e-3, 0.06  # work that is free to move: in seconds, and as a share of all
 _Way = Callable[[], Iterable[Placement]]
 
