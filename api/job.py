@@ -14,7 +14,7 @@ from sparcel.cluster.runner import Runner
 from sparcel.cluster.timeline import write_trace
 from sparcel.frames import as_arrays
 from sparcel.graph import tree
-from sparcel.graph.arguments import Arguments, as_leaf, take_apart, variable
+from sparcel.graph.arguments import Arguments, Intake, as_leaf, variable
 from sparcel.graph.errors import TraceError
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ir import Value
@@ -43,7 +43,7 @@ class Job(Runner):
         seed: int = 0,
     ) -> None:
         leaves = tree.flatten(state)
-        self._step, self._repeatable = step, False
+        self._step, self._repeatable, self._intake = step, False, Intake()
         self._names = tree.map_paths(lambda path, _: self._name(path), state)
         initial = {self._name(path): _first_value(leaf, self._name(path), seed) for path, leaf in leaves.items()}
         if len(initial) < len(leaves):
@@ -92,7 +92,7 @@ class Job(Runner):
         return {}
 
     def _request(self, fn: Callable[[Any, Any], Any], batch: Any, is_step: bool) -> Request:
-        arguments = take_apart(as_arrays(batch), "batch")
+        arguments = self._intake(as_arrays(batch))
         try:
             return self._request_for(fn, arguments, is_step)
         except TraceError:

@@ -1,6 +1,6 @@
 """Trees of arrays as a graph's inputs: the arrays to feed, what a trace depends on, and their stand-ins."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,10 +44,31 @@ class Arguments(NamedTuple):
         return tree.map_leaves(leaf, self.structure)
 
 
-def take_apart(given: Any, name: str) -> Arguments:
-    """Copies the arrays, so that the caller may reuse its buffers."""
+class Intake:
+    """Takes one job's batches apart. Ragged leaves with equal lengths share them, as ids and their weights must.
+
+    Rare features are also equal by chance, in ever new ways. So that these cause no new traces, a way of sharing is
+    added only between leaves that have always been equal.
+    """
+
+    def __init__(self) -> None:
+        self._ways: set[tuple[tuple[str, str], ...]] = {()}
+        self._groups: dict[str, str] = {}
+
+    def __call__(self, batch: Any) -> Arguments:
+        arguments = take_apart(batch, "batch")
+        if tuple(arguments.ragged.items()) not in self._ways:
+            arguments = take_apart(batch, "batch", self._groups)
+            self._ways.add(tuple(arguments.ragged.items()))
+            self._groups |= arguments.ragged
+        return arguments
+
+
+def take_apart(given: Any, name: str, groups: Mapping[str, str] = {}) -> Arguments:
+    """Copies the arrays, so that the caller may reuse its buffers. Leaves in different `groups` share no lengths."""
     feeds: dict[str, np.ndarray] = {}
     ragged: dict[str, str] = {}
+    lengths: dict[Hashable, str] = {}
 
     def feed(path: str, leaf: Any) -> str:
         if path in feeds:
@@ -57,17 +78,18 @@ def take_apart(given: Any, name: str) -> Arguments:
 
     def keep(path: str, leaf: Any) -> str:  # if it called itself, the cycle would keep each batch alive
         if isinstance(leaf, Ragged):
-            same = (known for known in ragged.values() if np.array_equal(feeds[known], leaf.lengths))
-            ragged[path] = next(same, None) or feed(f"{path}/lengths", leaf.lengths)
+            if (key := (groups.get(path), leaf.lengths.tobytes())) not in lengths:
+                lengths[key] = feed(f"{path}/lengths", leaf.lengths)
+            ragged[path] = lengths[key]
             leaf = leaf.values
         return feed(path, leaf)
 
     structure = tree.map_paths(keep, given, name)
     bags = frozenset(ragged)
-    for values in list(ragged):  # a plain array with an entry for each ragged value, such as weights, varies with them
-        count, examples = len(feeds[values]), len(feeds[ragged[values]])
-        beside = [path for path, array in feeds.items() if array.shape[:1] == (count,) and count != examples]
-        ragged |= {path: ragged[values] for path in beside if path not in ragged and path not in ragged.values()}
+    if bags:  # a plain array with an entry for each ragged value, such as weights, varies with the first such bag
+        sizes = {feeds[bag].shape[:1]: by for bag, by in reversed(ragged.items()) if len(feeds[bag]) != len(feeds[by])}
+        taken = {*bags, *lengths.values()}
+        ragged |= {path: sizes[x.shape[:1]] for path, x in feeds.items() if path not in taken and x.shape[:1] in sizes}
     return Arguments(name, structure, feeds, ragged, bags)
 
 

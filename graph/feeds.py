@@ -32,7 +32,8 @@ def fed_part(node: Node, feeds: Mapping[str, np.ndarray]) -> np.ndarray:
     start, stop = node.attrs["rows"]
     if "lengths" in node.attrs:
         lengths = feeds[node.attrs["lengths"]]
-        start, stop = lengths[:start].sum(), lengths[:stop].sum()
+        start = start and np.add.reduce(lengths[:start])  # a sum takes longer than all the rest, so the ends have none
+        stop = np.add.reduce(lengths[:stop]) if stop < len(lengths) else None
     return array[start:stop]
 
 

@@ -113,6 +113,32 @@ def test_an_array_may_be_as_long_as_a_ragged_one_by_chance():
             assert job.step({"bags": sp.Ragged(np.arange(count), [0, 1, count]), "other": np.ones(5)}) == count / 5
 
 
+def test_ragged_leaves_that_are_equally_long_by_chance_cause_few_traces():
+    def step(table, bags):
+        traces.append(1)
+        return table, np.stack([sp.nn.bag(table, bag) for bag in bags])
+
+    traces, counts = [], np.random.default_rng(0).integers(2, size=(40, 6, 2))
+    with sp.Job(step, np.ones(9)) as job:
+        for lengths in counts:
+            assert (job.step([sp.Ragged.from_lists([[3] * n for n in each]) for each in lengths]) == lengths).all()
+    assert len(traces) <= 1 + 6  # the first is made twice, and each later one parts some of the 6
+
+
+def test_a_bad_batch_does_not_part_ids_from_their_weights():
+    def step(table, batch):
+        return table, sp.nn.bag(table, batch[0], weights=batch[1])
+
+    good, bad = sp.Ragged.from_lists([[1, 2], [3]]), sp.Ragged.from_lists([[1], [2, 3]])
+    with sp.Job(step, np.ones(9)) as job:
+        job.step([good, good])
+        plan = job.plan
+        with pytest.raises(sp.StepError, match="offsets of its ids"):
+            job.step([good, bad])
+        assert job.step([good, good]).tolist() == [3, 3]
+        assert job.plan is plan
+
+
 def test_what_would_silently_do_nothing_or_harm_says_so(tmp_path, caplog):
     for _ in range(2):
         with sp.Trainer(
