@@ -89,12 +89,12 @@ def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged
         if not fits(dims(weights), dims(ragged.values)):
             raise refuse(f"a bag needs a weight for each id, and these weights have the shape {dims(weights)}")
         rows = rows * np.expand_dims(weights.astype(rows.dtype, copy=False), tuple(range(weights.ndim, rows.ndim)))
+    if mode == "mean":
+        return bind("SegmentSum", rows.astype(np.result_type(rows.dtype, 1.0), copy=False), lengths, mean=True)
     sums = bind("SegmentSum", rows, lengths)
     if mode == "sum":
         return sums
     counts = np.expand_dims(lengths, tuple(range(1, rows.ndim)))
-    if mode == "mean":
-        return sums / np.maximum(counts, 1).astype(sums.dtype)
     owners = bind("Repeat", np.arange(len(lengths)), lengths)
     return np.where(counts > 0, bind("ScatterMax", sums, owners, rows), 0)
 

@@ -16,7 +16,7 @@ from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
 from sparcel.graph.weighting import weightings
-from sparcel.runtime import draws, extremes, fusion, lookups, products
+from sparcel.runtime import draws, extremes, fusion, lookups, products, runs
 from sparcel.runtime.instructions import Instruction, Kernel, in_portions
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.parcels import Parcels
@@ -25,7 +25,7 @@ from sparcel.runtime.transcendentals import by_vector
 from sparcel.runtime.updates import CompiledRule
 from sparcel.runtime.weighted import weighted_kernel
 
-_FAST = lookups.FAST | fusion.FAST | draws.FAST | products.FAST | extremes.FAST
+_FAST = lookups.FAST | runs.FAST | fusion.FAST | draws.FAST | products.FAST | extremes.FAST
 _ROUNDS_UNWATCHED = 16
 
 
@@ -88,8 +88,7 @@ class Compiler:
             self.lazy.update(node.outputs)
             self.borrowed.update(node.outputs)
         elif node in self.weightings:
-            kernel, accepts = weighted_kernel(node, self.weightings[node]), range(len(reads))
-            self.lazy.update(node.outputs)
+            return self._weighted(node)
         elif (fast := _FAST.get(node.op)) and (kernel := fast.make(node)):
             accepts, batches = range(len(reads))[fast.accepts], fast.batches
             self.lazy.update(node.outputs[fast.gives])
@@ -98,9 +97,16 @@ class Compiler:
         if (op.view or gives_rows(node)) and not self.borrowed.isdisjoint(reads):
             self.borrowed.update(node.outputs)
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]
-        kind = _kind(reads, node.op, *node.attrs.items(), self._weighs(reads)) if batches and not arrays else None
+        may_wait = batches and not arrays and (node.op != "SegmentSum" or self._is_resident(reads[0]))
+        kind = _kind(reads, node.op, *node.attrs.items(), self._weighs(reads)) if may_wait else None
         kernel = _converting(kernel or op.bound(node.attrs), arrays, np.asarray)
         return Instruction([node], kernel, reads, node.outputs, op.several or batches, kind)
+
+    def _weighted(self, node: Node) -> Instruction:
+        weighting = self.weightings[node]
+        self.lazy.update(node.outputs)
+        kind = _kind(node.inputs, "Weighted", *((value.shape, weighting.aligned[value]) for value in node.inputs))
+        return Instruction([node], weighted_kernel(node, weighting), node.inputs, node.outputs, True, kind)
 
     def _control(self, node: Node) -> Kernel:
         bodies = {
@@ -149,6 +155,11 @@ class Compiler:
         self.lazy.update(node.outputs)
         self.borrowed.update(node.outputs)
         return Instruction([node], _converting(rule.pending, arrays, np.asarray), reads, node.outputs, True)
+
+    def _is_resident(self, rows: Value) -> bool:
+        """Whether they lie in a table or a message. To put off the sum of other rows would keep those alive."""
+        rows = self.weightings[rows.node].rows if rows.node in self.weightings else rows
+        return rows in self.borrowed or rows.node.op in ("Stitch", "Recv")
 
     def _weighs(self, reads: Sequence[Value]) -> bool:
         """A merge with weights writes every row, so it takes no others along."""

@@ -84,7 +84,7 @@ def _scatter_max(node: Node) -> Kernel | None:
         _raise_to(given.addresses, flat, largest)
         return largest.reshape(like.shape)
 
-    return for_dtype(node.outputs[0].dtype, scatter_max, 2) if is_large(node.inputs[2]) else None
+    return for_dtype(node.outputs[0].dtype, scatter_max, slice(2, None)) if is_large(node.inputs[2]) else None
 
 
 FAST = {"TopK": Fast(_top_k), "ScatterMax": Fast(_scatter_max, slice(0, None, 2))}

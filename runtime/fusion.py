@@ -17,7 +17,7 @@ from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.lanes import neutral
 from sparcel.runtime.loops import Loop, loop_of, run_loop, uniform
 from sparcel.runtime.reuse import donors
-from sparcel.runtime.rows import every_row, source
+from sparcel.runtime.rows import every_row, source, stretched
 from sparcel.runtime.transcendentals import by_vector
 
 _BLOCK = 16
@@ -92,7 +92,7 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
 
         def repeated(x: Any, lead: Shape, memory: list[object]) -> np.ndarray:
             memory.append(found := source(x, axes))
-            return np.broadcast_to(every_row([found]).reshape(own), lead).flatten()
+            return stretched(every_row([found]).reshape(own), lead)
 
         return (lambda x, *_: source(x, axes)) if aligned == chain.shape[:-1] else repeated
 

@@ -28,10 +28,13 @@ def _loop(old: np.dtype, new: np.dtype, width: int) -> Kernel | None:
     return loop_of(lambda x: x.astype(new), [old], width, {})
 
 
-def for_dtype(dtype: np.dtype, kernel: Kernel, rows: int) -> Kernel | None:
-    """A kernel on float32 and float64, whose operand number `rows` has the result's `dtype`, for any float."""
+def for_dtype(dtype: np.dtype, kernel: Kernel, rows: slice) -> Kernel | None:
+    """A kernel on float32 and float64, whose operands at `rows` have the results' `dtype`, for any float."""
 
-    def widened(*xs: Any) -> np.ndarray:
-        return recast(kernel(*xs[:rows], recast(xs[rows], SINGLE), *xs[rows + 1 :]), HALF)
+    def widened(*xs: Any) -> Any:
+        given = list(xs)
+        given[rows] = [recast(x, SINGLE) for x in xs[rows]]
+        found = kernel(*given)
+        return [recast(y, HALF) for y in found] if type(found) is list else recast(found, HALF)
 
     return widened if dtype == HALF else kernel if dtype.kind == "f" else None

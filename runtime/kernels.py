@@ -36,6 +36,19 @@ def joined(arrays: Vector) -> Vector:
     return found
 
 
+@jit_for(INT, INT, INT)
+def strided_rows(array: int, lead: int, count: int) -> Vector:
+    """The addresses of the `count` rows, at least one, that the array's first `lead` axes span."""
+    found, done = np.full(count, array_at(array).first), uint64(1)
+    for axis in range(lead - 1, -1, -1):
+        (_, _, size, stride), inner = array_at(array, axis), done
+        for k in range(1, size):
+            for j in range(inner):
+                found[done + j] = found[j] + k * stride
+            done += inner
+    return found
+
+
 @jit_for(VECTOR, INT)
 def rows_at(arrays: Vector, zeros: int) -> Vector:
     """The address of each id's row. `arrays` has some tables, and then a vector of ids for each."""
@@ -52,16 +65,19 @@ def rows_at(arrays: Vector, zeros: int) -> Vector:
     return found
 
 
-@jit_for(VECTOR, VECTOR)
-def checked(ids: Vector, sizes: Vector) -> Vector | None:
+@jit
+def checked(ids: Vector, sizes: Vector, padding: int | None) -> Vector | None:
     """The ids counted from the start, or None if one is out of range. Each vector of them has its own size."""
     found, done, within = joined(ids), 0, True
     for run, size in enumerate(sizes):
         count = array_at(ids[run]).rows
         mine, done = found[done : done + count], done + count
         for k in range(count):
-            mine[k] += size if mine[k] < 0 else 0
-            within &= bool(uint64(mine[k]) < uint64(size))
+            given = mine[k]
+            row = given + size if given < 0 else given
+            is_padding = False if padding is None else given == padding
+            within &= is_padding | bool(uint64(row) < uint64(size))
+            mine[k] = row if padding is None else -1 if is_padding | (row == padding) else row
     return found if within else None
 
 

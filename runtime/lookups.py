@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Node
 from sparcel.graph.memory import gives_rows
-from sparcel.graph.ops.lookup import axis_in_memory, check_ids, flat_ids, segment_sum, stacked
+from sparcel.graph.ops.lookup import axis_in_memory, check_ids, flat_ids, stacked
 from sparcel.graph.simplify import constant
 from sparcel.graph.types import INDEX, Shape
 from sparcel.runtime import grouping, kernels
@@ -56,10 +57,11 @@ def _shaped_like(vector: np.ndarray, arrays: Sequence[np.ndarray]) -> list[np.nd
 def _check_ids(node: Node) -> Kernel | None:
     def check(*xs: np.ndarray) -> list[np.ndarray]:
         flat = vectors([np.asarray(ids, INDEX) for ids in xs[0::2]])
-        found = kernels.checked(identities(flat), np.fromiter(xs[1::2], INDEX))
-        return [*map(check_ids, xs[0::2], xs[1::2])] if found is None else _shaped_like(found, xs[0::2])
+        found = kernels.checked(identities(flat), np.fromiter(xs[1::2], INDEX), padding)
+        return [*map(plain, xs[0::2], xs[1::2])] if found is None else _shaped_like(found, xs[0::2])
 
-    return check if np.can_cast(node.inputs[0].dtype, INDEX) and node.attrs.get("padding") is None else None
+    plain, padding = partial(check_ids, **node.attrs), node.attrs.get("padding")
+    return check if np.can_cast(node.inputs[0].dtype, INDEX) and abs(padding or 0) < 2**63 else None
 
 
 def _remainder(node: Node) -> Kernel | None:
@@ -150,7 +152,7 @@ def _scatter(node: Node) -> Kernel | None:
         return _sums(rows, ids.ndim, flat, count).reshape(like.shape)
 
     batch = node.attrs.get("batch", 0)
-    return for_dtype(node.outputs[0].dtype, scatter, 2)
+    return for_dtype(node.outputs[0].dtype, scatter, slice(2, None))
 
 
 def _sums(x: Any, lead: int, targets: np.ndarray, count: int) -> np.ndarray:
@@ -178,18 +180,6 @@ def _reshape(node: Node) -> Kernel | None:
 
     shape = node.outputs[0].shape
     return reshape if gives_rows(node) else None
-
-
-def _repeat(x: Any, counts: np.ndarray) -> Rows:
-    rows = as_rows(x, 1)
-    addresses = rows.addresses.repeat(counts)
-    return Rows(addresses, addresses.shape, rows.row, rows.dtype, rows)
-
-
-def _segment_sum(x: Any, counts: np.ndarray) -> np.ndarray:
-    if counts.sum() != x.shape[0] or counts.min(initial=0) < 0:
-        return segment_sum(np.asarray(x), counts)  # which says what is wrong
-    return _sums(x, 1, np.arange(len(counts)).repeat(counts), len(counts))
 
 
 def _concat(node: Node) -> Kernel | None:
@@ -221,7 +211,5 @@ FAST = {
     "MergeRows": Fast(_deal, _ODD, _ODD, True),
     "Scatter": Fast(_scatter, slice(0, None, 2), _NONE, False),
     "Reshape": Fast(_reshape, _ALL, _ALL, False),
-    "Repeat": Fast(lambda node: _repeat, _FIRST, _ALL, False),
-    "SegmentSum": Fast(lambda node: for_dtype(node.outputs[0].dtype, _segment_sum, 0), _FIRST, _NONE, False),
     "Concat": Fast(_concat, _ALL, _NONE, False),
 }

@@ -60,11 +60,11 @@ class Array(NamedTuple):
 
 
 @extending.register_jitable
-def array_at(identity: int) -> Array:
-    """What NumPy's ABI holds for the array with this `id`, which is alive and has an axis."""
+def array_at(identity: int, axis: int = 0) -> Array:
+    """What NumPy's ABI holds for the array with this `id`, which is alive and has that axis."""
     word = np.dtype(np.int64)
     fields, rank = pointer(identity + DATA_OFFSET, word), pointer(identity + DATA_OFFSET + 8, np.dtype(np.int32))[0]
-    return Array(fields[0], int(rank), pointer(fields[2], word)[0], pointer(fields[3], word)[0])
+    return Array(fields[0], int(rank), pointer(fields[2], word)[axis], pointer(fields[3], word)[axis])
 
 
 @intrinsic

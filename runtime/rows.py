@@ -105,10 +105,7 @@ def source(x: Any, lead: int) -> np.ndarray:
     array = np.asarray(x)
     if lead < 2 or array.flags.c_contiguous or not array.size or not array[(0,) * lead].flags.c_contiguous:
         return _matrix(array, lead)
-    addresses = np.array(address_of(array))
-    for size, stride in zip(array.shape[:lead], array.strides, strict=False):
-        addresses = addresses[..., None] + np.arange(size) * stride
-    return addresses.reshape(-1)
+    return kernels.strided_rows(id(array), lead, math.prod(array.shape[:lead]))
 
 
 def _matrix(array: np.ndarray, lead: int) -> np.ndarray:
@@ -129,6 +126,13 @@ def every_row(sources: Iterable[np.ndarray]) -> np.ndarray:
 def as_rows(x: Any, lead: int) -> Rows:
     found = source(x, lead)
     return Rows(found if found.ndim == 1 else every_row([found]), x.shape[:lead], x.shape[lead:], x.dtype, (x, found))
+
+
+def stretched(x: np.ndarray, shape: Shape) -> np.ndarray:
+    """`np.broadcast_to(x, shape).flatten()`, but quicker to call."""
+    whole = np.empty(shape, x.dtype)
+    whole[...] = x
+    return whole.reshape(-1)
 
 
 def split(vector: np.ndarray, bounds: Iterable[int]) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ from sparcel.graph.ir import Node
 from sparcel.graph.weighting import Weighting
 from sparcel.runtime import kernels
 from sparcel.runtime.instructions import Kernel
-from sparcel.runtime.rows import Deferred, Rows, as_rows
+from sparcel.runtime.rows import Deferred, Rows, as_rows, stretched
 
 
 class Weighted(Deferred):
@@ -33,12 +33,15 @@ def unweighted(xs: Sequence[Any]) -> tuple[Sequence[Any], np.ndarray | None]:
 
 
 def weighted_kernel(node: Node, weighting: Weighting) -> Kernel:
-    def weighted(*xs: Any) -> Any:
-        rows, weights = as_rows(xs[which], lead), np.asarray(xs[1 - which])
-        each = np.broadcast_arrays(rows.addresses.reshape(shapes[which]), weights.reshape(shapes[1 - which]))
-        return Weighted(Rows(each[0].ravel(), each[0].shape, row, rows.dtype, rows), each[1].flatten())
+    """It serves any number of like nodes, so that the lookups before them and the sums after can share calls too."""
+
+    def weighted(x: Any, factor: Any) -> Weighted:
+        rows, weights = as_rows(x, lead), np.asarray(factor).reshape(shapes[1 - which])
+        addresses = rows.addresses.reshape(shapes[which])
+        shape = np.broadcast(addresses, weights).shape
+        return Weighted(Rows(stretched(addresses, shape), shape, row, rows.dtype, rows), stretched(weights, shape))
 
     which, row = node.inputs.index(weighting.rows), node.outputs[0].shape[-1:]
     lead = max(k for k, size in enumerate(weighting.rows.shape) if size != 1)
     shapes = [[-1 if size == ANY else size for size in weighting.aligned[value][:-1]] for value in node.inputs]
-    return weighted
+    return lambda *xs: [*map(weighted, xs[which::2], xs[1 - which :: 2])]

@@ -162,44 +162,58 @@ define(
 )
 
 
-def segment_sum(x: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The sum of each run of `counts[k]` rows."""
+def segment_sum(x: np.ndarray, counts: np.ndarray, *, mean: bool = False) -> np.ndarray:
+    """The sum or the mean of each run of `counts[k]` rows. An empty run gives zeros."""
     if counts.sum() != len(x) or (counts < 0).any():
         raise StepError(f"runs of {counts.sum()} rows in all do not cover {len(x)} rows")
     sums = np.zeros((len(counts), *x.shape[1:]), x.dtype)
     filled = counts > 0
     wide = np.float64 if x.dtype.kind == "f" else x.dtype  # a long float32 sum drifts
-    sums[filled] = np.add.reduceat(x, (np.cumsum(counts) - counts)[filled], 0, wide)
+    totals = np.add.reduceat(x, (np.cumsum(counts) - counts)[filled], 0, wide)
+    sums[filled] = _shares(totals, counts[filled]) if mean else totals
     return sums
 
 
-def _runs_type(x: Typed, counts: Typed, size: int | None) -> Type:
+def repeat(x: np.ndarray, counts: np.ndarray, *, mean: bool = False) -> np.ndarray:
+    """Each row `counts[k]` times. For the gradient of a `mean`, it is shared among them."""
+    if counts.sum(dtype=float) > 2**56:  # NumPy's own sum would overflow, and it would write past its result
+        raise StepError("the counts ask for more rows than any memory holds")
+    return np.repeat(_shares(x, counts) if mean else x, counts, 0)
+
+
+def _shares(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return (rows.T / np.maximum(counts, 1)).T.astype(rows.dtype, order="C")
+
+
+def _runs_type(x: Typed, counts: Typed, size: int | None, mean: bool = False) -> Type:
+    if mean and x.dtype.kind != "f":
+        raise ValueError(f"a mean needs floats, not {x.dtype}")
     if not x.shape or len(counts.shape) != 1 or counts.dtype != INDEX:
         raise ValueError(f"{type_of(counts)} cannot count runs of rows in an array of shape {x.shape}")
     return Type((size, *x.shape[1:]), x.dtype)
 
 
-def _repeat_type(x: Typed, counts: Typed) -> Type:
+def _repeat_type(x: Typed, counts: Typed, **attrs: bool) -> Type:
     common_size(x.shape[0], counts.shape[0])
-    return _runs_type(x, counts, None)
+    return _runs_type(x, counts, None, **attrs)
 
 
-def _runs_axes(x: Typed, counts: Typed) -> Axes:
+def _runs_axes(x: Typed, counts: Typed, **_: bool) -> Axes:
     return Axes([all_but(x), [0]], [all_but(x)], counts=1)
 
 
 define(
     "SegmentSum",
-    lambda x, counts: _runs_type(x, counts, counts.shape[0]),
+    lambda x, counts, **attrs: _runs_type(x, counts, counts.shape[0], **attrs),
     segment_sum,
-    gradient=each(lambda g, y, x, counts: bind("Repeat", g, counts), None),
+    gradient=each(lambda g, y, x, counts, **attrs: bind("Repeat", g, counts, **attrs), None),
     axes=_runs_axes,
 )
 define(
     "Repeat",
     _repeat_type,
-    lambda x, counts: np.repeat(x, counts, 0),
-    gradient=each(lambda g, y, x, counts: bind("SegmentSum", g, counts), None),
+    repeat,
+    gradient=each(lambda g, y, x, counts, **attrs: bind("SegmentSum", g, counts, **attrs), None),
     axes=_runs_axes,
 )
 

@@ -132,3 +132,16 @@ def test_added_rows_have_the_same_bits_in_any_form(repeats):
         plain, *others = job.step(())
     np.testing.assert_allclose(plain, added(x.astype(float)), atol=2e-5)
     assert all(other.tobytes() == plain.tobytes() for other in others)
+
+
+@pytest.mark.parametrize("padding", [0, 4, -1, 5, -9, 2**64 - 1])
+def test_padding_may_be_any_number_and_only_other_ids_are_checked(padding):
+    def step(tables, ids):
+        return tables, [sp.nn.lookup(table, ids, padding) for table in tables]
+
+    tables, ids = [np.arange(1.0, 1 + rows) for rows in (5, 7)], [*range(-5, 5), *[padding] * (padding < 9)]
+    with sp.Job(step, tables) as job:
+        for found, table in zip(job.step(np.array(ids)), tables, strict=True):
+            assert found.tolist() == [0 if padding in (k, k % len(table)) else table[k] for k in ids]
+        with pytest.raises(sp.StepError, match="6 is out of range for 5 rows"):
+            job.step(np.array([6, *ids[1:]]))

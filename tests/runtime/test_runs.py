@@ -1,0 +1,102 @@
+"""Bags of many tables, which share their kernel calls, against Python loops."""
+
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from allocations import allocations
+from plans import every_plan, fetched, on
+
+import sparcel as sp
+from sparcel.graph.tracer import bind
+from sparcel.runtime.program import Program
+
+ROWS, EXAMPLES = 40, 11
+MODES = ["mean", "sum", "mean", "mean", "sum"]
+
+
+def make_bag(rng, longest):
+    return sp.Ragged.from_lists([rng.integers(ROWS, size=n) for n in rng.integers(longest + 1, size=EXAMPLES)])
+
+
+def pooling(bag, mode):
+    """The matrix that takes a table to its pooled rows."""
+    matrix = np.zeros((EXAMPLES, ROWS))
+    for k in range(EXAMPLES):
+        np.add.at(matrix[k], bag[k], 1 / max(1, len(bag[k])) if mode == "mean" else 1)
+    return matrix
+
+
+@every_plan
+@pytest.mark.parametrize(
+    ("row", "dtype", "tolerance"), [((9,), "f8", 1e-12), ((), "f4", 1e-4), ((2, 3), "f4", 1e-4), ((8,), "f2", 0.1)]
+)
+def test_bags_of_many_tables_train_as_their_matrices_do(plan, row, dtype, tolerance):
+    def loss(tables, bags):
+        return sum(np.sin(sp.nn.bag(*three).astype(float)).sum() for three in zip(tables, bags, MODES, strict=True))
+
+    rng = np.random.default_rng(0)
+    tables = [rng.normal(size=(ROWS, *row)).astype(dtype) for _ in MODES]
+    bags = [make_bag(rng, longest) for longest in (3, 5, 0, 150, 1)]
+    matrices = [*map(pooling, bags, MODES)]
+    pooled = [np.tensordot(matrix, table, 1) for matrix, table in zip(matrices, tables, strict=True)]
+    with sp.Trainer(loss, tables, sp.optim.SGD(1), **on(plan)) as trainer:
+        assert trainer.step(bags) == pytest.approx(np.sin(pooled).sum(), abs=tolerance)
+        for found, table, matrix, x in zip(fetched(trainer.params), tables, matrices, pooled, strict=True):
+            np.testing.assert_allclose(found, table - np.tensordot(matrix.T, np.cos(x), 1), atol=tolerance)
+        programs = [Program(graph, Mock()) for graph in trainer.plan.subgraphs.values()]
+    shared = {step.nodes[0].op for program in programs for step in program.instructions if len(step.nodes) > 1}
+    assert "Repeat" in shared
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_each_table_of_a_shared_call_has_its_own_weights(mode):
+    def pooled(tables, batch):
+        return [sp.nn.bag(table, bag, mode, weights) for table, (bag, weights) in zip(tables, batch, strict=True)]
+
+    rng = np.random.default_rng(0)
+    tables, bags = list(rng.normal(size=(3, ROWS, 8))), [make_bag(rng, longest) for longest in (4, 9, 2)]
+    batch = [(bag, sp.Ragged(rng.normal(size=len(bag.values)), bag.offsets)) for bag in bags]
+    with sp.Job(lambda tables, batch: (tables, pooled(tables, batch)), tables) as job:
+        for found, table, (bag, weights) in zip(job.step(batch), tables, batch, strict=True):
+            sums = np.array([weights[k] @ table[bag[k]] for k in range(EXAMPLES)])
+            np.testing.assert_allclose(found, sums / (bag.lengths.clip(1)[:, None] if mode == "mean" else 1))
+        steps = Program(job.plan.subgraphs["cpu:0"], Mock()).instructions
+    assert [len(step.nodes) for step in steps if step.nodes[0].op == "SegmentSum"] == [3]
+
+
+def test_computed_tables_are_freed_one_by_one():
+    def step(table, bag):
+        return table, [sp.nn.bag(np.sort(table + k, 1), bag) for k in range(20)]
+
+    table, bag = np.ones((10_000, 16)), sp.Ragged.from_lists([[1, 2], [3]])
+    with sp.Job(step, table) as job:
+        job.step(bag)
+        with allocations() as found:
+            assert job.step(bag)[19][:, 0].tolist() == [40, 20]
+    assert found.peak < 5 * table.nbytes
+
+
+def test_the_mean_of_integers_is_a_float():
+    table, bag = np.full((3, 2), 100, np.int8), sp.Ragged.from_lists([[0] * 200, []])
+    with sp.Job(lambda table, bag: (table, sp.nn.bag(table, bag, "mean")), table) as job:
+        assert job.step(bag).tolist() == sp.nn.bag(table, bag, "mean").tolist() == [[100, 100], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("op", "counts", "cause"),
+    [
+        ("SegmentSum", [1, 1, 2], "runs of 4 rows in all do not cover 3"),
+        ("SegmentSum", [4, -1, 0], "do not cover"),
+        ("Repeat", [4, -1, 0], "negative"),
+        ("Repeat", [2**63 - 1, 2**63 - 1, 3], "more rows than any memory"),
+    ],
+)
+def test_bad_counts_are_put_down_to_their_own_node(op, counts, cause):
+    def step(x, batch):
+        good = bind(op, x, batch[0])
+        return x, (good, bind(op, x, batch[1]))
+
+    line = step.__code__.co_firstlineno + 2
+    with sp.Job(step, np.ones((3, 2))) as job, pytest.raises(sp.StepError, match=f"{cause}.*:{line}"):
+        job.step([np.array([2, 0, 1]), np.array(counts)])
