@@ -67,7 +67,7 @@ def test_each_table_of_a_shared_call_has_its_own_weights(mode):
 
 def test_computed_tables_are_freed_one_by_one():
     def step(table, bag):
-        return table, [sp.nn.bag(np.sort(table + k, 1), bag) for k in range(20)]
+        return table, [sp.nn.bag(table @ np.diag(np.full(16, k + 1.0)), bag) for k in range(20)]
 
     table, bag = np.ones((10_000, 16)), sp.Ragged.from_lists([[1, 2], [3]])
     with sp.Job(step, table) as job:
