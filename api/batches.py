@@ -52,7 +52,7 @@ class Batches:
 def example_count(batch: Any) -> int:
     """The leading size that most leaves share."""
     sizes = [len(leaf) for leaf in tree.flatten(batch).values() if isinstance(leaf, Ragged) or np.ndim(leaf)]
-    return max(sizes, key=lambda size: (sizes.count(size), size), default=1)
+    return max(set(sizes), key=lambda size: (sizes.count(size), size), default=1)
 
 
 def _check_takes_epoch(function: Callable[..., Any]) -> None:
@@ -102,9 +102,14 @@ def _dealt(examples: int, size: int, rng: np.random.Generator, start: int) -> It
 
 def _taken(data: Any, examples: slice | np.ndarray) -> Any:
     def take(leaf: Any) -> Any:
+        if isinstance(examples, slice):
+            return leaf[examples]
+        if isinstance(leaf, Ragged):
+            from sparcel.runtime import shuffling  # not at the top, since it loads Numba
+
+            return shuffling.take(leaf, examples)
         # `take` is the faster, most of all in this mode, but first copies the whole of an array that has gaps.
-        plain = isinstance(examples, slice) or isinstance(leaf, Ragged) or not leaf.flags.c_contiguous
-        return leaf[examples] if plain else leaf.take(examples, 0, mode="wrap")
+        return leaf.take(examples, 0, mode="wrap") if leaf.flags.c_contiguous else leaf[examples]
 
     return tree.map_leaves(take, data)
 

@@ -45,6 +45,26 @@ def test_leaves_stay_together():
 
 
 @pytest.mark.parametrize(
+    "values",
+    [np.arange(90, dtype=np.int8), np.arange(270.0).reshape(90, 3), np.arange(180)[::2], np.arange(90).astype(str)],
+    ids=["bytes", "rows", "gaps", "texts"],
+)
+@pytest.mark.parametrize("size", [1, 7])
+def test_shuffled_lists_keep_their_values(values, size):
+    offsets = [0, 0, *sorted(np.random.default_rng(0).integers(90, size=28)), 90]
+    for numbers, lists in Batches((np.arange(30), sp.Ragged(values, offsets)), size, True).epoch(0):
+        assert lists.values.dtype == values.dtype
+        assert [x.tolist() for x in lists] == [values[offsets[k] : offsets[k + 1]].tolist() for k in numbers]
+
+
+def test_lists_that_lost_their_values_are_refused():
+    lists = sp.Ragged.from_lists([[1, 2], [3]])
+    lists.values = lists.values[:2]
+    with pytest.raises(IndexError, match="do not fit"):
+        list(Batches(lists, 2, True).epoch(0))
+
+
+@pytest.mark.parametrize(
     ("data", "size", "message"),
     [
         ({"a": np.ones(3), "b": np.ones(4)}, 2, "same number"),
