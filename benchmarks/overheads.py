@@ -8,10 +8,12 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import workloads
+from contender import for_sparcel
 from speed import Contender, race, ratio
 
 import sparcel as sp
@@ -74,15 +76,20 @@ def trivial(cluster):
             )
 
 
+def joined(parts):
+    if isinstance(parts[0], dict):
+        return {key: joined([part[key] for part in parts]) for key in parts[0]}
+    if isinstance(parts[0], list):
+        return [*map(joined, zip(*parts, strict=True))]
+    return sp.Ragged.from_lists(chain(*parts)) if isinstance(parts[0], sp.Ragged) else np.concatenate(parts)
+
+
 def fit(cluster):
-    for name in ("ratings", "clicks"):
+    for name in ("ratings", "clicks", "bags"):
         loss, params, batches = getattr(workloads, name)()
-        batches *= 4
-        data, size = (
-            {key: np.concatenate([b[key] for b in batches]) for key in batches[0]},
-            len(next(iter(batches[0].values()))),
-        )
-        with sp.Trainer(loss, params, sp.optim.Adagrad(0.05), devices=cluster) as trainer:
+        optimizer, batches = for_sparcel(name, batches * 4)
+        data, size = joined(batches), len(batches[0].get("rating", batches[0].get("clicked")))
+        with sp.Trainer(loss, params, optimizer, devices=cluster) as trainer:
             ways = (
                 lambda t=trainer, d=data, n=size: t.fit(d, batch_size=n),
                 lambda t=trainer, b=batches: list(t.run(b)),
