@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from sparcel.graph.alignment import alignment, sized
 from sparcel.graph.ir import Node, Value
+from sparcel.graph.memory import gradient_of
 from sparcel.graph.types import Shape, size_of
 
-_MERGES = ("Deal", "MergeRows")
+_MERGES = ("Deal", "MergeRows", "SparseApply")
 
 
 class Weighting(NamedTuple):
@@ -26,7 +27,7 @@ def weightings(nodes: Sequence[Node], uses: Mapping[Value, int]) -> dict[Node, W
     found: dict[Node, Weighting] = {}
     for reader in nodes:
         weighted, plain = {}, []
-        for rows, lead in _summed_by(reader):
+        for rows, lead in _summed_by(reader, uses):
             is_able = uses[rows] == 1 and lead == len(rows.shape) - 1
             if is_able and (weighting := _weighting(rows.node, reader.op in _MERGES)):
                 weighted[rows.node] = weighting
@@ -38,12 +39,12 @@ def weightings(nodes: Sequence[Node], uses: Mapping[Value, int]) -> dict[Node, W
     return found
 
 
-def _summed_by(node: Node) -> Iterator[tuple[Value, int]]:
+def _summed_by(node: Node, uses: Mapping[Value, int]) -> Iterator[tuple[Value, int]]:
     """Each operand whose rows it sums, and how many of its axes stand before a row."""
     if node.op == "SegmentSum":
         yield node.inputs[0], 1
     elif node.op == "Scatter" or node.op in _MERGES:
-        pairs = node.inputs[node.op == "Scatter" :]
+        pairs = gradient_of(node, uses).pairs if node.op == "SparseApply" else node.inputs[node.op == "Scatter" :]
         yield from ((rows, len(ids.shape)) for ids, rows in zip(pairs[0::2], pairs[1::2], strict=True))
 
 

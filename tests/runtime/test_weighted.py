@@ -117,6 +117,17 @@ def test_messages_are_never_written_out():
         assert max(memory.peak, *job.plan.estimate.memory.values()) < x[ids[1]].nbytes / 4
 
 
+def test_a_weighted_bags_gradient_is_not_written_out_on_one_device():
+    ids = sp.Ragged(RNG.integers(ROWS, size=40_000), np.arange(0, 40_001, 400))
+    batch, table = (ids, RNG.normal(size=40_000)), np.zeros((ROWS, 64))
+    with sp.Trainer(lambda p, b: sp.nn.bag(p, b[0], weights=b[1]).sum(), table, sp.optim.SGD(1)) as trainer:
+        trainer.step(batch)
+        with allocations() as found:
+            trainer.step(batch)
+        np.testing.assert_allclose(trainer.params[:][:, 0], -2 * np.bincount(ids.values, batch[1], ROWS))
+    assert found.peak < 40_000 * table[0].nbytes / 2
+
+
 def test_a_few_weighted_rows_do_not_make_a_merge_write_many_plain_ones():
     def loss(table, b):
         return np.sin((table[b[0][:, :4]] * b[1]).sum(1) + table[b[0]].sum(1)).mean()
