@@ -15,6 +15,7 @@ from sparcel.graph.memory import applied_in_place, gives_rows, gradient_of, use_
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
+from sparcel.graph.types import size_of
 from sparcel.graph.weighting import weightings
 from sparcel.runtime import draws, extremes, fusion, lookups, products, runs
 from sparcel.runtime.instructions import Instruction, Kernel, in_portions
@@ -100,7 +101,8 @@ class Compiler:
         may_wait = batches and not arrays and (node.op != "SegmentSum" or self._is_resident(reads[0]))
         kind = _kind(reads, node.op, *node.attrs.items(), self._weighs(reads)) if may_wait else None
         kernel = _converting(kernel or op.bound(node.attrs), arrays, np.asarray)
-        return Instruction([node], kernel, reads, node.outputs, op.several or batches, kind)
+        ids = None if spare or arrays else _ids_made_by(node)
+        return Instruction([node], kernel, reads, node.outputs, op.several or batches, kind, ids)
 
     def _weighted(self, node: Node) -> Instruction:
         weighting = self.weightings[node]
@@ -179,6 +181,14 @@ def _kind(reads: Sequence[Value], *traits: Hashable) -> Hashable:
     """Equal for nodes whose operands differ only in their number of rows. None if more than that is unknown."""
     types = [(value.dtype, len(value.shape), value.shape[1:]) for value in reads]
     return None if any(None in row for *_, row in types) else (*traits, *types)
+
+
+def _ids_made_by(node: Node) -> int | None:
+    if OPS[node.op].several or node.control or len(node.outputs) != 1:
+        return None
+    if node.op == "Gather" and gives_rows(node):
+        return size_of(node.inputs[1].shape)
+    return size_of(node.outputs[0].shape) if node.outputs[0].dtype.kind in "iu" else None
 
 
 def _converting(kernel: Kernel, positions: Sequence[int], convert: Callable[[Any], np.ndarray]) -> Kernel:

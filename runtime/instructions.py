@@ -39,6 +39,7 @@ class Instruction:
     makes: Sequence[Value]
     several: bool
     kind: Hashable = None
+    ids: int | None = None  # if it only makes so many ids or addresses, and writes over nothing
 
     def blame(self, error: Exception, arguments: Sequence[Any]) -> StepError:
         """The error, with the node at fault. To find that among several, each is run alone."""
@@ -61,6 +62,22 @@ def in_portions(kernel: Kernel, arity: int, ids: Sequence[int]) -> Kernel:
         return [*run(*xs[:half]), *run(*xs[half:])]
 
     return run
+
+
+def ids_first(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    """Work on ids overtakes the rest, which would part one table's lookup from the next. That takes little memory."""
+    behind, made, ids = list[Instruction](), set[Value](), 0
+    for instruction in instructions:
+        if instruction.ids is not None and instruction.ids <= MOST_IDS_AT_ONCE and made.isdisjoint(instruction.reads):
+            ids += instruction.ids
+            yield instruction
+        else:
+            behind.append(instruction)
+            made.update(instruction.makes)
+        if ids > MOST_IDS_AT_ONCE or instruction.nodes[0].op in MAY_WAIT:
+            yield from behind
+            behind, made, ids = [], set(), 0
+    yield from behind
 
 
 def batched(instructions: Iterable[Instruction]) -> Iterator[Instruction]:

@@ -13,7 +13,7 @@ import numpy as np
 from sparcel.graph.ir import Graph, Value, results
 from sparcel.graph.memory import last_uses
 from sparcel.runtime.compiler import Compiler, Peers
-from sparcel.runtime.instructions import FAILURES, Instruction, Kernel, batched
+from sparcel.runtime.instructions import FAILURES, Instruction, Kernel, batched, ids_first
 from sparcel.runtime.updates import detached, store
 
 Event = tuple[str, str, str | None, float, float]  # name, kind, the user's line, start, end
@@ -24,7 +24,7 @@ class Program:
 
     def __init__(self, graph: Graph, peers: Peers) -> None:
         compiler = Compiler(graph, peers, Program)
-        self.instructions = list(batched(compiler.instructions()))
+        self.instructions = list(batched(ids_first(compiler.instructions())))
         # What one instruction makes has consecutive slots, so that one assignment stores it all.
         made = [
             *(v for step in self.instructions for v in step.makes),

@@ -300,6 +300,27 @@ def test_a_bad_id_is_put_down_to_its_own_lookup_among_many():
         job.step([np.array([1, k]) for k in (8, 50, 2)])
 
 
+def test_lookups_share_a_call_though_other_work_stands_between_them():
+    def model(tables, ids):
+        return [np.cumsum(table[ids[:, k] % len(table)], 0) for k, table in enumerate(tables)]
+
+    ids = RNG.integers(99, size=(7, 3))
+    with sp.Job(lambda tables, ids: (tables, model(tables, ids)), TABLES[:3]) as job:
+        np.testing.assert_array_equal(job.step(ids), model(TABLES[:3], ids))
+        steps = Program(job.plan.subgraphs["cpu:0"], Mock()).instructions
+    assert [len(step.nodes) for step in steps if step.nodes[0].op == "CheckIds"] == [3]
+
+
+def test_ids_are_not_overwritten_before_earlier_work_has_read_them():
+    def model(ids):
+        doubled = ids * 2
+        return doubled > 4, doubled + 1
+
+    ids = np.arange(5000)
+    with sp.Job(lambda state, ids: (state, model(ids)), 0.0) as job:
+        np.testing.assert_array_equal(job.step(ids), model(ids))
+
+
 def test_a_lookup_that_needs_another_of_its_kind_runs_after_it():
     links, ids = [RNG.permutation(20) for _ in range(3)], RNG.integers(20, size=(2, 9))
 
