@@ -14,8 +14,9 @@ from sparcel.cluster.runner import Runner
 from sparcel.cluster.timeline import write_trace
 from sparcel.frames import as_arrays
 from sparcel.graph import tree
-from sparcel.graph.arguments import Arguments, Intake, as_leaf, variable
+from sparcel.graph.arguments import Arguments, as_leaf, take_apart, variable
 from sparcel.graph.errors import TraceError
+from sparcel.graph.feeds import paired_lengths
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ir import Value
 from sparcel.graph.recorder import Recorder
@@ -43,7 +44,7 @@ class Job(Runner):
         seed: int = 0,
     ) -> None:
         leaves = tree.flatten(state)
-        self._step, self._repeatable, self._intake = step, False, Intake()
+        self._step, self._repeatable = step, False
         self._names = tree.map_paths(lambda path, _: self._name(path), state)
         initial = {self._name(path): _first_value(leaf, self._name(path), seed) for path, leaf in leaves.items()}
         if len(initial) < len(leaves):
@@ -92,7 +93,7 @@ class Job(Runner):
         return {}
 
     def _request(self, fn: Callable[[Any, Any], Any], batch: Any, is_step: bool) -> Request:
-        arguments = self._intake(as_arrays(batch))
+        arguments = take_apart(as_arrays(batch), "batch")
         try:
             return self._request_for(fn, arguments, is_step)
         except TraceError:
@@ -103,8 +104,15 @@ class Job(Runner):
         return self._request_for(fn, arguments._replace(ragged=ragged), is_step)
 
     def _request_for(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Request:
+        computation = self._computation(fn, arguments, is_step)
+        if computation.paired:  # other lengths are equal only by chance, and in ever new ways that would each be traced
+            arguments = arguments.sharing(computation.paired)
+            computation = self._computation(fn, arguments, is_step)
+        return Request(computation, arguments.feeds)
+
+    def _computation(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Computation:
         key = (fn, is_step, arguments.signature())
-        return Request(self._engine.cached(key, lambda: self._checked_trace(fn, arguments, is_step)), arguments.feeds)
+        return self._engine.cached(key, lambda: self._checked_trace(fn, arguments, is_step))
 
     def _checked_trace(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Computation:
         computation = self._trace(fn, arguments, is_step)
@@ -137,7 +145,7 @@ class Job(Runner):
             remaining = iter(arrays)
             return arrays[0][()] if shape == "" else tree.map_leaves(lambda _: next(remaining)[()], shape)
 
-        return Computation(recorder.graph, recorder.per_step, finish, is_step)
+        return Computation(recorder.graph, recorder.per_step, finish, is_step, paired_lengths(recorder.graph))
 
 
 def _first_value(leaf: Any, name: str, seed: int) -> np.ndarray | Initializer:

@@ -50,6 +50,6 @@ def _fingerprint(training: Batches, options: str) -> str:
     """Data that is at hand is known by its size and its first batch. A stream is taken on trust."""
     checksum = 0
     if training.count:
-        for array in take_apart(next(iter(training.epoch(0))), "batch").feeds.values():
+        for array in take_apart(next(iter(training.epoch(0))), "batch").sharing().feeds.values():
             checksum = zlib.crc32(array.data, checksum)
     return f"{options} {training.count} {checksum}"

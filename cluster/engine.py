@@ -88,7 +88,7 @@ class Engine:
     def cached(self, key: Hashable, make: Callable[[], Computation]) -> Computation:
         with self._lock:
             self._computations[key] = found = self._computations.pop(key, None) or make()
-            if len(self._computations) > KEPT_PROGRAMS:
+            if len(self._computations) > 2 * KEPT_PROGRAMS:  # a step with ragged weights takes two
                 self._computations.popitem(last=False)
         return found
 

@@ -32,6 +32,7 @@ class Computation:
     per_step: Mapping[str, Callable[[int], Any]] = field(default_factory=dict)
     finish: Callable[[list[np.ndarray]], Any] = list
     is_step: bool = True  # whether running it counts as a step
+    paired: Sequence[set[str]] = ()  # lengths that are better fed as one, if they are equal
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Trees of arrays as a graph's inputs: the arrays to feed, what a trace depends on, and their stand-ins."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,17 @@ class Arguments(NamedTuple):
         types = [(self.ragged.get(name) or x.shape[:1], x.shape[1:], x.dtype) for name, x in self.feeds.items()]
         return repr(self.structure), tuple(types), self.bags
 
+    def sharing(self, groups: Sequence[Collection[str]] | None = None) -> "Arguments":
+        """With equal lengths fed once, so that their values are split alike. With `groups`, only within each."""
+        numbers, firsts = {name: k for k, group in enumerate(groups or ()) for name in group}, dict[Hashable, str]()
+        same = {
+            name: firsts.setdefault((numbers.get(name), self.feeds[name].tobytes()), name)
+            for name in self.ragged.values()
+            if groups is None or name in numbers
+        }
+        feeds = {name: array for name, array in self.feeds.items() if same.get(name, name) == name}
+        return self._replace(feeds=feeds, ragged={path: same.get(name, name) for path, name in self.ragged.items()})
+
     def stand_ins(self) -> Any:
         """The tree with an Input node, added to the trace in progress, for each array."""
         inputs: dict[str, Tracer] = {}
@@ -44,31 +55,10 @@ class Arguments(NamedTuple):
         return tree.map_leaves(leaf, self.structure)
 
 
-class Intake:
-    """Takes one job's batches apart. Ragged leaves with equal lengths share them, as ids and their weights must.
-
-    Rare features are also equal by chance, in ever new ways. So that these cause no new traces, a way of sharing is
-    added only between leaves that have always been equal.
-    """
-
-    def __init__(self) -> None:
-        self._ways: set[tuple[tuple[str, str], ...]] = {()}
-        self._groups: dict[str, str] = {}
-
-    def __call__(self, batch: Any) -> Arguments:
-        arguments = take_apart(batch, "batch")
-        if tuple(arguments.ragged.items()) not in self._ways:
-            arguments = take_apart(batch, "batch", self._groups)
-            self._ways.add(tuple(arguments.ragged.items()))
-            self._groups |= arguments.ragged
-        return arguments
-
-
-def take_apart(given: Any, name: str, groups: Mapping[str, str] = {}) -> Arguments:
-    """Copies the arrays, so that the caller may reuse its buffers. Leaves in different `groups` share no lengths."""
+def take_apart(given: Any, name: str) -> Arguments:
+    """Copies the arrays, so that the caller may reuse its buffers."""
     feeds: dict[str, np.ndarray] = {}
     ragged: dict[str, str] = {}
-    lengths: dict[Hashable, str] = {}
 
     def feed(path: str, leaf: Any) -> str:
         if path in feeds:
@@ -78,9 +68,7 @@ def take_apart(given: Any, name: str, groups: Mapping[str, str] = {}) -> Argumen
 
     def keep(path: str, leaf: Any) -> str:  # if it called itself, the cycle would keep each batch alive
         if isinstance(leaf, Ragged):
-            if (key := (groups.get(path), leaf.lengths.tobytes())) not in lengths:
-                lengths[key] = feed(f"{path}/lengths", leaf.lengths)
-            ragged[path] = lengths[key]
+            ragged[path] = feed(f"{path}/lengths", leaf.lengths)
             leaf = leaf.values
         return feed(path, leaf)
 
@@ -88,7 +76,7 @@ def take_apart(given: Any, name: str, groups: Mapping[str, str] = {}) -> Argumen
     bags = frozenset(ragged)
     if bags:  # a plain array with an entry for each ragged value, such as weights, varies with the first such bag
         sizes = {feeds[bag].shape[:1]: by for bag, by in reversed(ragged.items()) if len(feeds[bag]) != len(feeds[by])}
-        taken = {*bags, *lengths.values()}
+        taken = {*bags, *ragged.values()}
         ragged |= {path: sizes[x.shape[:1]] for path, x in feeds.items() if path not in taken and x.shape[:1] in sizes}
     return Arguments(name, structure, feeds, ragged, bags)
 

@@ -90,7 +90,7 @@ def _stand_ins(arg: Any, name: str) -> Any:
     recipes = {path: leaf.keyed(0, path) for path, leaf in leaves.items() if isinstance(leaf, Initializer)}
     arrays = tree.map_paths(lambda path, leaf: None if path in recipes else leaf, arg, name)
     made = {path: variable(path, recipe, init=recipe) for path, recipe in recipes.items()}
-    return tree.unflatten(arg, made | tree.flatten(take_apart(arrays, name).stand_ins(), name), name)
+    return tree.unflatten(arg, made | tree.flatten(take_apart(arrays, name).sharing().stand_ins(), name), name)
 
 
 def device(name: str) -> AbstractContextManager[None]:

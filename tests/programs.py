@@ -577,7 +577,7 @@ def check_passes(program):
     Gives the one-device graph, its feeds and its results.
     """
     (devices, strategy), given = draw_plan(program), program.batches[0]
-    batch, values = take_apart(given, "batch"), tree.flatten(program.params, "params")
+    batch, values = take_apart(given, "batch").sharing(), tree.flatten(program.params, "params")
     with tracing(Recorder()) as recorder:
         params = tree.map_paths(variable, program.params, "params")
         results = sp.value_and_grad(program.loss, has_aux=True)(params, batch.stand_ins())

@@ -99,7 +99,7 @@ def workload(
         raise TraceError(f"batch_size is {batch_size}, but the data has only {examples} examples")
     if isinstance(runner, Session) and not isinstance(given[0], Mapping):
         raise TraceError("a graph's data is a dict from the names of its inputs to arrays")
-    batches = [take_apart(batch, "" if isinstance(runner, Session) else "batch") for batch in given]
+    batches = [take_apart(batch, "" if isinstance(runner, Session) else "batch").sharing() for batch in given]
     strategy = strategy or runner._engine.strategy
     check_patterns(strategy, runner._engine.variables.all)
 

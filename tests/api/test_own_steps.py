@@ -1,6 +1,7 @@
 """Steps that users write themselves, and the ways in which they drive a job."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -113,30 +114,36 @@ def test_an_array_may_be_as_long_as_a_ragged_one_by_chance():
             assert job.step({"bags": sp.Ragged(np.arange(count), [0, 1, count]), "other": np.ones(5)}) == count / 5
 
 
-def test_ragged_leaves_that_are_equally_long_by_chance_cause_few_traces():
-    def step(table, bags):
+@pytest.mark.parametrize("clip_norm", [None, 1.0])
+def test_ragged_leaves_that_are_equally_long_by_chance_cause_no_new_trace(clip_norm):
+    def loss(table, bags):
         traces.append(1)
-        return table, np.stack([sp.nn.bag(table, bag) for bag in bags])
+        pooled = [sp.nn.bag(table, ids, weights=weights) for ids, weights in bags]
+        return (np.stack(pooled) + np.stack([ids.lengths for ids, _ in bags])).sum()
 
-    traces, counts = [], np.random.default_rng(0).integers(2, size=(40, 6, 2))
-    with sp.Job(step, np.ones(9)) as job:
+    traces, counts = [], np.random.default_rng(0).integers(2, size=(20, 5, 2))
+    with sp.Trainer(loss, np.ones(9), sp.optim.SGD(0), clip_norm=clip_norm) as trainer:
         for lengths in counts:
-            assert (job.step([sp.Ragged.from_lists([[3] * n for n in each]) for each in lengths]) == lengths).all()
-    assert len(traces) <= 1 + 6  # the first is made twice, and each later one parts some of the 6
+            bags = [[sp.Ragged(np.full(a + b, x), [0, a, a + b]) for x in (3, 2.0)] for a, b in lengths]
+            assert trainer.step(bags) == 3 * lengths.sum()
+    assert len(traces) == 3  # twice to see that it repeats, and once with each bag's ids and weights as a pair
 
 
-def test_a_bad_batch_does_not_part_ids_from_their_weights():
-    def step(table, batch):
-        return table, sp.nn.bag(table, batch[0], weights=batch[1])
-
-    good, bad = sp.Ragged.from_lists([[1, 2], [3]]), sp.Ragged.from_lists([[1], [2, 3]])
-    with sp.Job(step, np.ones(9)) as job:
-        job.step([good, good])
-        plan = job.plan
-        with pytest.raises(sp.StepError, match="offsets of its ids"):
-            job.step([good, bad])
-        assert job.step([good, good]).tolist() == [3, 3]
-        assert job.plan is plan
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda table, a, b: sp.nn.bag(table, a, weights=b).sum(),
+        lambda table, a, b: (table[a.values] * table[b.values]).sum(),
+        lambda table, a, b: (np.repeat(table[a.lengths], a.lengths) * b.values).sum(),
+    ],
+)
+def test_ragged_leaves_that_meet_share_their_lengths_whatever_came_before(model):
+    good, other = sp.Ragged.from_lists([[1, 2], [3]]), sp.Ragged.from_lists([[1], [2, 3]])
+    with sp.Job(lambda table, batch: (table, model(table, *batch)), np.arange(9.0)) as job:
+        with suppress(sp.StepError):
+            job.step([good, other])
+        assert job.step([good, good]) == model(np.arange(9.0), good, good)
+        assert {value.node.attrs.get("lengths") for value in job.plan.graph.inputs} - {None} == {"batch/0/lengths"}
 
 
 def test_what_would_silently_do_nothing_or_harm_says_so(tmp_path, caplog):

@@ -26,7 +26,7 @@ def traced_program(seed):
     graph = sp.trace(
         lambda p, batch: sp.value_and_grad(program.loss, has_aux=True)(p, batch), params, program.batches[0]
     )
-    return graph, take_apart(program.batches[0], "batch").feeds
+    return graph, take_apart(program.batches[0], "batch").sharing().feeds
 
 
 @pytest.mark.parametrize("seed", range(24))
