@@ -90,7 +90,7 @@ def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged
             raise refuse(f"a bag needs a weight for each id, and these weights have the shape {dims(weights)}")
         rows = rows * np.expand_dims(weights.astype(rows.dtype, copy=False), tuple(range(weights.ndim, rows.ndim)))
     if mode == "mean":
-        return bind("SegmentSum", rows.astype(np.result_type(rows.dtype, 1.0), copy=False), lengths, mean=True)
+        return bind("SegmentSum", rows, lengths, mean=True)
     sums = bind("SegmentSum", rows, lengths)
     if mode == "sum":
         return sums

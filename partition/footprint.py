@@ -110,8 +110,7 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
         if node.op in _HELD_ELSEWHERE or not node.outputs:
             continue
         by_address = node.op == "SparseApply" or gives_rows(node)
-        shares = node.inputs[:1] if node.attrs.get("mean") else ()  # a mean's gradient points into a divided copy
-        sources = () if shares else node.inputs[:1] if OPS[node.op].view else node.inputs
+        sources = node.inputs[:1] if OPS[node.op].view else node.inputs
         if not (by_address or OPS[node.op].view or node.outputs[0] in costs.unwritten):
             for value in node.outputs:
                 own[value] = costs.sizes.nbytes(value)
@@ -120,8 +119,10 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
         for value in node.outputs:
             if by_address:
                 own[value] = costs.sizes.nbytes(value) * (value in as_arrays) + _addresses(node, value, costs)
-                own[value] += sum(map(costs.sizes.nbytes, shares))
-            borrowed[value] = [value, *kept[-_KEPT_ALIVE:]]
+            if node.op == "Repeat" and node.attrs.get("mean"):  # its rows lie in a divided copy
+                own[value] += costs.sizes.nbytes(node.inputs[0])
+            else:
+                borrowed[value] = [value, *kept[-_KEPT_ALIVE:]]
     return own, borrowed
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
@@ -19,7 +20,7 @@ from sparcel.graph.types import size_of
 from sparcel.graph.weighting import weightings
 from sparcel.runtime import draws, extremes, fusion, lookups, products, runs
 from sparcel.runtime.instructions import Instruction, Kernel, in_portions
-from sparcel.runtime.lanes import instructions_for
+from sparcel.runtime.lanes import HALF, instructions_for
 from sparcel.runtime.parcels import Parcels
 from sparcel.runtime.reuse import overwriting
 from sparcel.runtime.transcendentals import by_vector
@@ -28,6 +29,7 @@ from sparcel.runtime.weighted import weighted_kernel
 
 _FAST = lookups.FAST | runs.FAST | fusion.FAST | draws.FAST | products.FAST | extremes.FAST
 _ROUNDS_UNWATCHED = 16
+_MOST_COPIED = 1 << 15  # elements; to copy more takes much longer than a call does
 
 
 class Peers(Protocol):
@@ -57,7 +59,7 @@ class Compiler:
         nodes = [node for node in self.graph.nodes if not self._settled(node)]
         items = list(chained(nodes, lambda node: node not in self.weightings and instructions_for(node, by_vector())))
         late = updating(items, self.graph, self.users)
-        kept = [*results(self.graph), *(weighting.rows for weighting in self.weightings.values())]
+        kept = [*results(self.graph), *(value for node in self.weightings for value in node.inputs)]
         spare = spare_operands(items, [*kept, *(value for chain in late for value in chain.reads())])
         for item in items:
             if isinstance(item, Chain) and item in late:
@@ -98,7 +100,7 @@ class Compiler:
         if (op.view or gives_rows(node)) and not self.borrowed.isdisjoint(reads):
             self.borrowed.update(node.outputs)
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]
-        may_wait = batches and not arrays and (node.op != "SegmentSum" or self._is_resident(reads[0]))
+        may_wait = batches and not arrays and self._can_be_put_off(node)
         kind = _kind(reads, node.op, *node.attrs.items(), self._weighs(reads)) if may_wait else None
         kernel = _converting(kernel or op.bound(node.attrs), arrays, np.asarray)
         ids = None if spare or arrays else _ids_made_by(node)
@@ -158,10 +160,13 @@ class Compiler:
         self.borrowed.update(node.outputs)
         return Instruction([node], _converting(rule.pending, arrays, np.asarray), reads, node.outputs, True)
 
-    def _is_resident(self, rows: Value) -> bool:
-        """Whether they lie in a table or a message. To put off the sum of other rows would keep those alive."""
-        rows = self.weightings[rows.node].rows if rows.node in self.weightings else rows
-        return rows in self.borrowed or rows.node.op in ("Stitch", "Recv")
+    def _can_be_put_off(self, node: Node) -> bool:
+        """Whether sharing a call takes little memory. It keeps all operands alive, and any copies that it makes."""
+        rows = node.inputs[0]
+        if node.op == "SegmentSum":
+            rows = self.weightings[rows.node].rows if rows.node in self.weightings else rows
+            return rows.dtype != HALF and (rows in self.borrowed or rows.node.op in ("Stitch", "Recv"))
+        return not node.attrs.get("mean") or (size_of(rows.shape) or math.inf) <= _MOST_COPIED
 
     def _weighs(self, reads: Sequence[Value]) -> bool:
         """A merge with weights writes every row, so it takes no others along."""
@@ -186,9 +191,9 @@ def _kind(reads: Sequence[Value], *traits: Hashable) -> Hashable:
 def _ids_made_by(node: Node) -> int | None:
     if OPS[node.op].several or node.control or len(node.outputs) != 1:
         return None
-    if node.op == "Gather" and gives_rows(node):
+    if node.op == "Gather" and node.inputs[0].node.op == "Variable" and gives_rows(node):  # others may be copied
         return size_of(node.inputs[1].shape)
-    return size_of(node.outputs[0].shape) if node.outputs[0].dtype.kind in "iu" else None
+    return size_of(node.outputs[0].shape) if node.outputs[0].dtype.kind in "iu" and not gives_rows(node) else None
 
 
 def _converting(kernel: Kernel, positions: Sequence[int], convert: Callable[[Any], np.ndarray]) -> Kernel:

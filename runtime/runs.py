@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -34,17 +34,16 @@ def _totals(vectors: Vector) -> Vector:
 
 
 @jit
-def _repeated(values: Vector, counts: Vector, total: int) -> Vector:
-    """`values.repeat(counts)` as a running sum of its changes, since the end of a run cannot be predicted."""
-    found, end, value = np.zeros(total + 1, np.int64), 0, 0
+def _repeat_into(zeros: Vector, values: Vector, counts: Vector) -> None:
+    """`values.repeat(counts)` and one number more. It sums the changes, since the end of a run cannot be predicted."""
+    end, value = 0, 0
     for k in range(len(counts)):
-        found[np.uint64(end)] += values[k] - value
+        zeros[np.uint64(end)] += values[k] - value
         end, value = end + counts[k], values[k]
     value = 0
-    for k in range(total):
-        value += found[k]
-        found[k] = value
-    return found[:total]
+    for k in range(end):
+        value += zeros[k]
+        zeros[k] = value
 
 
 @jit
@@ -61,7 +60,8 @@ def _add_runs(sources: Vector, vectors: Vector, sums: np.ndarray, weights: Vecto
     runs, rows = 0, 0
     for k in range(len(sources)):
         addresses, counts = joined(sources[k : k + 1]), joined(vectors[k : k + 1])
-        mine, targets = sums[runs : runs + len(counts)], _repeated(np.arange(len(counts)), counts, len(addresses))
+        mine, targets = sums[runs : runs + len(counts)], np.zeros(len(addresses) + 1, np.int64)
+        _repeat_into(targets, np.arange(len(counts)), counts)
         add_rows(addresses, targets, mine, None if weights is None else weights[rows:])
         if mean:
             _divide(mine, counts)
@@ -80,27 +80,31 @@ def _segment_sum(node: Node) -> Kernel | None:
         return split(sums.reshape(len(sums), *row), bounds)
 
     mean = bool(node.attrs.get("mean"))
-    return for_dtype(node.outputs[0].dtype, add_runs, _ROWS)
+    return for_dtype(node.inputs[0].dtype, add_runs, _ROWS)
+
+
+def _shares(*xs: Any) -> list[np.ndarray]:
+    """Each row divided by its count."""
+    sources, counts, row = [source(x, 1) for x in xs[0::2]], every_row(xs[1::2]), xs[0].shape[1:]
+    shares = np.empty((len(counts), math.prod(row)), xs[0].dtype)
+    copy_rows(every_row(sources), address_of(shares), shares.shape[1] * shares.itemsize)
+    _divide(shares, counts)
+    return split(shares.reshape(len(shares), *row), accumulate(map(len, xs[1::2]), initial=0))
 
 
 def _repeat(node: Node) -> Kernel | None:
     def repeat_rows(*xs: Any) -> list[Any]:
-        given, row, dtype = xs[0::2], xs[0].shape[1:], xs[0].dtype
         totals = _totals(vectors := identities(xs[1::2])).tolist()
-        if -1 in totals or [x.shape[0] for x in given] != [*map(len, xs[1::2])]:
+        if -1 in totals or [x.shape[0] for x in xs[0::2]] != [*map(len, xs[1::2])]:
             return _by_numpy(repeat, xs, mean)
-        sources, counts, bounds = [source(x, 1) for x in given], joined(vectors), [*accumulate(totals, initial=0)]
-        addresses, memory = every_row(sources), [*given, *sources]
-        if mean:
-            shares = np.empty((len(counts), math.prod(row)), dtype)
-            copy_rows(addresses, address_of(shares), shares.shape[1] * shares.itemsize)
-            _divide(shares, counts)
-            addresses, memory = every_row([shares]), [shares]
-        found = _repeated(addresses, counts, bounds[-1])
-        return [Rows(found[start:stop], (stop - start,), row, dtype, memory) for start, stop in pairwise(bounds)]
+        given, row, bounds = to_repeat(*xs), xs[0].shape[1:], [*accumulate(totals, initial=0)]
+        sources, found = [source(x, 1) for x in given], np.zeros(bounds[-1] + 1, np.int64)
+        _repeat_into(found, every_row(sources), joined(vectors))
+        return [Rows(part, part.shape, row, dtype, (given, sources)) for part in split(found, bounds)]
 
-    mean = bool(node.attrs.get("mean"))
-    return for_dtype(node.outputs[0].dtype, repeat_rows, _ROWS) if mean else repeat_rows
+    mean, dtype = bool(node.attrs.get("mean")), node.inputs[0].dtype
+    to_repeat: Any = for_dtype(dtype, _shares, _ROWS) if mean else lambda *xs: xs[0::2]
+    return to_repeat and repeat_rows
 
 
 def _by_numpy(kernel: Kernel, xs: Sequence[Any], mean: bool) -> list[np.ndarray]:

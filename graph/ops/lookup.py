@@ -166,9 +166,9 @@ def segment_sum(x: np.ndarray, counts: np.ndarray, *, mean: bool = False) -> np.
     """The sum or the mean of each run of `counts[k]` rows. An empty run gives zeros."""
     if counts.sum() != len(x) or (counts < 0).any():
         raise StepError(f"runs of {counts.sum()} rows in all do not cover {len(x)} rows")
-    sums = np.zeros((len(counts), *x.shape[1:]), x.dtype)
+    sums = np.zeros((len(counts), *x.shape[1:]), _runs_dtype(x, mean))
     filled = counts > 0
-    wide = np.float64 if x.dtype.kind == "f" else x.dtype  # a long float32 sum drifts
+    wide = np.float64 if sums.dtype.kind == "f" else x.dtype  # a long float32 sum drifts
     totals = np.add.reduceat(x, (np.cumsum(counts) - counts)[filled], 0, wide)
     sums[filled] = _shares(totals, counts[filled]) if mean else totals
     return sums
@@ -182,15 +182,17 @@ def repeat(x: np.ndarray, counts: np.ndarray, *, mean: bool = False) -> np.ndarr
 
 
 def _shares(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return (rows.T / np.maximum(counts, 1)).T.astype(rows.dtype, order="C")
+    return (rows.T / np.maximum(counts, 1)).T.astype(_runs_dtype(rows, True), order="C")
+
+
+def _runs_dtype(x: Typed, mean: bool) -> np.dtype:
+    return np.result_type(x.dtype, 1.0) if mean else x.dtype
 
 
 def _runs_type(x: Typed, counts: Typed, size: int | None, mean: bool = False) -> Type:
-    if mean and x.dtype.kind != "f":
-        raise ValueError(f"a mean needs floats, not {x.dtype}")
     if not x.shape or len(counts.shape) != 1 or counts.dtype != INDEX:
         raise ValueError(f"{type_of(counts)} cannot count runs of rows in an array of shape {x.shape}")
-    return Type((size, *x.shape[1:]), x.dtype)
+    return Type((size, *x.shape[1:]), _runs_dtype(x, mean))
 
 
 def _repeat_type(x: Typed, counts: Typed, **attrs: bool) -> Type:

@@ -77,6 +77,21 @@ def test_computed_tables_are_freed_one_by_one():
     assert found.peak < 5 * table.nbytes
 
 
+@pytest.mark.parametrize(
+    ("dtype", "pooled"),
+    [("f2", lambda table, bag: sp.nn.bag(table, bag, "mean")), ("f4", lambda table, bag: table[bag][bag] @ table.T)],
+    ids=["float16 rows", "a lookup in a lookup"],
+)
+def test_rows_that_must_be_copied_are_copied_one_table_at_a_time(dtype, pooled):
+    tables, ids = [np.ones((9, 256), dtype)] * 16, np.zeros(1000, int)
+    batch = sp.Ragged(ids, [0, 1000]) if dtype == "f2" else ids
+    with sp.Job(lambda tables, batch: (tables, [pooled(table, batch) for table in tables]), tables) as job:
+        job.step(batch)
+        with allocations() as found:
+            np.testing.assert_array_equal(job.step(batch)[-1], pooled(tables[-1], batch))
+    assert found.peak < len(tables) / 2 * len(ids) * 256 * 4
+
+
 def test_the_mean_of_integers_is_a_float():
     table, bag = np.full((3, 2), 100, np.int8), sp.Ragged.from_lists([[0] * 200, []])
     with sp.Job(lambda table, bag: (table, sp.nn.bag(table, bag, "mean")), table) as job:

@@ -90,6 +90,18 @@ def test_rows_are_not_overwritten_before_they_are_summed():
         assert weighted_in(job.plan.graph)
 
 
+def test_weights_are_not_overwritten_before_they_are_read():
+    def model(table, ids, scores):
+        weights = scores / 2
+        messages, penalty = table[ids] * weights, np.square(weights).mean()
+        return added(ids[::-1], messages) + penalty
+
+    table, batch = RNG.normal(size=(ROWS, WIDTH)), (RNG.integers(ROWS, size=3000), RNG.normal(size=(3000, 1)))
+    with sp.Job(lambda table, batch: (table, model(table, *batch)), table) as job:
+        np.testing.assert_allclose(job.step(batch), model(table, *batch), atol=1e-12)
+        assert weighted_in(job.plan.graph)
+
+
 def test_sizes_that_depend_on_data_are_stretched_or_refused_as_in_numpy():
     def step(table, b):
         return table, sp.nn.bag(table, b[0], weights=b[1].values)
