@@ -16,9 +16,9 @@ from sparcel.frames import as_arrays
 from sparcel.graph import tree
 from sparcel.graph.arguments import Arguments, as_leaf, take_apart, variable
 from sparcel.graph.errors import TraceError
-from sparcel.graph.feeds import paired_lengths
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ir import Value
+from sparcel.graph.pairing import paired_lengths
 from sparcel.graph.recorder import Recorder
 from sparcel.graph.schedules import counts_steps
 from sparcel.graph.sparse import dense

@@ -44,7 +44,8 @@ class Arguments(NamedTuple):
             attrs: dict[str, Any] = {"shape": array.shape, "dtype": array.dtype}
             if name in self.ragged:
                 attrs |= {"shape": (None, *array.shape[1:]), "lengths": self.ragged[name]}
-                attrs |= {"examples": len(self.feeds[self.ragged[name]]), "expected": len(array)}
+            if (counts := self.ragged.get(name, name)) in self.ragged.values():
+                attrs |= {"examples": len(self.feeds[counts]), "expected": int(self.feeds[counts].sum())}
             if name in current().graph:
                 attrs["feed"] = name
             inputs[name] = traced(current().add("Input", (), name, **attrs).outputs[0])

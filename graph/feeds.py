@@ -19,8 +19,9 @@ def feed_name(node: Node) -> str:
 
 
 def batch_size(graph: Graph) -> int | None:
-    """The leading size that most inputs share; of several such, the largest."""
-    sizes = Counter(value.shape[0] for value in graph.inputs if value.shape and value.shape[0] is not None)
+    """The leading size that most inputs share; of several such, the largest. Like ragged lengths count as one."""
+    votes = {(value.shape[0], value.node.attrs.get("expected", value)) for value in graph.inputs if value.shape}
+    sizes = Counter(size for size, _ in votes if size is not None)
     return max(sizes, key=lambda size: (sizes[size], size), default=None)
 
 
@@ -35,21 +36,6 @@ def fed_part(node: Node, feeds: Mapping[str, np.ndarray]) -> np.ndarray:
         start = np.add.reduce(lengths[:start]) if start else None  # the ends need no sum, which is the slow part
         stop = np.add.reduce(lengths[:stop]) if stop < len(lengths) else None
     return array[start:stop]
-
-
-def paired_lengths(graph: Graph) -> list[set[str]]:
-    """The feeds of lengths whose ragged values meet entry by entry, as ids and their weights do."""
-    groups = {name: {name} for value in graph.inputs if (name := value.node.attrs.get("lengths"))}
-    origins = {value: value.node.attrs.get("lengths", feed_name(value.node)) for value in graph.inputs}
-    for node in graph.nodes if len(groups) > 1 else ():
-        names = [name for value in node.inputs if (name := origins.get(value)) in groups]
-        if not names or node.op in ("MergeRows", "SparseApply"):  # these take one gradient after another
-            continue
-        if any(None in value.shape for value in (*node.inputs, *node.outputs)):
-            met = set[str]().union(*(groups[name] for name in names))
-            groups |= dict.fromkeys(met, met)
-        origins |= {value: names[0] for value in node.outputs if None in value.shape or len(node.inputs) == 1}
-    return [group for name, group in groups.items() if len(group) > 1 and name == min(group)]
 
 
 def checked_feed(node: Node, feeds: Mapping[str, Any]) -> np.ndarray:

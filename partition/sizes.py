@@ -22,8 +22,8 @@ class Sizes:
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self._shapes: dict[Value, Shape] = {}
         self._ranges: dict[Value, float] = {}  # for ids, the number of rows that they point into
-        ragged = (value.node for graph in graphs for value in graph.inputs if "lengths" in value.node.attrs)
-        self._ragged = {(node.attrs["lengths"], node.attrs.get("rows")): node for node in ragged}
+        ragged = (value.node for graph in graphs for value in graph.inputs if "expected" in value.node.attrs)
+        self._ragged = {(n.attrs.get("lengths", feed_name(n)), n.attrs.get("rows")): n for n in ragged}
         sent: dict[int, Node] = {}
         for node in _senders_first(graphs):
             if node.op == "Send":

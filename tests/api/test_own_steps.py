@@ -146,6 +146,42 @@ def test_ragged_leaves_that_meet_share_their_lengths_whatever_came_before(model)
         assert {value.node.attrs.get("lengths") for value in job.plan.graph.inputs} - {None} == {"batch/0/lengths"}
 
 
+def test_ids_and_rows_that_meet_only_in_an_update_or_a_branch_are_split_alike():
+    def step(table, b):
+        def product():
+            return (np.repeat(table[:2], b[2].lengths) * np.repeat(table[2:], b[3].lengths)).sum()
+
+        gradient = sp.SparseRows(b[0].values, b[1].values, table.shape)
+        return optimizer.update(table, gradient, optimizer.init(table))[0], sp.cond(table[0] > 0, product, table.sum)
+
+    optimizer, ids = sp.optim.SGD(1), sp.Ragged.from_lists([[1, 2], [3]])
+    with sp.Job(step, np.ones(4)) as job:
+        assert job.step([ids, sp.Ragged(np.ones(3), ids.offsets), ids, ids]) == 3
+        assert job.state[:].tolist() == [1, 0, 0, 0]
+        inputs = {value.name: value.node.attrs.get("lengths") for value in job.plan.graph.inputs}
+    assert inputs["batch/0"] == inputs["batch/1"]
+    assert "batch/3/lengths" not in inputs
+
+
+def test_equally_long_features_of_a_catalogue_do_not_outvote_the_batch():
+    def step(table, b):
+        return table, (b["x"] * b["y"])[:, None] * sum(sp.nn.bag(table, items) for items in b["items"])
+
+    batch = {"x": np.ones(64), "y": np.ones(64), "items": [sp.Ragged.from_lists([[1, 2], [3], [], []])] * 3}
+    with sp.Job(step, np.ones(4), devices=sp.Cluster.inline(2), strategy=sp.Strategy(2)) as job:
+        assert job.step(batch)[0].tolist() == [6, 3, 0, 0]
+        assert (32,) in {value.shape for value in job.plan.graph.inputs}
+
+
+def test_rows_repeated_by_ragged_lengths_count_as_memory_though_the_values_are_not_read():
+    def step(table, lists):
+        return table, np.cumsum(np.repeat(table, lists.lengths, 0), 0).sum()
+
+    with sp.Job(step, np.ones((2, 100))) as job:
+        job.step(sp.Ragged(np.ones(1000), [0, 400, 1000]))
+        assert job.plan.estimate.memory["cpu:0"] > 1000 * 100 * 8
+
+
 def test_what_would_silently_do_nothing_or_harm_says_so(tmp_path, caplog):
     for _ in range(2):
         with sp.Trainer(
