@@ -13,7 +13,7 @@ from sparcel.runtime.halves import for_dtype
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.kernels import Vector
 from sparcel.runtime.lookups import SUMMABLE, scatter_targets
-from sparcel.runtime.pointers import later_row, pointer, prefetch
+from sparcel.runtime.pointers import later_row, look_ahead, pointer, prefetch
 from sparcel.runtime.rows import as_rows
 
 
@@ -68,9 +68,10 @@ def _top_k(node: Node) -> Kernel | None:
 @jit
 def _raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
     first, size = np.int64(largest.ctypes.data), largest.shape[1] * largest.itemsize
+    ahead = look_ahead(size)
     for k in range(len(addresses)):
         to, row = pointer(first + targets[k] * size, largest.dtype), pointer(addresses[k], largest.dtype)
-        later = addresses[later_row(k, len(addresses), size)]
+        later = addresses[later_row(k, ahead, len(addresses))]
         prefetch(later)
         prefetch(later + size - 1)
         for j in range(largest.shape[1] if targets[k] >= 0 else 0):

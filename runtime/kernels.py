@@ -8,7 +8,7 @@ from numba import types
 from numpy import uint64
 
 from sparcel.graph.jit import jit, jit_for
-from sparcel.runtime.pointers import add_lanes, array_at, copy_bytes, inlined, later_row, pointer, prefetch
+from sparcel.runtime.pointers import add_lanes, array_at, copy_bytes, inlined, later_row, look_ahead, pointer, prefetch
 
 Vector = np.ndarray
 INT, VECTOR = types.int64, types.Array(types.int64, 1, "C")
@@ -103,16 +103,17 @@ def _copy_row(to: int, row: int, later: int, size: int) -> None:
 
 @jit_for(VECTOR, INT, INT)
 def copy_rows(addresses: Vector, to: int, size: int) -> None:
+    ahead = look_ahead(size)
     for k in range(len(addresses)):
-        _copy_row(to + k * size, addresses[k], addresses[later_row(k, len(addresses), size)], size)
+        _copy_row(to + k * size, addresses[k], addresses[later_row(k, ahead, len(addresses))], size)
 
 
 @jit_for(VECTOR, INT, VECTOR)
 def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
     """Like `copy_rows` for several parts side by side, whose addresses follow one another."""
-    rows, size = len(addresses) // len(sizes), sum(sizes)  # the method `sum` would load SciPy
+    rows, ahead = len(addresses) // len(sizes), look_ahead(sum(sizes))  # the method `sum` would load SciPy
     for row in range(rows):
-        later = np.int64(later_row(row, rows, size))
+        later = np.int64(later_row(row, ahead, rows))
         for part in range(len(sizes)):
             _copy_row(to, addresses[uint64(part * rows + row)], addresses[uint64(part * rows + later)], sizes[part])
             to += sizes[part]
@@ -120,10 +121,10 @@ def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
 
 @jit
 def scale_rows(addresses: Vector, weights: Vector, target: np.ndarray) -> None:
-    size = target.shape[1] * target.itemsize
+    ahead = look_ahead(target.shape[1] * target.itemsize)
     for k in range(len(addresses)):
         row, weight = pointer(addresses[k], target.dtype), weights[k]
-        prefetch(addresses[later_row(k, len(addresses), size)])
+        prefetch(addresses[later_row(k, ahead, len(addresses))])
         for j in range(target.shape[1]):
             target[k, j] = row[j] * weight
 
@@ -134,8 +135,9 @@ def _add_until_carry(
 ) -> int:
     """Gives the position of the row that made a sum due to be carried, or else their count."""
     first, width, size = np.int64(sums.ctypes.data), sums.shape[1], sums.shape[1] * sums.itemsize
+    ahead = look_ahead(size)
     for k in range(done, len(addresses)):
-        target, later, start = targets[uint64(k)], later_row(k, len(addresses), size), 0
+        target, later, start = targets[uint64(k)], later_row(k, ahead, len(addresses)), 0
         if target < 0:
             continue
         to, row = pointer(first + target * size, sums.dtype), pointer(addresses[uint64(k)], sums.dtype)

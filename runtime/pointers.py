@@ -25,9 +25,9 @@ def look_ahead(size: int) -> int:
 
 
 @inlined
-def later_row(k: int, count: int, size: int) -> np.uint64:
-    """Which of `count` rows to load while at row `k`. It takes no array, whose references Numba would count."""
-    return np.uint64(min(k + look_ahead(size), count - 1))
+def later_row(k: int, ahead: int, count: int) -> np.uint64:
+    """Which of `count` rows to load while at row `k`. Taking the array, or working out `ahead`, would slow a loop."""
+    return np.uint64(min(k + ahead, count - 1))
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:

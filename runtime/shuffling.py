@@ -6,7 +6,9 @@ from sparcel.graph.jit import jit
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.types import is_supported
 from sparcel.runtime.native import address_of
-from sparcel.runtime.pointers import LINE, copy_bytes, later_row, prefetch
+from sparcel.runtime.pointers import copy_bytes, later_row, prefetch
+
+_AHEAD = 12  # runs
 
 
 @jit
@@ -20,7 +22,7 @@ def _joined_runs(first: int, rows: int, size: int, starts: np.ndarray, lengths: 
     found = np.empty(total * size, np.uint8)
     to = np.int64(found.ctypes.data)
     for k in range(len(starts)):
-        later = later_row(k, len(starts), 2 * LINE)
+        later = later_row(k, _AHEAD, len(starts))
         prefetch(first + starts[later] * size)
         prefetch(first + (starts[later] + lengths[later]) * size - 1)
         copy_bytes(to, first + starts[k] * size, lengths[k] * size)
