@@ -41,7 +41,14 @@ def test_a_network_with_a_large_batch_is_mirrored():
 
 @pytest.mark.parametrize(
     ("rows", "batch", "trial"),
-    [(1000, 256, True), (10**7, 8, True), (10**7, 32, False), (40_000, 128, True), (40_000, 512, False)],
+    [
+        (1000, 256, True),
+        (10**7, 8, True),
+        (10**7, 32, False),
+        (10**7, 256, False),
+        (40_000, 128, True),
+        (40_000, 512, False),
+    ],
 )
 def test_a_small_step_is_spread_over_the_devices_only_as_a_trial(rows, batch, trial):
     plan = planned(tables((rows, 10), batch), 2)
