@@ -7,11 +7,11 @@ from sparcel.graph.errors import PlacementError, at
 from sparcel.graph.ir import Graph, Node
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.registry import OPS
+from sparcel.graph.union_find import UnionFind
 from sparcel.partition.distribution import Lane
 from sparcel.partition.duplicate import FREE
 from sparcel.partition.emitter import Duplicated, device_number
 from sparcel.partition.strategy import Home
-from sparcel.partition.union_find import UnionFind
 
 
 class Conflict(PlacementError):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from sparcel.graph.errors import PlacementError
 from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.types import size_of
+from sparcel.graph.union_find import UnionFind
 from sparcel.partition.strategy import Home, Strategy, matches
-from sparcel.partition.union_find import UnionFind
 
 _HANDS_ON = ("Carry", "Leave", "Choose")
 

@@ -100,8 +100,8 @@ class Compiler:
         if (op.view or gives_rows(node)) and not self.borrowed.isdisjoint(reads):
             self.borrowed.update(node.outputs)
         arrays = [k for k, value in enumerate(reads) if value in self.lazy and k not in accepts]
-        may_wait = batches and not arrays and self._can_be_put_off(node)
-        kind = _kind(reads, node.op, *node.attrs.items(), self._weighs(reads)) if may_wait else None
+        shares_a_call = batches and not arrays and self._can_be_put_off(node)
+        kind = _kind(reads, node.op, *node.attrs.items(), self._weighs(reads)) if shares_a_call else None
         kernel = _converting(kernel or op.bound(node.attrs), arrays, np.asarray)
         ids = None if spare or arrays else _ids_made_by(node)
         return Instruction([node], kernel, reads, node.outputs, op.several or batches, kind, ids)

@@ -160,7 +160,7 @@ def _sums(x: Any, lead: int, targets: np.ndarray, count: int) -> np.ndarray:
     rows = as_rows(x, lead)
     sums = np.zeros((count, math.prod(rows.row)), rows.dtype)
     kernels.add_rows(rows.addresses, targets, sums, weights)
-    return sums.reshape(count, *rows.row)
+    return sums
 
 
 def _added_where_they_lie(ids: np.ndarray, terms: np.ndarray, count: int) -> np.ndarray:

@@ -12,9 +12,8 @@ from sparcel.graph.jit import jit
 from sparcel.graph.ops.lookup import repeat, segment_sum
 from sparcel.runtime.halves import for_dtype
 from sparcel.runtime.instructions import Fast, Kernel
-from sparcel.runtime.kernels import Vector, add_rows, copy_rows, joined
-from sparcel.runtime.native import address_of
-from sparcel.runtime.rows import Rows, every_row, identities, source, split
+from sparcel.runtime.kernels import Vector, add_rows, joined
+from sparcel.runtime.rows import Rows, every_row, identities, source, split, write_rows
 from sparcel.runtime.weighted import unweighted
 
 _ROWS = slice(0, None, 2)  # each is followed by its counts
@@ -87,7 +86,7 @@ def _shares(*xs: Any) -> list[np.ndarray]:
     """Each row divided by its count."""
     sources, counts, row = [source(x, 1) for x in xs[0::2]], every_row(xs[1::2]), xs[0].shape[1:]
     shares = np.empty((len(counts), math.prod(row)), xs[0].dtype)
-    copy_rows(every_row(sources), address_of(shares), shares.shape[1] * shares.itemsize)
+    write_rows(every_row(sources), row, shares)
     _divide(shares, counts)
     return split(shares.reshape(len(shares), *row), accumulate(map(len, xs[1::2]), initial=0))
 
