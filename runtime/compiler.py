@@ -59,7 +59,7 @@ class Compiler:
         nodes = [node for node in self.graph.nodes if not self._settled(node)]
         items = list(chained(nodes, lambda node: node not in self.weightings and instructions_for(node, by_vector())))
         late = updating(items, self.graph, self.users)
-        kept = [*results(self.graph), *(value for node in self.weightings for value in node.inputs)]
+        kept = [*results(self.graph), *(weighting.rows for weighting in self.weightings.values())]
         spare = spare_operands(items, [*kept, *(value for chain in late for value in chain.reads())])
         for item in items:
             if isinstance(item, Chain) and item in late:
@@ -103,8 +103,8 @@ class Compiler:
         shares_a_call = batches and not arrays and self._can_be_put_off(node)
         kind = _kind(reads, node.op, *node.attrs.items(), self._weighs(reads)) if shares_a_call else None
         kernel = _converting(kernel or op.bound(node.attrs), arrays, np.asarray)
-        ids = None if spare or arrays else _ids_made_by(node)
-        return Instruction([node], kernel, reads, node.outputs, op.several or batches, kind, ids)
+        ids = None if arrays else _ids_made_by(node)
+        return Instruction([node], kernel, reads, node.outputs, op.several or batches, kind, ids, spare)
 
     def _weighted(self, node: Node) -> Instruction:
         weighting = self.weightings[node]
@@ -174,7 +174,8 @@ class Compiler:
 
     def _chain(self, chain: Chain, spare: Sequence[Value]) -> Instruction:
         outputs = list(chain.results(self.users))
-        return Instruction(chain.nodes[-1:], fusion.chain_kernel(chain, outputs, spare), chain.reads(), outputs, True)
+        kernel = fusion.chain_kernel(chain, outputs, spare)
+        return Instruction(chain.nodes[-1:], kernel, chain.reads(), outputs, True, spoils=spare)
 
     def _update(self, chain: Chain, replaces: Mapping[Value, Value]) -> Instruction:
         outputs, reads = list(replaces), [*chain.reads(), *replaces.values()]

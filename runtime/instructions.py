@@ -5,6 +5,7 @@ check 0, look up 0, check 1, look up 1, concat   ->   check 0 and 1, look up 0 a
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from sparcel.graph.chains import MAY_WAIT
@@ -39,7 +40,8 @@ class Instruction:
     makes: Sequence[Value]
     several: bool
     kind: Hashable = None
-    ids: int | None = None  # if it only makes so many ids or addresses, and writes over nothing
+    ids: int | None = None  # if it only makes so many ids or addresses
+    spoils: Sequence[Value] = ()  # the operands that it may write over
 
     def blame(self, error: Exception, arguments: Sequence[Any]) -> StepError:
         """The error, with the node at fault. To find that among several, each is run alone."""
@@ -66,43 +68,53 @@ def in_portions(kernel: Kernel, arity: int, ids: Sequence[int]) -> Kernel:
 
 def ids_first(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
     """Work on ids overtakes the rest, which would part one table's lookup from the next. That takes little memory."""
-    behind, made, ids = list[Instruction](), set[Value](), 0
+    behind, ids = _PutOff(), 0
     for instruction in instructions:
-        if instruction.ids is not None and instruction.ids <= MOST_IDS_AT_ONCE and made.isdisjoint(instruction.reads):
+        if instruction.ids is not None and instruction.ids <= MOST_IDS_AT_ONCE and behind.awaited_by(instruction) < 0:
             ids += instruction.ids
             yield instruction
         else:
-            behind.append(instruction)
-            made.update(instruction.makes)
+            behind.add(instruction)
         if ids > MOST_IDS_AT_ONCE or instruction.nodes[0].op in MAY_WAIT:
-            yield from behind
-            behind, made, ids = [], set(), 0
-    yield from behind
+            yield from chain(*behind.turns)
+            behind, ids = _PutOff(), 0
+    yield from chain(*behind.turns)
 
 
 def batched(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
     """Those with a kind are put off until something needs one of them or the device may wait, and run kind by kind."""
-    batches: dict[Hashable, list[Instruction]] = {}  # in the order in which they will run
-    turns: dict[Hashable, int] = {}
-    made_in: dict[Value, int] = {}
-
-    def flush() -> list[Instruction]:
-        joined = [*map(_joined, batches.values())]
-        for pending in (batches, turns, made_in):
-            pending.clear()
-        return joined
-
+    behind, turns = _PutOff(), dict[Hashable, int]()
     for instruction in instructions:
         kind, op = instruction.kind, instruction.nodes[0].op
-        after = max([made_in.get(value, -1) for value in instruction.reads], default=-1)
-        if after >= (turns.get(kind, len(turns)) if kind else 0) or (op in MAY_WAIT and op != "Send"):
-            yield from flush()
+        turn = turns.get(kind, len(turns)) if kind else 0
+        if behind.awaited_by(instruction) >= turn or (op in MAY_WAIT and op != "Send"):
+            yield from map(_joined, behind.turns)
+            behind, turns = _PutOff(), {}
         if kind:
-            batches.setdefault(kind, []).append(instruction)
-            made_in.update(dict.fromkeys(instruction.makes, turns.setdefault(kind, len(turns))))
+            behind.add(instruction, turns.setdefault(kind, len(turns)))
         else:
             yield instruction
-    yield from flush()
+    yield from map(_joined, behind.turns)
+
+
+class _PutOff:
+    """Instructions that will run later, turn by turn."""
+
+    def __init__(self) -> None:
+        self.turns: list[list[Instruction]] = []
+        self._made: dict[Value, int] = {}
+        self._read: dict[Value, int] = {}
+
+    def add(self, instruction: Instruction, turn: int = 0) -> None:
+        if turn == len(self.turns):
+            self.turns.append([])
+        self.turns[turn].append(instruction)
+        self._made |= dict.fromkeys(instruction.makes, turn)
+        self._read |= {value: max(turn, self._read.get(value, 0)) for value in instruction.reads}
+
+    def awaited_by(self, later: Instruction) -> int:
+        """The last turn that makes what it reads, or reads what it spoils. If there is none, -1."""
+        return max([-1, *(self._made.get(v, -1) for v in later.reads), *(self._read.get(v, -1) for v in later.spoils)])
 
 
 def _joined(batch: Sequence[Instruction]) -> Instruction:

@@ -300,11 +300,12 @@ def test_a_bad_id_is_put_down_to_its_own_lookup_among_many():
         job.step([np.array([1, k]) for k in (8, 50, 2)])
 
 
-def test_lookups_share_a_call_though_other_work_stands_between_them():
+@pytest.mark.parametrize("examples", [7, 2048], ids=["few", "enough to be hashed in place"])
+def test_lookups_share_a_call_though_other_work_stands_between_them(examples):
     def model(tables, ids):
-        return [np.cumsum(table[ids[:, k] % len(table)], 0) for k, table in enumerate(tables)]
+        return [np.cumsum(table[(ids[:, k] * 31 + k) % len(table)], 0) for k, table in enumerate(tables)]
 
-    ids = RNG.integers(99, size=(7, 3))
+    ids = RNG.integers(99, size=(examples, 3))
     with sp.Job(lambda tables, ids: (tables, model(tables, ids)), TABLES[:3]) as job:
         np.testing.assert_array_equal(job.step(ids), model(TABLES[:3], ids))
         steps = Program(job.plan.subgraphs["cpu:0"], Mock()).instructions
