@@ -9,7 +9,7 @@ import numpy as np
 
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
-from sparcel.graph.ops.lookup import repeat, segment_sum
+from sparcel.graph.ops.lookup import MOST_ROWS, repeat, segment_sum
 from sparcel.runtime.halves import for_dtype
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.kernels import Vector, add_rows, joined
@@ -20,15 +20,15 @@ _ROWS = slice(0, None, 2)  # each is followed by its counts
 
 
 @jit
-def _totals(vectors: Vector) -> Vector:
-    """The sum of each vector of counts. It is -1 if a count is negative, or if the sums might overflow."""
+def _totals(vectors: Vector, limit: int) -> Vector:
+    """The sum of each vector of counts. It is -1 if a count is negative, or if the sums reach `limit`, a power of 2."""
     totals, total = np.empty(len(vectors), np.int64), 0
     for k in range(len(vectors)):
         before, bits = total, 0
         for count in joined(vectors[k : k + 1]):
             total += count
             bits |= count | total
-        totals[k] = -1 if bits >> 56 else total - before
+        totals[k] = total - before if 0 <= bits < limit else -1
     return totals
 
 
@@ -70,7 +70,7 @@ def _add_runs(sources: Vector, vectors: Vector, sums: np.ndarray, weights: Vecto
 def _segment_sum(node: Node) -> Kernel | None:
     def add_runs(*xs: Any) -> list[np.ndarray]:
         (given, weights), counts = unweighted(xs[0::2]), xs[1::2]
-        if _totals(vectors := identities(counts)).tolist() != [x.shape[0] for x in given]:
+        if _totals(vectors := identities(counts), MOST_ROWS).tolist() != [x.shape[0] for x in given]:
             return _by_numpy(segment_sum, xs, mean)
         sources, bounds = [source(x, 1) for x in given], [*accumulate(map(len, counts), initial=0)]
         row = given[0].shape[1:]
@@ -93,7 +93,7 @@ def _shares(*xs: Any) -> list[np.ndarray]:
 
 def _repeat(node: Node) -> Kernel | None:
     def repeat_rows(*xs: Any) -> list[Any]:
-        totals = _totals(vectors := identities(xs[1::2])).tolist()
+        totals = _totals(vectors := identities(xs[1::2]), MOST_ROWS).tolist()
         if -1 in totals or [x.shape[0] for x in xs[0::2]] != [*map(len, xs[1::2])]:
             return _by_numpy(repeat, xs, mean)
         given, row, bounds = to_repeat(*xs), xs[0].shape[1:], [*accumulate(totals, initial=0)]

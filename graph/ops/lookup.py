@@ -19,6 +19,7 @@ from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import INDEX, Array, Shape, Type, Typed, common_size, fits, type_of
 
 NO_ROW = -1
+MOST_ROWS = 1 << 56  # more would overflow a sum of counts, and NumPy would then write past its result
 
 
 def _checked_type(ids: Typed, size: Typed, *, padding: int | None = None) -> Type:
@@ -176,7 +177,7 @@ def segment_sum(x: np.ndarray, counts: np.ndarray, *, mean: bool = False) -> np.
 
 def repeat(x: np.ndarray, counts: np.ndarray, *, mean: bool = False) -> np.ndarray:
     """Each row `counts[k]` times. For the gradient of a `mean`, it is shared among them."""
-    if counts.sum(dtype=float) > 2**56:  # NumPy's own sum would overflow, and it would write past its result
+    if counts.sum(dtype=float) >= MOST_ROWS:
         raise StepError("the counts ask for more rows than any memory holds")
     return np.repeat(_shares(x, counts) if mean else x, counts, 0)
 
