@@ -145,7 +145,7 @@ def vectors(arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
 
 def look_up(tables: Sequence[Any], ids: Sequence[np.ndarray]) -> list[Rows]:
     """The rows of each table at its ids. All rows have one shape and dtype."""
-    bases = [table.layers()[0] if type(table) is Pending else np.asarray(table) for table in tables]
+    bases = [np.asarray(table.layers()[0] if type(table) is Pending else table) for table in tables]
     matrices, flat, row, dtype = [source(base, 1) for base in bases], vectors(ids), bases[0].shape[1:], bases[0].dtype
     addresses, start = kernels.rows_at(identities(matrices + flat), address_of(zero_row(row, dtype))), 0
     found = [

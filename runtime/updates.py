@@ -53,7 +53,7 @@ class CompiledRule:
         ids, gradient = merged(pairs, len(pairs) // 2)[:2] if summable else merge_rows(*map(np.asarray, pairs))
         old = [look_up([table], [ids])[0] for table in tables]
         if self.loop is None:
-            new = call(self.graph, [np.asarray(gradient), *map(np.asarray, old), *others])
+            new = call(self.graph, [np.asarray(gradient), *map(np.asarray, old), *map(uniform, others)])
         else:
             new = [np.empty(rows.shape, rows.dtype) for rows in old]
             read, written = ([source(rows, 1) for rows in some] for some in ((gradient, *old), new))
@@ -84,15 +84,17 @@ def _write(updates: Sequence[Pending]) -> None:
 
 def detached(value: Any, table: np.ndarray) -> Any:
     """A variable's next value, in a form that writes to other variables cannot change."""
-    if value is table or (type(value) is Pending and value.layers()[0] is table):
-        return value
-    return np.array(value)
+    return value if value is table or _lies_on(value, table) else np.array(value)
 
 
 def store(table: np.ndarray, value: Any) -> None:
     """Make `table` hold `value`, writing only what differs where that is known."""
-    if type(value) is Pending and value.layers()[0] is table:
+    if _lies_on(value, table):
         for layer in value.layers()[1]:
             table[layer.ids] = layer.rows
     elif value is not table:
         table[...] = value
+
+
+def _lies_on(value: Any, table: np.ndarray) -> bool:
+    return type(value) is Pending and value.layers()[0] is table

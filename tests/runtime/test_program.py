@@ -180,6 +180,35 @@ def test_updates_read_the_state_as_it_was_before_the_step():
             np.testing.assert_array_equal(job.state[name], value)
 
 
+def test_a_slot_keeps_a_value_of_the_state_as_it_was_before_the_step():
+    stamping = sp.optim.Rule(lambda p: np.full(len(p), -1), lambda rows, grad, last, step: (rows - grad, step))
+
+    def step(s, ids):
+        table, slots = stamping.update(s[0], sp.grad(lambda t: t[ids].sum())(s[0]), s[1])
+        return (table, slots), table[ids]
+
+    table = np.ones((4, 2))
+    with sp.Job(step, (table, stamping.init(table))) as job:
+        list(job.run(np.arange(3)[:, None]))
+        np.testing.assert_array_equal(job.state[1]["slots"][""], [0, 1, 2, -1])
+
+
+@pytest.mark.parametrize("updates", [1, 2])
+def test_looked_up_rows_can_be_updated_and_looked_up_as_a_table(updates):
+    optimizer = sp.optim.SGD(1)
+
+    def step(table, ids):
+        rows = table[ids]
+        for k in range(updates):
+            grad = sp.SparseRows(ids[:1] * 0 + k, np.ones((1, 4)), rows.shape)
+            rows, _ = optimizer.update(rows, grad, optimizer.init(np.zeros(rows.shape)))
+        return table, rows[ids % 3]
+
+    table, ids = RNG.normal(size=(10, 4)), np.array([7, 2, 9])
+    with sp.Job(step, table) as job:
+        np.testing.assert_array_equal(job.step(ids), (table[ids] - (np.arange(3) < updates)[:, None])[ids % 3])
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, np.bool_])
 def test_any_dtype_can_be_looked_up(dtype):
     table, ids = (RNG.random((9, 2, 3)) * 2).astype(dtype), np.array([[8, 0], [3, 3], [-1, 4]])
