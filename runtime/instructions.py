@@ -83,17 +83,18 @@ def ids_first(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
 
 def batched(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
     """Those with a kind are put off until something needs one of them or the device may wait, and run kind by kind."""
-    behind, turns = _PutOff(), dict[Hashable, int]()
+    behind, turns = _PutOff(), dict[Hashable, int]()  # the last turn of each kind
     for instruction in instructions:
-        kind, op = instruction.kind, instruction.nodes[0].op
-        turn = turns.get(kind, len(turns)) if kind else 0
-        if behind.awaited_by(instruction) >= turn or (op in MAY_WAIT and op != "Send"):
+        kind, op, awaited = instruction.kind, instruction.nodes[0].op, behind.awaited_by(instruction)
+        if kind:
+            if turns.get(kind, -1) <= awaited:
+                turns[kind] = len(behind.turns)
+            behind.add(instruction, turns[kind])
+            continue
+        if awaited >= 0 or (op in MAY_WAIT and op != "Send"):
             yield from map(_joined, behind.turns)
             behind, turns = _PutOff(), {}
-        if kind:
-            behind.add(instruction, turns.setdefault(kind, len(turns)))
-        else:
-            yield instruction
+        yield instruction
     yield from map(_joined, behind.turns)
 
 
