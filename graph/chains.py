@@ -17,6 +17,7 @@ from sparcel.graph.types import Shape
 
 _MOST_SUMS = 4  # each one goes over the row again
 _ENOUGH_NODES, _MOST_NODES = 24, 64  # a longer loop goes over more arrays at once than the caches can follow
+_ENOUGH_ARRAYS = 8  # to read side by side; more of them compete for the same cache sets
 _SHORT_ROW = 256  # NumPy's call for each row no longer counts beside a longer one
 _SLOW_IN_NUMPY = ("Where", *TRANSCENDENTALS)
 _PLACING = ("Unslice", "Paste")
@@ -53,6 +54,9 @@ class Chain:
         if len(self.nodes) < _ENOUGH_NODES:
             return False
         return len(self.nodes) >= _MOST_NODES or all(last_read.get(value, 0) < position for value in self.made)
+
+    def is_crowded(self) -> bool:
+        return sum(map(self.is_full, self.reads())) >= _ENOUGH_ARRAYS
 
     def saves_memory_traffic(self, node: Node) -> bool:
         """Whether a node that needs none of the results shares a large operand, or has none."""
@@ -141,7 +145,8 @@ def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Ite
         alone = alignment(node) if candidate else None
         candidate = candidate and bool(alone or used) and bool(able(node))
         may_join = candidate and chain.nodes and not behind and not chain.is_long(last_read, k)
-        if may_join and (used or not put_off or chain.saves_memory_traffic(node)) and chain.add(node, alone):
+        gains = may_join and (used or not (put_off or chain.is_crowded()) or chain.saves_memory_traffic(node))
+        if gains and chain.add(node, alone):
             continue
         is_narrow = alone and alone.shape == (math.prod(chain.shape[:-1]),)  # the chain may well go on with it
         starts, waits = candidate and alone and not is_narrow, node.op in MAY_WAIT and (used or behind)

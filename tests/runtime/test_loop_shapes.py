@@ -94,3 +94,8 @@ def test_a_vector_with_an_entry_for_each_row_does_not_end_their_loop():
         return x * (scores - np.sqrt(y) * 2)[:, None]
 
     assert len(loops_in(compute, np.ones((20_000, 8)), np.ones(20_000))) == 1
+
+
+def test_unrelated_arrays_share_a_loop_only_a_few_at_a_time():
+    loops = loops_in(lambda xs: [np.where(x > 0, x, 0) for x in xs], [np.ones((256, 16))] * 20)
+    assert [sum(map(loop.is_full, loop.reads())) for loop in loops] == [8, 8, 4]
