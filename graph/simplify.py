@@ -12,7 +12,7 @@ from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, unused
 from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
-from sparcel.graph.types import broadcast_shapes, size_of
+from sparcel.graph.types import FULL_FLOATS, broadcast_shapes, size_of
 
 _SMALL = 64
 
@@ -86,7 +86,7 @@ def _is_summed_by_row(node: Node, inputs: Sequence[Value]) -> bool:
     """The loop that makes a large array can also sum each row, and then need not write the array out."""
     if node.op != "Sum" or len(node.attrs["axes"]) < 2 or node.attrs["axes"][-1] != len(inputs[0].shape) - 1:
         return False
-    loop = alignment(inputs[0].node) if inputs[0].dtype in (np.float32, np.float64) else None
+    loop = alignment(inputs[0].node) if inputs[0].dtype in FULL_FLOATS else None
     return loop is not None and len(loop.shape) > 1
 
 

@@ -11,6 +11,7 @@ Array = Any  # a NumPy array or scalar, or a traced stand-in for one
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 DTYPES: dict[str, np.dtype] = {name: np.dtype(name) for name in _NAMES.split()}
 INDEX = DTYPES["int64"]
+FULL_FLOATS = (DTYPES["float32"], DTYPES["float64"])  # those that processors compute in
 _ALLOWED = frozenset(DTYPES.values())
 
 

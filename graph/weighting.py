@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sparcel.graph.alignment import alignment, sized
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.memory import gradient_of
-from sparcel.graph.types import Shape, size_of
+from sparcel.graph.types import FULL_FLOATS, Shape, size_of
 
 _MERGES = ("Deal", "MergeRows", "SparseApply")
 
@@ -49,7 +49,7 @@ def _summed_by(node: Node, uses: Mapping[Value, int]) -> Iterator[tuple[Value, i
 
 
 def _weighting(node: Node, is_merged: bool) -> Weighting | None:
-    is_product = node.op in ("Mul", "Contract") and node.outputs[0].dtype.name in ("float32", "float64")
+    is_product = node.op in ("Mul", "Contract") and node.outputs[0].dtype in FULL_FLOATS
     loop = alignment(node) if is_product else None
     if loop is None or len(loop.shape) < 2 or sized(node.outputs[0]) != loop.shape:
         return None

@@ -9,8 +9,8 @@ from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
 from sparcel.graph.ops.random import GOLDEN, mix, row_seeds
+from sparcel.graph.types import FULL_FLOATS
 from sparcel.runtime.instructions import Fast, Kernel
-from sparcel.runtime.lookups import SUMMABLE
 
 _mix = register_jitable(mix)  # its bits are fixed for good, so the kernel cache need not watch its file
 
@@ -31,7 +31,7 @@ def uniform_kernel(node: Node) -> Kernel | None:
         return values.reshape(rows.shape + row)
 
     row, result = node.attrs["row"], node.outputs[0]
-    return draw if is_large(result) and result.dtype in SUMMABLE and not node.attrs.get("normal") else None
+    return draw if is_large(result) and result.dtype in FULL_FLOATS and not node.attrs.get("normal") else None
 
 
 FAST = {"Random": Fast(uniform_kernel)}

@@ -9,10 +9,11 @@ from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
 from sparcel.graph.registry import OPS
+from sparcel.graph.types import FULL_FLOATS
 from sparcel.runtime.halves import for_dtype
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.kernels import Vector
-from sparcel.runtime.lookups import SUMMABLE, scatter_targets
+from sparcel.runtime.lookups import scatter_targets
 from sparcel.runtime.pointers import later_row, look_ahead, pointer, prefetch
 from sparcel.runtime.rows import as_rows
 
@@ -62,7 +63,7 @@ def _top_k(node: Node) -> Kernel | None:
         return found
 
     k, scores = node.attrs["k"], node.inputs[0]
-    return top_k if k > 1 and scores.dtype in SUMMABLE and is_large(scores) else None
+    return top_k if k > 1 and scores.dtype in FULL_FLOATS and is_large(scores) else None
 
 
 @jit

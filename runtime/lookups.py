@@ -22,7 +22,7 @@ from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, vectors, zero_row
 from sparcel.runtime.weighted import unweighted
 
-SUMMABLE = (np.dtype(np.float32), np.dtype(np.float64))
+_FEWEST_PIECES, _COLUMN_BYTES = 4096, 8  # NumPy is as quick to join fewer pieces of rows, or single columns
 
 
 def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray, Rows, list[int]]:
@@ -183,20 +183,25 @@ def _reshape(node: Node) -> Kernel | None:
 
 
 def _concat(node: Node) -> Kernel | None:
-    """Looked-up rows go straight to their columns of the result."""
+    """Row by row, so that looked-up rows go straight to their columns. NumPy goes over the result for each part."""
 
     def concat(*xs: Any) -> np.ndarray:
-        if Rows not in map(type, xs):
-            return np.concatenate(xs, 1)
-        sources, result = [source(x, 1) for x in xs], np.empty(shape, dtype)
+        if not (Rows in map(type, xs) or (is_long and all(map(_lies_by_row, xs)))):
+            return np.concatenate(xs, axis)
+        sources, result = [source(x, axis) for x in xs], np.empty(shape, dtype)
         kernels.join_rows(every_row(sources), address_of(result), sizes)
         return result
 
-    shape, dtype = node.outputs[0].shape, node.outputs[0].dtype
-    if node.attrs["axis"] != 1 or any(None in value.shape or value.dtype != dtype for value in node.inputs):
+    axis, shape, dtype = node.attrs["axis"], node.outputs[0].shape, node.outputs[0].dtype
+    if not axis or any(None in value.shape or value.dtype != dtype for value in node.inputs):
         return None
-    sizes = np.array([math.prod(value.shape[1:]) * dtype.itemsize for value in node.inputs])
+    sizes = np.array([math.prod(value.shape[axis:]) * dtype.itemsize for value in node.inputs])
+    is_long = math.prod(shape[:axis]) * len(sizes) >= _FEWEST_PIECES and sizes.max() > _COLUMN_BYTES
     return concat
+
+
+def _lies_by_row(x: Any) -> bool:
+    return type(x) is np.ndarray and x.strides[-1] == x.itemsize
 
 
 _NONE, _FIRST, _ODD, _ALL = slice(0), slice(1), slice(1, None, 2), slice(None)

@@ -18,8 +18,8 @@ from threadpoolctl import ThreadpoolController
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit_for
 from sparcel.graph.ops.contraction import as_matmul
+from sparcel.graph.types import FULL_FLOATS
 from sparcel.runtime.instructions import Fast, Kernel
-from sparcel.runtime.lookups import SUMMABLE
 from sparcel.runtime.native import address_of
 from sparcel.runtime.pointers import LINE
 from sparcel.runtime.tiles import TILE_ROWS, TILE_VECTORS, copy_square, multiply_tile
@@ -90,7 +90,7 @@ def _has_avx512() -> bool:
 
 
 def _contract(node: Node) -> Kernel | None:
-    if node.outputs[0].dtype not in SUMMABLE or not _has_avx512():
+    if node.outputs[0].dtype not in FULL_FLOATS or not _has_avx512():
         return None
     alone = any(library["num_threads"] == 1 for library in _blas().info())  # SciPy may bring its own after a limit
     return as_matmul(**node.attrs, matmul=matmul) if alone else None

@@ -73,6 +73,25 @@ def test_looked_up_rows_and_arrays_are_joined_as_numpy_does(rows, dtype):
         np.testing.assert_array_equal(job.step((x, ids)), join(tables, x, ids), strict=True)
 
 
+@pytest.mark.parametrize("axis", [1, 2, 3])
+@pytest.mark.parametrize("others", ["looked up", "contiguous", "stretched", "reversed", "transposed"])
+def test_many_rows_are_joined_along_any_axis_as_numpy_does(axis, others):
+    def join(x, ids):
+        other = {
+            "looked up": x.reshape(-1, 4)[ids],
+            "contiguous": x + 1,
+            "stretched": np.broadcast_to(x[:, :1], x.shape),
+            "reversed": x[::-1, :, ::-1],
+            "transposed": x.swapaxes(2, 3),
+        }[others]
+        return np.concatenate([other, x[(slice(None),) * axis + (slice(1, None),)], other], axis)
+
+    rng = np.random.default_rng(0)
+    x, ids = rng.normal(size=(1500, 3, 4, 4)), rng.integers(99, size=(1500, 3, 4))
+    with sp.Job(lambda x, ids: (x, join(x, ids)), x) as job:
+        np.testing.assert_array_equal(job.step(ids), join(x, ids), strict=True)
+
+
 @pytest.mark.parametrize("shape", [(20_000,), (700, 33), (9, 50, 41)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_large_uniform_draw_has_the_references_bits(shape, dtype):
