@@ -56,7 +56,9 @@ class Chain:
         return len(self.nodes) >= _MOST_NODES or all(last_read.get(value, 0) < position for value in self.made)
 
     def is_crowded(self) -> bool:
-        return sum(map(self.is_full, self.reads())) >= _ENOUGH_ARRAYS
+        """Not if it may update variables, which it can do in place only if it ends past all its readers."""
+        makers = [value.node.op for value in self.reads() if self.is_full(value)]
+        return len(makers) >= _ENOUGH_ARRAYS and "Variable" not in makers
 
     def saves_memory_traffic(self, node: Node) -> bool:
         """Whether a node that needs none of the results shares a large operand, or has none."""

@@ -25,6 +25,11 @@ def gives_rows(node: Node) -> bool:
     return not node.attrs.get("batch") and (maker.inputs[0].node if maker.op == "Reshape" else maker).op != "Transpose"
 
 
+def copies_its_table(node: Node) -> bool:
+    """Whether it looks up rows among looked-up rows, which are then written out."""
+    return node.op == "Gather" and gives_rows(node.inputs[0].node)
+
+
 def may_lie_in_state(value: Value) -> bool:
     """Whether writing a variable might change it."""
     while OPS[value.node.op].view:

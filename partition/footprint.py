@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import MOST_IDS_AT_ONCE, gives_rows, last_uses
+from sparcel.graph.memory import MOST_IDS_AT_ONCE, copies_its_table, gives_rows, last_uses
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
 from sparcel.partition.costs import Costs
@@ -104,6 +104,7 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
     """Each value's own bytes, and for one that points into others, all the values that it keeps alive."""
     plain = (node for node in graph.nodes if not (node.op in _TAKES_ROWS or gives_rows(node) or node in costs.loops))
     as_arrays = {value for node in plain if node not in costs.weighted for value in node.inputs}
+    as_arrays.update(node.inputs[0] for node in graph.nodes if copies_its_table(node))
     own: dict[Value, int] = {}
     borrowed: dict[Value, Sequence[Value]] = {}
     for node in graph.nodes:

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparcel.graph.chains import Chain, chained, updating
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import applied_in_place, gives_rows, gradient_of, use_counts
+from sparcel.graph.memory import applied_in_place, copies_its_table, gives_rows, gradient_of, use_counts
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
@@ -165,8 +165,10 @@ class Compiler:
         rows = node.inputs[0]
         if node.op == "SegmentSum":
             rows = self.weightings[rows.node].rows if rows.node in self.weightings else rows
-            return rows.dtype != HALF and (rows in self.borrowed or rows.node.op in ("Stitch", "Recv"))
-        return not node.attrs.get("mean") or (size_of(rows.shape) or math.inf) <= _MOST_COPIED
+            is_held_anyway = rows in self.borrowed or rows.node.op in ("Stitch", "Recv")
+            return is_held_anyway and rows.dtype != HALF and not copies_its_table(rows.node)
+        copies = node.attrs.get("mean") or copies_its_table(node)
+        return not copies or (size_of(rows.shape) or math.inf) <= _MOST_COPIED
 
     def _weighs(self, reads: Sequence[Value]) -> bool:
         """A merge with weights writes every row, so it takes no others along."""

@@ -22,7 +22,7 @@ from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, vectors, zero_row
 from sparcel.runtime.weighted import unweighted
 
-_FEWEST_PIECES, _COLUMN_BYTES = 4096, 8  # NumPy is as quick to join fewer pieces of rows, or single columns
+_FEWEST_PIECES, _SHORTEST_PIECE = 4096, 16  # of rows, and in bytes; NumPy is as quick to join fewer or shorter ones
 
 
 def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray, Rows, list[int]]:
@@ -196,7 +196,7 @@ def _concat(node: Node) -> Kernel | None:
     if not axis or any(None in value.shape or value.dtype != dtype for value in node.inputs):
         return None
     sizes = np.array([math.prod(value.shape[axis:]) * dtype.itemsize for value in node.inputs])
-    is_long = math.prod(shape[:axis]) * len(sizes) >= _FEWEST_PIECES and sizes.max() > _COLUMN_BYTES
+    is_long = math.prod(shape[:axis]) * len(sizes) >= _FEWEST_PIECES and sizes.mean() >= _SHORTEST_PIECE
     return concat
 
 

@@ -101,3 +101,16 @@ def test_many_equal_layers_are_updated_in_place_by_short_loops(optimizer):
     in_place = updating(chains, graph, use_counts(graph))
     assert {new for own in in_place.values() for new in own} == {new for new in graph.updates.values() if new.shape}
     assert max(len(chain.reads()) for chain in chains) < 30
+
+
+def test_averages_of_several_layers_are_updated_in_place_with_them():
+    def step(s, grads):
+        new = [w - 0.1 * g for w, g in zip(s[0], grads, strict=True)]
+        return (new, [0.9 * mean + 0.1 * w for mean, w in zip(s[1], new, strict=True)]), ()
+
+    layers = [np.ones((SIZE, SIZE))] * 8
+    with sp.Job(step, (layers, layers)) as job:
+        job.step(layers)
+        graph = job.plan.subgraphs["cpu:0"]
+    in_place = updating(chained(graph.nodes), graph, use_counts(graph))
+    assert sum(map(len, in_place.values())) == 16

@@ -92,6 +92,19 @@ def test_rows_that_must_be_copied_are_copied_one_table_at_a_time(dtype, pooled):
     assert found.peak < len(tables) / 2 * len(ids) * 256 * 4
 
 
+def test_bags_of_looked_up_rows_copy_them_one_table_at_a_time_and_the_plan_counts_that():
+    def pooled(tables, batch):
+        return [sp.nn.bag(table[ids], bag) for table, (ids, bag) in zip(tables, batch, strict=True)]
+
+    tables, batch = [np.ones((9, 512))] * 16, [(np.zeros(1000, int), sp.Ragged.from_lists([[1, 2], [3]]))] * 16
+    with sp.Job(lambda tables, batch: (tables, pooled(tables, batch)), tables) as job:
+        job.step(batch)
+        with allocations() as found:
+            np.testing.assert_array_equal(job.step(batch), pooled(tables, batch))
+        assert found.peak < 3 * 1000 * 512 * 8
+        assert job.plan.estimate.memory["cpu:0"] > 1000 * 512 * 8
+
+
 def test_the_mean_of_integers_is_a_float():
     table, bag = np.full((3, 2), 100, np.int8), sp.Ragged.from_lists([[0] * 200, []])
     with sp.Job(lambda table, bag: (table, sp.nn.bag(table, bag, "mean")), table) as job:
