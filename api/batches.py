@@ -50,8 +50,11 @@ class Batches:
 
 
 def example_count(batch: Any) -> int:
-    """The leading size that most leaves share."""
-    sizes = [len(leaf) for leaf in tree.flatten(batch).values() if isinstance(leaf, Ragged) or np.ndim(leaf)]
+    """The leading size that most leaves share, but for those with an entry for each value of a Ragged."""
+    leaves = tree.flatten(batch).values()
+    bags = [leaf for leaf in leaves if isinstance(leaf, Ragged)]
+    totals = {len(bag.values) for bag in bags} - {*map(len, bags)}
+    sizes = [len(leaf) for leaf in leaves if (isinstance(leaf, Ragged) or np.ndim(leaf)) and len(leaf) not in totals]
     return max(set(sizes), key=lambda size: (sizes.count(size), size), default=1)
 
 

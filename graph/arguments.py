@@ -77,6 +77,7 @@ def take_apart(given: Any, name: str) -> Arguments:
     bags = frozenset(ragged)
     if bags:  # a plain array with an entry for each ragged value, such as weights, varies with the first such bag
         sizes = {feeds[bag].shape[:1]: by for bag, by in reversed(ragged.items()) if len(feeds[bag]) != len(feeds[by])}
+        sizes.pop((1,), None)  # a single entry may be meant to broadcast
         taken = {*bags, *ragged.values()}
         ragged |= {path: sizes[x.shape[:1]] for path, x in feeds.items() if path not in taken and x.shape[:1] in sizes}
     return Arguments(name, structure, feeds, ragged, bags)

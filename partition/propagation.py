@@ -159,6 +159,8 @@ def _along(node: Node, axes: Axes, k: int, given: Split, have: Sequence[Distribu
         axis = list(labels).index(label)
         if runs and value.shape[axis] is None and (size is not None or value in _run_values(node)):
             return runs
+        if runs and value in _run_values(node):  # of a fixed size, so no cut of it follows the runs
+            return False
         cut = partition.resized(size, value.shape[axis])
         return Split(axis, cut) if cut else False
 

@@ -17,7 +17,7 @@ UFUNC_OPS: dict[str, tuple[str, np.ufunc]] = {}  # a ufunc's name -> its op, and
 
 def broadcast_axes(*xs: Typed, **_: Any) -> Axes:
     shape = broadcast_shapes(*(x.shape for x in xs))
-    labels = [[k if x.shape[k] == shape[k] else None for k in range(-len(x.shape), 0)] for x in xs]
+    labels = [[k if x.shape[k] in (shape[k], None) else None for k in range(-len(x.shape), 0)] for x in xs]
     return Axes(labels, [range(-len(shape), 0)])
 
 
@@ -28,7 +28,12 @@ def unbroadcast(g: Array, x: Array) -> Array:
     extra = g.ndim - x.ndim
     g = g.sum(tuple(range(extra))) if extra else g
     stretched = tuple(k for k, n in enumerate(dims(x)) if n == 1 and dims(g)[k] != 1)
-    return g.sum(stretched, keepdims=True) if stretched else g
+    g = g.sum(stretched, keepdims=True) if stretched else g
+    for k, size in enumerate(dims(g)):
+        if size is not None and dims(x)[k] is None:  # it may turn out to be 1
+            ids = np.minimum(np.arange(size), x.shape[k] - 1)
+            g = np.moveaxis(bind("Scatter", np.moveaxis(x, k, 0), ids, np.moveaxis(g, k, 0)), 0, k)
+    return g
 
 
 def elementwise(name: str, kernel: Callable[..., Any], *rules: GradientRule, **traits: Any) -> None:

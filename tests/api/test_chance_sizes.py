@@ -1,0 +1,66 @@
+"""Sizes that depend on data and happen to equal a fixed one, against finite differences."""
+
+import numpy as np
+import pytest
+from plans import every_plan, on
+
+import sparcel as sp
+
+RNG = np.random.default_rng(0)
+TABLE = RNG.normal(size=(6, 2))
+
+
+def bags(*lengths):
+    return sp.Ragged.from_lists([RNG.integers(len(TABLE), size=n) for n in lengths])
+
+
+CASES = {
+    "as many weighted values as examples": (
+        lambda t, b: np.sin(sp.nn.bag(t, b["ids"], weights=b["w"])).sum(),
+        {"ids": bags(3, 1, 0, 0), "w": RNG.random(4)},
+    ),
+    "those values, not pooled": (
+        lambda t, b: np.sin(t[b["ids"].values] * b["w"][:, None]).sum(),
+        {"ids": bags(2, 0), "w": RNG.random(2)},
+    ),
+    "as many values as classes": (
+        lambda t, b: (np.sin(sp.nn.bag(t, b["ids"]) @ t.T) * b["classes"] * b["y"][:, None]).sum(),
+        {"ids": bags(3, 1, 0, 2), "classes": RNG.random(6), "y": RNG.random(4)},
+    ),
+    "one value, and a leaf that broadcasts": (
+        lambda t, b: np.sin(sp.nn.bag(t, b["ids"]) + (shared := t[b["country"]])).sum() + shared.sum(),
+        {"ids": bags(0, 1, 0, 0), "country": np.array([5]), "y": RNG.random(4)},
+    ),
+    "one value, and its weight": (
+        lambda t, b: np.sin(sp.nn.bag(t, b["ids"], weights=b["w"] * t[0, 0])).sum(),
+        {"ids": bags(0, 0, 0, 1), "w": RNG.random(1), "y": RNG.random(4)},
+    ),
+    "the first row that a mask keeps": (
+        lambda t, x: np.sin(x + (first := x[x[:, 0] > 0][:1] * t[0])).sum() + first.sum(),
+        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+    ),
+    "the first column that a mask keeps": (
+        lambda t, x: np.sin(x.T + (first := (x[x[:, 0] > 0][:1] * t[0]).T)).sum() + first.sum(),
+        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+    ),
+}
+
+
+@every_plan
+@pytest.mark.parametrize("case", CASES)
+def test_the_loss_and_the_gradient_are_numpys(case, plan):
+    loss, batch = CASES[case]
+    nudges = np.eye(TABLE.size).reshape(-1, *TABLE.shape) * 1e-6
+    gradient = [(loss(TABLE + nudge, batch) - loss(TABLE - nudge, batch)) / 2e-6 for nudge in nudges]
+    with sp.Trainer(loss, TABLE, sp.optim.SGD(1), **on(plan)) as trainer:
+        assert trainer.step(batch) == pytest.approx(loss(TABLE, batch))
+        np.testing.assert_allclose((TABLE - np.asarray(trainer.params)).ravel(), gradient, atol=1e-7)
+
+
+def test_validation_weighs_a_batch_by_its_examples_and_not_by_its_weights():
+    def loss(table, batch):
+        return sp.nn.bag(table, batch["ids"], weights=batch["w"]).mean()
+
+    batches = [{"ids": bags(9, 1), "w": np.ones(10)}, {"ids": bags(1, 2), "w": np.zeros(3)}]
+    with sp.Trainer(loss, np.ones_like(TABLE), sp.optim.SGD(0)) as trainer:
+        assert trainer.fit(lambda _: batches, validation=lambda _: batches).validation == [2.5]
