@@ -44,7 +44,7 @@ class Job(Runner):
         seed: int = 0,
     ) -> None:
         leaves = tree.flatten(state)
-        self._step, self._repeatable = step, False
+        self._step, self._repeatable = hashable(step), False
         self._names = tree.map_paths(lambda path, _: self._name(path), state)
         initial = {self._name(path): _first_value(leaf, self._name(path), seed) for path, leaf in leaves.items()}
         if len(initial) < len(leaves):
@@ -75,7 +75,7 @@ class Job(Runner):
 
     def apply(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`fn(state, batch)`, computed on the devices. No state changes."""
-        return self._engine.run(self._request(fn, batch, is_step=False))
+        return self._engine.run(self._request(hashable(fn), batch, is_step=False))
 
     def timeline(self, batch: Any, path: str | os.PathLike[str]) -> Any:
         """Apply one step, give its outputs, and write what each device did when, in the Chrome trace format."""
@@ -146,6 +146,15 @@ class Job(Runner):
             return arrays[0][()] if shape == "" else tree.map_leaves(lambda _: next(remaining)[()], shape)
 
         return Computation(recorder.graph, recorder.per_step, finish, is_step, paired_lengths(recorder.graph))
+
+
+def hashable(fn: Any) -> Callable[..., Any]:
+    """Traces are kept by function. A callable that has no hash, such as a dataclass, then goes by its identity."""
+    try:
+        hash(fn)
+    except TypeError:
+        return fn.__call__ if callable(fn) else fn
+    return fn
 
 
 def _first_value(leaf: Any, name: str, seed: int) -> np.ndarray | Initializer:

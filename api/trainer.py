@@ -19,7 +19,7 @@ from sparcel.optim import Optimizer
 from sparcel.partition.strategy import Strategy
 from sparcel.positions import position_of
 from sparcel.progress import Progress
-from sparcel.training_job import Model, Reading, TrainingJob, described
+from sparcel.training_job import Model, TrainingJob, described
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Trainer(Runner):
 
     def apply(self, fn: Callable[..., Any], batch: Any) -> Any:
         """`fn(params, batch)`, or `fn(params, state, batch)`, computed on the devices."""
-        return self._job.apply(Reading(fn, self._model.has_state), batch)
+        return self._job.apply(self._model.reading(fn), batch)
 
     def timeline(self, batch: Any, path: str | os.PathLike[str]) -> float:
         """Apply one step, give its loss, and write what each device did when, in the Chrome trace format."""
@@ -145,7 +145,7 @@ class Trainer(Runner):
         return self._engine.stream(request._replace(applied=applied) for request in requests)
 
     def _applied(self, fn: Callable[..., Any], batches: Iterable[Any]) -> Iterator[Any]:
-        reading = Reading(fn, self._model.has_state)
+        reading = self._model.reading(fn)
         requests = (self._job._request(reading, batch, is_step=False) for batch in batches)
         return self._engine.stream(request._replace(part=k) for k, request in enumerate(requests))
 

@@ -9,7 +9,7 @@ import numpy as np
 from sparcel.graph import tree
 from sparcel.graph.gradients import value_and_grad
 from sparcel.graph.initializers import Initializer
-from sparcel.job import Job
+from sparcel.job import Job, hashable
 from sparcel.optim import Optimizer, Rule, clip_by_global_norm
 
 
@@ -31,6 +31,9 @@ class Model:
             grads = tree.unflatten(grads, tree.flatten(grads) | clip_by_global_norm(trained, self.clip_norm))
         params, slots = self.optimizer.update(params, grads, whole["optimizer"])
         return {"params": params, "state": state, "optimizer": slots}, loss
+
+    def reading(self, fn: Callable[..., Any]) -> "Reading":
+        return Reading(hashable(fn), self.has_state)
 
     def loss_only(self, *arguments: Any) -> Any:
         return self.loss(*arguments)[0] if self.has_state else self.loss(*arguments)

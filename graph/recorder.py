@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -46,7 +46,7 @@ class Recorder:
     iteration: Value | None = None  # in a loop, the number of rounds before this one
     refusal: TraceError | None = None  # kept, because NumPy replaces errors raised during its conversions
     caller: FrameType | None = field(default_factory=lambda: _user_frame())  # its line is no part of the model
-    _constants: dict[int, tuple[Any, Value]] = field(default_factory=dict)
+    _constants: dict[Hashable, tuple[Any, Value]] = field(default_factory=dict)
 
     @property
     def root(self) -> Recorder:
@@ -67,13 +67,14 @@ class Recorder:
         array = np.asarray(given)
         if not is_supported(array.dtype):
             raise refuse(f"values of dtype {array.dtype} cannot be traced; use booleans, integers or floats")
-        value = compact(array)
-        if id(given) in self._constants:
-            known = self._constants[id(given)][1]
+        # Whether equal integers are one object depends on caches, and two traces must come out alike.
+        value, key = compact(array), (given,) if type(given) is int else id(given)
+        if key in self._constants:
+            known = self._constants[key][1]
             if known.shape == array.shape and np.array_equal(known.node.attrs["value"], value, equal_nan=True):
                 return known
         made = self.add("Const", value=value.copy(), shape=array.shape).outputs[0]
-        self._constants[id(given)] = (given, made)
+        self._constants[key] = (given, made)
         return made
 
     def reach(self, owner: Recorder, value: Value) -> Value:

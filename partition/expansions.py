@@ -71,7 +71,8 @@ def _apply(emitter: Emitter, node: Node, signature: Signature, copied: bool) -> 
         own = emitter.inputs(node, signature.inputs[: -len(pairs)], lane, k)
         made.append(emitter.add(node, [*own, *gradient], lane))
         emitter.tables.add(made[-1])
-        for other in (*(table.node for table in own[: len(tables)]), *merges[k : k + 1]):
+        held = [table.node for table in own[: len(tables)] if table.node in emitter.tables or len(lanes) == 1]
+        for other in (*held, *merges[k : k + 1]):
             emitter.tie(made[-1], other)
     emitter.set_results(node, signature.outputs, made, copied)
 

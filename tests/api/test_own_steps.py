@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -207,3 +208,41 @@ def test_a_short_last_batch_keeps_the_plans_reasons():
         first = trainer.plan.explain("params").splitlines()
         trainer.step(IDS[:3])
         assert {first[0], first[-1]} <= {*trainer.plan.explain("params").splitlines()}
+
+
+def test_a_long_batch_may_be_indexed_before_and_after_some_arithmetic():
+    def mixed(w, x, order):
+        return x[order] + (x * w)[order]
+
+    batch = np.ones((1031, 4)), np.arange(1031)[::-1]
+    with sp.Job(lambda w, batch: (w, mixed(w, *batch)), ONES) as job:
+        np.testing.assert_array_equal(job.step(batch), mixed(ONES, *batch))
+
+
+def test_a_callable_with_no_hash_is_traced_no_more_often_than_a_function():
+    @dataclass
+    class Model:
+        traces: int = 0
+
+        def __call__(self, w, x):
+            self.traces += 1
+            return w, (w * x).sum()
+
+    model = Model()
+    with sp.Job(model, ONES) as job, sp.Trainer(squares, ONES, sp.optim.SGD(1)) as trainer:
+        for _ in range(3):
+            assert job.step(ONES) == job.apply(model, ONES)[1] == trainer.apply(model, ONES)[1] == 4
+    assert model.traces == 3 * 2  # each is checked by a second trace
+
+
+@pytest.mark.parametrize("layout", ["rows", "mirrored"])
+def test_a_computed_table_can_take_a_sparse_update_with_slots(layout):
+    optimizer, table = sp.optim.SGD(0.1, momentum=0.9), np.arange(24.0).reshape(6, 4)
+
+    def step(s, ids):
+        return optimizer.update(s[0][::-1], sp.grad(lambda t: (t[ids] ** 2).sum())(s[0]), s[1]), ()
+
+    state, strategy = (table, optimizer.init(table)), sp.Strategy(2, layouts={"*": layout})
+    with sp.Job(step, state, devices=sp.Cluster.inline(2), strategy=strategy) as job:
+        job.step(IDS)
+        np.testing.assert_allclose(job.state[0], step(state, IDS)[0][0])
