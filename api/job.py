@@ -96,12 +96,16 @@ class Job(Runner):
         arguments = take_apart(as_arrays(batch), "batch")
         try:
             return self._request_for(fn, arguments, is_step)
-        except TraceError:
-            if arguments.ragged.keys() == arguments.bags:
-                raise
-        # An array that has as many entries as a Ragged has values may do so by chance.
-        ragged = {name: lengths for name, lengths in arguments.ragged.items() if name in arguments.bags}
-        return self._request_for(fn, arguments._replace(ragged=ragged), is_step)
+        except TraceError as error:
+            refusal = error
+        # Sizes may be equal by chance, so more arrays may vary with a Ragged than it seems, or none.
+        for bags in ([name for name in arguments.ragged if name in arguments.bags], []):
+            if (other := arguments.varying(bags)).ragged != arguments.ragged:
+                try:
+                    return self._request_for(fn, other, is_step)
+                except TraceError as error:
+                    refusal = refusal if bags else error
+        raise refusal
 
     def _request_for(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Request:
         computation = self._computation(fn, arguments, is_step)

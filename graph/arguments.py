@@ -26,6 +26,17 @@ class Arguments(NamedTuple):
         types = [(self.ragged.get(name) or x.shape[:1], x.shape[1:], x.dtype) for name, x in self.feeds.items()]
         return repr(self.structure), tuple(types), self.bags
 
+    def tells_its_values(self, bag: str) -> bool:
+        """Whether their number is one that an array would not have anyway, to broadcast or for each example."""
+        return len(self.feeds[bag]) not in (1, len(self.feeds[self.ragged[bag]]))
+
+    def varying(self, bags: Sequence[str]) -> "Arguments":
+        """A plain array with an entry for each value of some of these, such as weights, varies with the first."""
+        own = {name: lengths for name, lengths in self.ragged.items() if name in self.bags}
+        sizes, taken = {self.feeds[bag].shape[:1]: own[bag] for bag in reversed(bags)}, {*own, *own.values()}
+        plain = {name: x.shape[:1] for name, x in self.feeds.items() if name not in taken}
+        return self._replace(ragged=own | {name: sizes[size] for name, size in plain.items() if size in sizes})
+
     def sharing(self, groups: Sequence[Collection[str]] | None = None) -> "Arguments":
         """With equal lengths fed once, so that their values are split alike. With `groups`, only within each."""
         numbers, firsts = {name: k for k, group in enumerate(groups or ()) for name in group}, dict[Hashable, str]()
@@ -74,13 +85,8 @@ def take_apart(given: Any, name: str) -> Arguments:
         return feed(path, leaf)
 
     structure = tree.map_paths(keep, given, name)
-    bags = frozenset(ragged)
-    if bags:  # a plain array with an entry for each ragged value, such as weights, varies with the first such bag
-        sizes = {feeds[bag].shape[:1]: by for bag, by in reversed(ragged.items()) if len(feeds[bag]) != len(feeds[by])}
-        sizes.pop((1,), None)  # a single entry may be meant to broadcast
-        taken = {*bags, *ragged.values()}
-        ragged |= {path: sizes[x.shape[:1]] for path, x in feeds.items() if path not in taken and x.shape[:1] in sizes}
-    return Arguments(name, structure, feeds, ragged, bags)
+    arguments = Arguments(name, structure, feeds, ragged, frozenset(ragged))
+    return arguments.varying([bag for bag in ragged if arguments.tells_its_values(bag)]) if ragged else arguments
 
 
 def as_leaf(leaf: Any, path: str) -> np.ndarray:

@@ -157,10 +157,8 @@ def _along(node: Node, axes: Axes, k: int, given: Split, have: Sequence[Distribu
         if label not in labels:
             return otherwise
         axis = list(labels).index(label)
-        if runs and value.shape[axis] is None and (size is not None or value in _run_values(node)):
-            return runs
-        if runs and value in _run_values(node):  # of a fixed size, so no cut of it follows the runs
-            return False
+        if runs and value in _run_values(node):  # if it has a fixed size, no cut of it follows the runs
+            return runs if value.shape[axis] is None else False
         cut = partition.resized(size, value.shape[axis])
         return Split(axis, cut) if cut else False
 
@@ -175,7 +173,7 @@ def _along(node: Node, axes: Axes, k: int, given: Split, have: Sequence[Distribu
 
 
 def _run_values(node: Node) -> Sequence[Value]:
-    """The value whose leading axis is the runs, where the examples' axis is dynamic too."""
+    """The value whose leading axis is the runs."""
     return node.outputs if node.op == "Repeat" else node.inputs[:1]
 
 
@@ -306,6 +304,8 @@ def _concat(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature |
 def _reshape(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature | None:
     """The axes outside a split one become its blocks when they merge with it, as in (time, batch) to (time * batch)."""
     given, old, new = have[0], node.inputs[0].shape, node.outputs[0].shape
+    if None in new and isinstance(given, Split) and not all(given.partition.ranges or ()):
+        return whole(node, fallback=True)  # an empty piece cannot tell the size that depends on data
     if not _regular(given) or not all(old):
         return None
     outside = math.prod(old[: given.axis]) * given.partition.blocks

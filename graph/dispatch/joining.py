@@ -75,8 +75,10 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
     axis = normalize_axis_index(axis or 0, a.ndim)
     if isinstance(repeats, Tracer):
         rows = np.moveaxis(a, axis, 0)
-        counts = bind("Broadcast", cast(repeats, INDEX), rows.any(tuple(range(1, rows.ndim))))
-        return np.moveaxis(bind("Repeat", rows, repeats.astype(INDEX) if repeats.ndim else counts), 0, axis)
+        counts = cast(repeats, INDEX)
+        if dims(repeats) in ((), (1,)):
+            counts = bind("Broadcast", counts, rows.any(tuple(range(1, rows.ndim))))
+        return np.moveaxis(bind("Repeat", rows, counts), 0, axis)
     if np.size(repeats) == 1:
         return _spread(a, axis, operator.index(np.ravel(repeats)[0]), axis + 1)
     return np.take(a, np.repeat(np.arange(fixed_size(a, axis)), repeats), axis)

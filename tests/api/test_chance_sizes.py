@@ -35,6 +35,30 @@ CASES = {
         lambda t, b: np.sin(sp.nn.bag(t, b["ids"], weights=b["w"] * t[0, 0])).sum(),
         {"ids": bags(0, 0, 0, 1), "w": RNG.random(1), "y": RNG.random(4)},
     ),
+    "one value, and its weight in a product": (
+        lambda t, b: np.sin(b["w"] @ t[b["ids"].values]).sum(),
+        {"ids": bags(0, 1, 0, 0), "w": RNG.random(1), "y": RNG.random(4)},
+    ),
+    "as many values as examples, masked by their weights": (
+        lambda t, b: np.sin(t[b["ids"].values[b["w"] > 0]]).sum(),
+        {"ids": bags(2, 1, 0, 1), "w": np.array([1.0, -1, 2, 3])},
+    ),
+    "inner and outer bags of equal lengths": (
+        lambda t, b: np.sin(np.repeat(np.repeat(t[b[0]], b[1].lengths, 0), b[2].lengths, 0) * t[b[2].values]).sum(),
+        (np.arange(4), bags(2, 1, 1, 0), bags(2, 1, 1, 0)),
+    ),
+    "values repeated by their own lengths": (
+        lambda t, b: np.sin(t[np.repeat(b.values, b.lengths)]).sum(),
+        sp.Ragged([1, 4], [0, 2, 2]),
+    ),
+    "one count for all rows": (
+        lambda t, b: np.sin(np.repeat(t[b["ids"].values], b["count"], 0)).sum(),
+        {"ids": bags(2, 0, 3), "count": np.array([2]), "y": RNG.random(3)},
+    ),
+    "a reshape with fewer examples than devices": (
+        lambda t, b: np.sin((b["x"][:, None] * t[np.unique(b["ids"].values)]).reshape(2, -1).sum(1)).sum(),
+        {"x": RNG.random((2, 2)), "ids": bags(3, 3)},
+    ),
     "the first row that a mask keeps": (
         lambda t, x: np.sin(x + (first := x[x[:, 0] > 0][:1] * t[0])).sum() + first.sum(),
         np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
