@@ -61,9 +61,14 @@ class Programs:
         if computation in self.loaded:
             self.loaded.move_to_end(computation)
             return self.loaded[computation]
-        # Homes that were chosen only for reading need not bind training.
+        # Homes that were chosen only for reading need not bind training, nor a read that they would rule out.
         moving = bool(computation.graph.updates) and self.variables.can_move()
-        plan = self._plan(computation.graph, moving)
+        try:
+            plan = self._plan(computation.graph, moving)
+        except PlacementError:
+            if moving or not (self.variables.can_move() and self.variables.homes()):
+                raise
+            plan = self._plan(computation.graph, moving := True)
         if moving:
             self._first = plan
         elif self._first and plan.graph.updates:

@@ -246,3 +246,19 @@ def test_a_computed_table_can_take_a_sparse_update_with_slots(layout):
     with sp.Job(step, state, devices=sp.Cluster.inline(2), strategy=strategy) as job:
         job.step(IDS)
         np.testing.assert_allclose(job.state[0], step(state, IDS)[0][0])
+
+
+def test_before_training_a_read_moves_the_variables_that_an_earlier_one_put_in_its_way():
+    def pinned_to(device):
+        def read(table, ids):
+            with sp.device(device):
+                return table[ids] * 2
+
+        return read
+
+    table, reads = np.arange(9.0), [pinned_to("cpu:0"), pinned_to("cpu:1")]
+    single = sp.Strategy(layouts={"*": "single"})
+    with sp.Job(lambda t, ids: (t + 1, ()), table, devices=sp.Cluster.inline(2), strategy=single) as job:
+        for k, read in enumerate(reads * 2):
+            job.state[4] = table[4] = -k
+            np.testing.assert_array_equal(job.apply(read, IDS), table[IDS] * 2)
