@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -96,16 +97,13 @@ class Job(Runner):
         arguments = take_apart(as_arrays(batch), "batch")
         try:
             return self._request_for(fn, arguments, is_step)
-        except TraceError as error:
-            refusal = error
-        # Sizes may be equal by chance, so more arrays may vary with a Ragged than it seems, or none.
-        for bags in ([name for name in arguments.ragged if name in arguments.bags], []):
-            if (other := arguments.varying(bags)).ragged != arguments.ragged:
-                try:
-                    return self._request_for(fn, other, is_step)
-                except TraceError as error:
-                    refusal = refusal if bags else error
-        raise refusal
+        except TraceError:  # sizes may be equal by chance, so more arrays may vary with a Ragged than it seems, or none
+            if (more := arguments.varying(arguments.bags)).ragged != arguments.ragged:
+                with suppress(TraceError):
+                    return self._request_for(fn, more, is_step)
+            if arguments.ragged.keys() == arguments.bags:
+                raise
+        return self._request_for(fn, arguments.varying(()), is_step)
 
     def _request_for(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Request:
         computation = self._computation(fn, arguments, is_step)

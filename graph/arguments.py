@@ -26,14 +26,11 @@ class Arguments(NamedTuple):
         types = [(self.ragged.get(name) or x.shape[:1], x.shape[1:], x.dtype) for name, x in self.feeds.items()]
         return repr(self.structure), tuple(types), self.bags
 
-    def tells_its_values(self, bag: str) -> bool:
-        """Whether their number is one that an array would not have anyway, to broadcast or for each example."""
-        return len(self.feeds[bag]) not in (1, len(self.feeds[self.ragged[bag]]))
-
-    def varying(self, bags: Sequence[str]) -> "Arguments":
+    def varying(self, bags: Collection[str]) -> "Arguments":
         """A plain array with an entry for each value of some of these, such as weights, varies with the first."""
         own = {name: lengths for name, lengths in self.ragged.items() if name in self.bags}
-        sizes, taken = {self.feeds[bag].shape[:1]: own[bag] for bag in reversed(bags)}, {*own, *own.values()}
+        sizes = {self.feeds[bag].shape[:1]: lengths for bag, lengths in reversed(own.items()) if bag in bags}
+        taken = {*own, *own.values()}
         plain = {name: x.shape[:1] for name, x in self.feeds.items() if name not in taken}
         return self._replace(ragged=own | {name: sizes[size] for name, size in plain.items() if size in sizes})
 
@@ -86,7 +83,10 @@ def take_apart(given: Any, name: str) -> Arguments:
 
     structure = tree.map_paths(keep, given, name)
     arguments = Arguments(name, structure, feeds, ragged, frozenset(ragged))
-    return arguments.varying([bag for bag in ragged if arguments.tells_its_values(bag)]) if ragged else arguments
+    if not ragged:
+        return arguments
+    # An array with one entry, or one for each example, more likely has that size for a reason of its own.
+    return arguments.varying({bag for bag, by in ragged.items() if len(feeds[bag]) not in (1, len(feeds[by]))})
 
 
 def as_leaf(leaf: Any, path: str) -> np.ndarray:

@@ -17,7 +17,7 @@ from sparcel.graph.types import Shape
 
 _MOST_SUMS = 4  # each one goes over the row again
 _ENOUGH_NODES, _MOST_NODES = 24, 64  # a longer loop goes over more arrays at once than the caches can follow
-_ENOUGH_ARRAYS = 8  # to read side by side; more of them compete for the same cache sets
+_ENOUGH_ARRAYS = 8  # to read side by side; one loop over more is slower than several
 _SHORT_ROW = 256  # NumPy's call for each row no longer counts beside a longer one
 _SLOW_IN_NUMPY = ("Where", *TRANSCENDENTALS)
 _PLACING = ("Unslice", "Paste")
