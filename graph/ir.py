@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from sparcel.graph.errors import GraphError, at, printable
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape, Type, type_of
+
+_MOST_COMPARED = 64  # larger constants count as equal only if they are one object
 
 
 class Value:
@@ -125,6 +127,18 @@ def unused(name: str, graph: Graph) -> str:
     while name in graph:
         name += "_"
     return name
+
+
+def computation(node: Node, inputs: Sequence[Hashable]) -> Hashable:
+    """Equal for nodes that give the same, in the same place."""
+    attrs = tuple((key, _hashable(attr)) for key, attr in node.attrs.items())
+    return node.op, tuple(inputs), node.device, node.region, attrs
+
+
+def _hashable(attr: Any) -> Hashable:
+    if isinstance(attr, np.ndarray):
+        return (attr.dtype, attr.shape, attr.tobytes()) if attr.size <= _MOST_COMPARED else id(attr)
+    return attr
 
 
 def truncate(graph: Graph, count: int) -> None:

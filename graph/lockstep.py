@@ -8,8 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from sparcel.graph.bodies import returned, taking, with_results
-from sparcel.graph.ir import Graph, Node, Value, ancestors, copy_node, rebuild, results, unused
-from sparcel.graph.simplify import computation
+from sparcel.graph.ir import Graph, Node, Value, ancestors, computation, copy_node, rebuild, results, unused
 
 
 class _Joined(NamedTuple):

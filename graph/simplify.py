@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
 from sparcel.graph.alignment import alignment
 from sparcel.graph.errors import StepError
-from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, unused
+from sparcel.graph.ir import Graph, Node, Value, computation, copy_node, rebuild, unused
 from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
@@ -44,12 +43,6 @@ def simplify(graph: Graph) -> Graph:
         return seen[key]
 
     return rebuild(rebuild(graph, rewrite))
-
-
-def computation(node: Node, inputs: Sequence[Value]) -> Hashable:
-    """Equal for nodes that give the same, in the same place."""
-    attrs = tuple((key, _hashable(attr)) for key, attr in node.attrs.items())
-    return node.op, tuple(inputs), node.device, node.region, attrs
 
 
 def constant(value: Value) -> np.ndarray | None:
@@ -122,9 +115,3 @@ def _changes_nothing(node: Node, inputs: Sequence[Value]) -> bool:
     if node.op == "Mul" and inputs[1].node.op == "Const" and math.prod(inputs[1].shape) == 1:
         return inputs[0].shape == node.outputs[0].shape and inputs[1].node.attrs["value"].item() == 1
     return node.op == "Reshape" and inputs[0].shape == node.outputs[0].shape
-
-
-def _hashable(attr: Any) -> Hashable:
-    if isinstance(attr, np.ndarray):
-        return (attr.dtype, attr.shape, attr.tobytes()) if attr.size <= _SMALL else id(attr)
-    return attr

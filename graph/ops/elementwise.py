@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.origins import origins
 from sparcel.graph.registry import Axes, define, each
 from sparcel.graph.tracer import bind, dims
-from sparcel.graph.types import Array, Shape, Type, Typed, broadcast_shapes, type_of
+from sparcel.graph.types import INDEX, Array, Shape, Type, Typed, broadcast_shapes, type_of
 
 GradientRule = Callable[..., Array] | None
 UFUNC_OPS: dict[str, tuple[str, np.ufunc]] = {}  # a ufunc's name -> its op, and a ufunc with its promotion
@@ -21,8 +22,8 @@ def broadcast_axes(*xs: Typed, **_: Any) -> Axes:
     return Axes(labels, [range(-len(shape), 0)])
 
 
-def unbroadcast(g: Array, x: Array) -> Array:
-    """Sum a cotangent over the axes along which `x` was broadcast."""
+def unbroadcast(g: Array, y: Array, x: Array) -> Array:
+    """Sum a cotangent of `y` over the axes along which `x` was broadcast."""
     if len(dims(g)) < x.ndim or broadcast_shapes(dims(g), dims(x)) != dims(g):
         g = bind("Broadcast", g, x)
     extra = g.ndim - x.ndim
@@ -30,10 +31,17 @@ def unbroadcast(g: Array, x: Array) -> Array:
     stretched = tuple(k for k, n in enumerate(dims(x)) if n == 1 and dims(g)[k] != 1)
     g = g.sum(stretched, keepdims=True) if stretched else g
     for k, size in enumerate(dims(g)):
-        if size is not None and dims(x)[k] is None:  # it may turn out to be 1
-            ids = np.minimum(np.arange(size), x.shape[k] - 1)
-            g = np.moveaxis(bind("Scatter", np.moveaxis(x, k, 0), ids, np.moveaxis(g, k, 0)), 0, k)
+        if dims(x)[k] is None and (size is not None or origins(y, k + y.ndim - x.ndim) != origins(x, k)):  # it may be 1
+            rows = np.moveaxis(g, k, 0)
+            ids = np.minimum(_positions(rows), x.shape[k] - 1)
+            g = np.moveaxis(bind("Scatter", np.moveaxis(x, k, 0), ids, rows), 0, k)
     return g
+
+
+def _positions(rows: Array) -> Array:
+    if dims(rows)[0] is not None:
+        return np.arange(len(rows))
+    return np.cumsum(full_like(rows.sum(tuple(range(1, rows.ndim))), 1, INDEX)) - 1
 
 
 def elementwise(name: str, kernel: Callable[..., Any], *rules: GradientRule, **traits: Any) -> None:
@@ -50,7 +58,7 @@ def elementwise(name: str, kernel: Callable[..., Any], *rules: GradientRule, **t
         return result_type(*[(x.shape, x.dtype) for x in xs], **attrs)
 
     def fitted(k: int, rule: GradientRule) -> GradientRule:
-        return rule and (lambda g, y, *xs, **attrs: unbroadcast(rule(g, y, *xs, **attrs), xs[k]))
+        return rule and (lambda g, y, *xs, **attrs: unbroadcast(rule(g, y, *xs, **attrs), y, xs[k]))
 
     gradient = each(*(fitted(k, rule) for k, rule in enumerate(rules)))
     define(name, infer, kernel, gradient=gradient, axes=broadcast_axes, **traits)

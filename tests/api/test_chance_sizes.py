@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from plans import every_plan, on
+from plans import every_plan, on, ops_in
 
 import sparcel as sp
 
@@ -67,6 +67,27 @@ CASES = {
         lambda t, x: np.sin(x.T + (first := (x[x[:, 0] > 0][:1] * t[0]).T)).sum() + first.sum(),
         np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
     ),
+    "the first of the rows that a mask keeps, against them all": (
+        lambda t, x: np.sin(x[x[:, 0] > 0] + (first := x[x[:, 0] > 0][:1] * t[0])).sum() + first.sum(),
+        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+    ),
+    "two masks, of which one keeps a single column": (
+        lambda t, x: np.sin((one := (x * t[0])[x[:, 0] > 1].T) * (x * t[1])[x[:, 0] > 0].T).sum() + one.sum(),
+        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+    ),
+    "one distinct id, against all the values": (
+        lambda t, b: np.sin((one := t[np.unique(b.values)]) * t[b.values - 1]).sum() + one.sum(),
+        sp.Ragged([3, 3, 3], [0, 2, 2, 3, 3]),
+    ),
+    "a single row against none": (
+        lambda t, x: ((one := (x * t[0])[x[:, 0] > 1]) * x[x[:, 0] > 9]).sum() + np.sin(one).sum(),
+        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+    ),
+}
+SURELY_EQUAL = {
+    "a bag and its weights": lambda t, b: sp.nn.bag(t, b["ids"], weights=b["w"].values * t[0, 0]),
+    "values and their examples": lambda t, b: t[b["ids"].values] * np.repeat(t[b["y"]], b["ids"].lengths, 0),
+    "one mask, written twice": lambda t, b: t[b["y"]][b["y"] > 0] * np.tanh(t[b["y"] - 1][b["y"] > 0] @ t[:2]),
 }
 
 
@@ -88,3 +109,12 @@ def test_validation_weighs_a_batch_by_its_examples_and_not_by_its_weights():
     batches = [{"ids": bags(9, 1), "w": np.ones(10)}, {"ids": bags(1, 2), "w": np.zeros(3)}]
     with sp.Trainer(loss, np.ones_like(TABLE), sp.optim.SGD(0)) as trainer:
         assert trainer.fit(lambda _: batches, validation=lambda _: batches).validation == [2.5]
+
+
+@pytest.mark.parametrize("case", SURELY_EQUAL)
+def test_sizes_that_must_be_equal_cost_the_gradient_nothing(case):
+    ids = bags(3, 1, 0, 2)
+    batch = {"ids": ids, "w": sp.Ragged(RNG.random(6), ids.offsets), "y": np.arange(4)}
+    with sp.Trainer(lambda t, b: np.sin(SURELY_EQUAL[case](t, b)).sum(), TABLE, sp.optim.SGD(1)) as trainer:
+        trainer.step(batch)
+        assert "CumSum" not in ops_in(trainer.plan)
