@@ -22,7 +22,8 @@ from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, vectors, zero_row
 from sparcel.runtime.weighted import unweighted
 
-_FEWEST_PIECES, _SHORTEST_PIECE = 4096, 16  # of rows, and in bytes; NumPy is as quick to join fewer or shorter ones
+_FEWEST_PIECES = 4096  # of rows; NumPy is as quick to join fewer
+_SHORTEST_PIECE = 16  # bytes; the addresses of shorter ones would take more memory than they do
 
 
 def merged(pairs: Sequence[Any], each: int, shards: int = 1) -> tuple[np.ndarray, Rows, list[int]]:

@@ -9,11 +9,11 @@ import numpy as np
 
 from sparcel.graph.registry import Axes, define, each
 from sparcel.graph.tracer import bind
-from sparcel.graph.types import Array, Type, Typed, fits, type_of
+from sparcel.graph.types import FULL_FLOATS, Array, Type, Typed, fits, type_of
 
 
 def _matrices(a: Typed) -> Type:
-    if len(a.shape) < 2 or a.dtype not in (np.float32, np.float64):
+    if len(a.shape) < 2 or a.dtype not in FULL_FLOATS:
         raise ValueError(f"it takes matrices of float32 or float64, not {type_of(a)}")
     return type_of(a)
 
