@@ -8,7 +8,7 @@ from numba import types
 from numpy import uint64
 
 from sparcel.graph.jit import jit, jit_for
-from sparcel.runtime.pointers import add_lanes, array_at, copy_bytes, inlined, later_row, look_ahead, pointer, prefetch
+from sparcel.runtime.pointers import add_lanes, array_at, copy_row, later_row, look_ahead, pointer, prefetch
 
 Vector = np.ndarray
 INT, VECTOR = types.int64, types.Array(types.int64, 1, "C")
@@ -81,31 +81,11 @@ def checked(ids: Vector, sizes: Vector, padding: int | None) -> Vector | None:
     return found if within else None
 
 
-@inlined
-def _copy_row(to: int, row: int, later: int, size: int) -> None:
-    """The last move may overlap the one before. The `later` row starts to load."""
-    prefetch(later + size - 1)
-    if size >= 32:
-        start = 0
-        while start < size - 32:
-            prefetch(later + start)
-            copy_bytes(to + start, row + start, 32)
-            start += 32
-        copy_bytes(to + size - 32, row + size - 32, 32)
-    elif size >= 16:
-        copy_bytes(to, row, 16)
-        copy_bytes(to + size - 16, row + size - 16, 16)
-    elif size == 4:  # a weight or a bias for each id
-        copy_bytes(to, row, 4)
-    else:
-        copy_bytes(to, row, size)
-
-
 @jit_for(VECTOR, INT, INT)
 def copy_rows(addresses: Vector, to: int, size: int) -> None:
     ahead = look_ahead(size)
     for k in range(len(addresses)):
-        _copy_row(to + k * size, addresses[k], addresses[later_row(k, ahead, len(addresses))], size)
+        copy_row(to + k * size, addresses[k], addresses[later_row(k, ahead, len(addresses))], size)
 
 
 @jit_for(VECTOR, INT, VECTOR)
@@ -115,7 +95,7 @@ def join_rows(addresses: Vector, to: int, sizes: Vector) -> None:
     for row in range(rows):
         later = np.int64(later_row(row, ahead, rows))
         for part in range(len(sizes)):
-            _copy_row(to, addresses[uint64(part * rows + row)], addresses[uint64(part * rows + later)], sizes[part])
+            copy_row(to, addresses[uint64(part * rows + row)], addresses[uint64(part * rows + later)], sizes[part])
             to += sizes[part]
 
 

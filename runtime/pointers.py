@@ -15,13 +15,14 @@ intrinsic: Callable[..., Any] = extending.intrinsic  # callers leave out the fir
 inlined: Callable[..., Any] = extending.register_jitable(forceinline=True)  # a call costs as much as a short row
 
 LINE = 64  # bytes in a cache line
+_LINES_AHEAD = 64  # fewer leave a recent processor waiting; those of all operands must fit its first cache
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 
 
 @extending.register_jitable
 def look_ahead(size: int) -> int:
     """How many rows of `size` bytes ahead to start loading, so that cache misses overlap."""
-    return 1 + 24 * LINE // max(size, LINE)
+    return 1 + _LINES_AHEAD * LINE // max(size, LINE)
 
 
 @inlined
@@ -76,6 +77,29 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
+
+
+@inlined
+def copy_row(to: int, row: int, later: int, size: int) -> None:
+    """The last move may overlap the one before. The `later` row starts to load."""
+    prefetch(later + size - 1)
+    if size >= 32:
+        start = 0
+        while start < size - 32:
+            prefetch(later + start)
+            copy_bytes(to + start, row + start, 32)
+            start += 32
+        copy_bytes(to + size - 32, row + size - 32, 32)
+    elif size >= 16:
+        copy_bytes(to, row, 16)
+        copy_bytes(to + size - 16, row + size - 16, 16)
+    elif size >= 8:
+        copy_bytes(to, row, 8)
+        copy_bytes(to + size - 8, row + size - 8, 8)
+    elif size == 4:  # a weight or a bias for each id
+        copy_bytes(to, row, 4)
+    else:
+        copy_bytes(to, row, size)
 
 
 @intrinsic(prefer_literal=True)
