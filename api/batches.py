@@ -14,6 +14,7 @@ from sparcel.graph.errors import TraceError
 from sparcel.graph.ragged import Ragged
 
 WINDOW_BYTES = 64 << 20  # how much of a streamed data set is shuffled at a time
+_CACHED_BYTES = 1 << 20  # NumPy picks from a smaller array about as quickly as compiled code
 
 
 class Batches:
@@ -107,7 +108,7 @@ def _taken(data: Any, examples: slice | np.ndarray) -> Any:
     def take(leaf: Any) -> Any:
         if isinstance(examples, slice):
             return leaf[examples]
-        if isinstance(leaf, Ragged):
+        if isinstance(leaf, Ragged) or leaf.nbytes > _CACHED_BYTES:
             from sparcel.runtime import shuffling  # not at the top, since it loads Numba
 
             return shuffling.take(leaf, examples)

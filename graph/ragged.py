@@ -80,18 +80,20 @@ class Ragged:
         return np.concatenate([np.zeros(1, INDEX), np.cumsum(self.lengths)])
 
     @cached_property
-    def _starts(self) -> Array:
-        """Kept, so that cutting a batch costs what the batch holds."""
-        return self.offsets[:-1]
+    def _bounds(self) -> Array:
+        """The offsets, kept so that cutting a batch costs what the batch holds."""
+        return self.offsets
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, examples: Any) -> Any:
         """One example's values, or the examples at a slice or an array of positions."""
-        starts, lengths = self._starts[examples], self.lengths[examples]
+        starts, lengths = self._bounds[:-1][examples], self.lengths[examples]
         if not np.ndim(lengths):
             return self.values[starts : starts + lengths]
+        if isinstance(examples, slice) and examples.step is None and type(starts) is np.ndarray and len(starts):
+            return Ragged._of(self.values[starts[0] : starts[-1] + lengths[-1]].copy(), lengths)
         shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
         return Ragged._of(self.values[shifts + np.arange(len(shifts))], lengths)
 

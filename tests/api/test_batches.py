@@ -57,6 +57,31 @@ def test_shuffled_lists_keep_their_values(values, size):
         assert [x.tolist() for x in lists] == [values[offsets[k] : offsets[k + 1]].tolist() for k in numbers]
 
 
+LARGE = np.arange(6 << 20).reshape(-1, 24)
+
+
+@pytest.mark.parametrize(
+    "leaf",
+    [
+        *(LARGE[:, :width].astype(np.int8) for width in (5, 8, 13, 24)),
+        *(LARGE[:, 3], LARGE[::-1, 2:9], LARGE[:, ::2], LARGE.reshape(-1, 4, 6), np.asfortranarray(LARGE)),
+        *(LARGE[:, :2].astype(">f4"), np.ma.masked_equal(LARGE[:, 0] % 3, 0), np.broadcast_to(LARGE[0], LARGE.shape)),
+    ],
+)
+def test_a_large_array_is_shuffled_as_numpy_would(leaf):
+    for numbers, rows in Batches((np.arange(len(leaf)), leaf), 100_000, True).epoch(0):
+        assert (rows.dtype, type(rows)) == (leaf.dtype, type(leaf))
+        np.testing.assert_array_equal(rows, leaf[numbers])
+
+
+def test_a_slice_of_lists_has_its_own_values():
+    lists = [[1, 2], [], [3], [4, 5, 6], []]
+    ragged = sp.Ragged.from_lists(lists)
+    for part in (slice(1, 4), slice(-2, None), slice(3, 3), slice(9), slice(None, None, -2)):
+        assert [x.tolist() for x in ragged[part]] == lists[part]
+        assert not np.shares_memory(ragged[part].values, ragged.values)
+
+
 def test_lists_that_lost_their_values_are_refused():
     lists = sp.Ragged.from_lists([[1, 2], [3]])
     lists.values = lists.values[:2]
