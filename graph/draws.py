@@ -46,7 +46,7 @@ def _next_key() -> Array:
 
 def _row_numbers(count: Any) -> Array:
     if isinstance(count, Tracer):
-        return np.cumsum(np.repeat(np.ones_like(count, INDEX)[None], count[None])) - 1
+        return np.cumsum(bind("Repeat", np.ones(1, INDEX), count.astype(INDEX, copy=False)[None])) - 1
     recorder = active()
     if recorder is None:
         return np.arange(count)

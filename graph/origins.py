@@ -13,44 +13,68 @@ from sparcel.graph.registry import OPS
 from sparcel.graph.tracer import current, lift
 from sparcel.graph.types import Array
 
+Origins = frozenset[Hashable]
+# Ops whose result has the shape of this input, though they cannot be split along all of its axes.
+_SHAPED_LIKE = {"ArgSort": 0, "CumSum": 0, "Retype": 0, "Find": 1, "Paste": 1, "Unslice": 1}
 
-class _Origins:
+
+class _Known:
+    """About the values of one trace, and of the bodies in it."""
+
     def __init__(self) -> None:
-        self.of: dict[tuple[Value, int], frozenset[Hashable]] = {}
-        self.nodes_seen = 0
+        self.of: dict[tuple[Value, int], Origins] = {}
         self._contents: dict[Value, Hashable] = {}  # equal for values that are computed alike
         self._firsts: dict[Hashable, Node] = {}
+        self._seen = WeakKeyDictionary[Recorder, int]()
 
-    def add(self, node: Node) -> None:
-        self.nodes_seen += 1
-        first = node
-        if OPS[node.op].kernel:
-            first = self._firsts.setdefault(computation(node, [self._contents[x] for x in node.inputs]), node)
-        for value in node.outputs:
-            self._contents[value] = feed_name(node) if node.op == "Input" else first.outputs[value.port]
-            for axis in (k for k, size in enumerate(value.shape or ()) if size is None):
-                self.of[value, axis] = self._inherited(value, axis) or frozenset([(self._contents[value], axis)])
+    def catch_up(self, recorder: Recorder) -> None:
+        if recorder.parent:
+            self.catch_up(recorder.parent)
+        outer = {inner: value for value, inner in recorder.captures.items()}
+        for node in recorder.graph.nodes[self._seen.get(recorder, 0) :]:
+            first = node
+            if OPS[node.op].kernel:
+                first = self._firsts.setdefault(computation(node, [self._contents[x] for x in node.inputs]), node)
+            for value, twin in zip(node.outputs, first.outputs, strict=True):
+                is_fed = node.op == "Input" and not recorder.parent
+                self._add(value, feed_name(node) if is_fed else twin, outer.get(value))
+        self._seen[recorder] = len(recorder.graph.nodes)
 
-    def _inherited(self, value: Value, axis: int) -> frozenset[Hashable]:
+    def _add(self, value: Value, contents: Hashable, captured: Value | None) -> None:
+        self._contents[value] = contents = self._contents[captured] if captured else contents
+        for axis in (k for k, size in enumerate(value.shape or ()) if size is None):
+            found = self.of[captured, axis] if captured else self._inherited(value, axis)
+            self.of[value, axis] = found or frozenset([(contents, axis)])
+
+    def _inherited(self, value: Value, axis: int) -> Origins | None:
         node, rule = value.node, OPS[value.node.op].axes
         if node.op == "Input" and "lengths" in node.attrs:
             return frozenset([node.attrs["lengths"]])
         if node.op in ("Repeat", "SegmentSum") and axis == 0:
-            counts = node.inputs[1]
-            return frozenset([self._contents[counts]]) if node.op == "Repeat" else self.of[counts, 0]
+            return self._total(node.inputs[1]) if node.op == "Repeat" else self.of[node.inputs[1], 0]
+        if node.op in _SHAPED_LIKE:
+            return self.of.get((node.inputs[_SHAPED_LIKE[node.op]], axis))
         if rule is None or (label := (axes := rule(*node.inputs, **node.attrs)).outputs[value.port][axis]) is None:
-            return frozenset()
+            return None
         inputs = zip(node.inputs, axes.inputs, strict=True)
         alike = [(x, k) for x, labels in inputs for k, own in enumerate(labels) if own == label]
         return frozenset().union(*(self.of.get(key, ()) for key in alike))
 
+    def _total(self, counts: Value) -> Origins | None:
+        """A lone count may itself be a size, as when dropout draws a row for each row."""
+        node = counts.node
+        while node.op == "Reshape":
+            node = node.inputs[0].node
+        if node.op == "Size":
+            return self.of.get((node.inputs[0], node.attrs["axis"]))
+        return frozenset([self._contents[counts]])
 
-_TRACES = WeakKeyDictionary[Recorder, _Origins]()
+
+_TRACES = WeakKeyDictionary[Recorder, _Known]()
 
 
-def origins(x: Array, axis: int) -> frozenset[Hashable]:
+def origins(x: Array, axis: int) -> Origins:
     """Those of a size that depends on data, in the trace in progress."""
-    value, known = lift(x), _TRACES.setdefault(current(), _Origins())
-    for node in current().graph.nodes[known.nodes_seen :]:
-        known.add(node)
+    value, known = lift(x), _TRACES.setdefault(current().root, _Known())
+    known.catch_up(current())
     return known.of[value, axis]

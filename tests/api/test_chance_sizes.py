@@ -14,6 +14,10 @@ def bags(*lengths):
     return sp.Ragged.from_lists([RNG.integers(len(TABLE), size=n) for n in lengths])
 
 
+def in_a_branch(one, several):
+    return sp.cond(one.sum() < 99, lambda: np.sin(one * several).sum() + one.sum(), one.sum)
+
+
 CASES = {
     "as many weighted values as examples": (
         lambda t, b: np.sin(sp.nn.bag(t, b["ids"], weights=b["w"])).sum(),
@@ -79,6 +83,10 @@ CASES = {
         lambda t, b: np.sin((one := t[np.unique(b.values)]) * t[b.values - 1]).sum() + one.sum(),
         sp.Ragged([3, 3, 3], [0, 2, 2, 3, 3]),
     ),
+    "a single row against several, in a branch": (
+        lambda t, x: in_a_branch((x * t[0])[x[:, 0] > 1], (x * t[1])[x[:, 0] > 0]),
+        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+    ),
     "a single row against none": (
         lambda t, x: ((one := (x * t[0])[x[:, 0] > 1]) * x[x[:, 0] > 9]).sum() + np.sin(one).sum(),
         np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
@@ -87,6 +95,9 @@ CASES = {
 SURELY_EQUAL = {
     "a bag and its weights": lambda t, b: sp.nn.bag(t, b["ids"], weights=b["w"].values * t[0, 0]),
     "values and their examples": lambda t, b: t[b["ids"].values] * np.repeat(t[b["y"]], b["ids"].lengths, 0),
+    "a branch": lambda t, b: sp.cond(b["y"][1] > 0, lambda: sp.nn.bag(t, b["ids"], weights=b["w"]), lambda: t[:4]),
+    "dropout": lambda t, b: sp.nn.dropout(t[b["ids"].values], 0.5),
+    "sorted values": lambda t, b: np.sort(t[b["ids"].values, 0]) * b["w"].values,
     "one mask, written twice": lambda t, b: t[b["y"]][b["y"] > 0] * np.tanh(t[b["y"] - 1][b["y"] > 0] @ t[:2]),
 }
 
@@ -117,4 +128,4 @@ def test_sizes_that_must_be_equal_cost_the_gradient_nothing(case):
     batch = {"ids": ids, "w": sp.Ragged(RNG.random(6), ids.offsets), "y": np.arange(4)}
     with sp.Trainer(lambda t, b: np.sin(SURELY_EQUAL[case](t, b)).sum(), TABLE, sp.optim.SGD(1)) as trainer:
         trainer.step(batch)
-        assert "CumSum" not in ops_in(trainer.plan)
+        assert "Minimum" not in ops_in(trainer.plan)
