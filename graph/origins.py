@@ -10,7 +10,7 @@ from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Node, Value, computation
 from sparcel.graph.recorder import Recorder
 from sparcel.graph.registry import OPS
-from sparcel.graph.tracer import current, lift
+from sparcel.graph.tracer import current, dims, lift
 from sparcel.graph.types import Array
 
 Origins = frozenset[Hashable]
@@ -73,8 +73,10 @@ class _Known:
 _TRACES = WeakKeyDictionary[Recorder, _Known]()
 
 
-def origins(x: Array, axis: int) -> Origins:
-    """Those of a size that depends on data, in the trace in progress."""
+def extents(x: Array) -> tuple[int | Origins, ...]:
+    """The shape, with the origins of each size that depends on data. Equal extents are equal sizes in every step."""
+    if None not in dims(x):
+        return dims(x)
     value, known = lift(x), _TRACES.setdefault(current().root, _Known())
     known.catch_up(current())
-    return known.of[value, axis]
+    return tuple(known.of.get((value, axis), size) for axis, size in enumerate(value.shape))

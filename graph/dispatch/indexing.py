@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sparcel.graph.dispatch.table import cast, fixed_size, implements, promoted
 from sparcel.graph.ops.movement import Ranges
+from sparcel.graph.origins import extents
 from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, asarray, bind, dims, operand
 from sparcel.graph.types import INDEX, Array, broadcast_shapes, size_of
 
@@ -92,6 +93,9 @@ def is_basic(x: Array, entries: list[Any]) -> bool:
 def _masked(x: Array, mask: Array, axis: int) -> Array:
     """The entries that a traced mask selects along its axes, which start at `axis`."""
     x = np.moveaxis(x, range(axis, axis + mask.ndim), range(mask.ndim))
+    for k, (size, own) in enumerate(zip(extents(x), extents(mask), strict=False)):
+        if size != own:
+            x = bind("Require", x, x.shape[k] == mask.shape[k], message="a mask does not fit the array that it indexes")
     rows = x if mask.ndim == 1 else x.reshape(-1, *dims(x)[mask.ndim :])
     return np.moveaxis(bind("Repeat", rows, cast(mask.ravel(), INDEX)), 0, axis)
 
@@ -199,10 +203,10 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Array:
     if arr.ndim != np.ndim(indices):
         raise ValueError("the array and the indices must have the same number of axes")
     ids, axis = checked(operand(indices), arr, axis), normalize_axis_index(axis, arr.ndim)
-    if axis and dims(ids)[:axis] == dims(arr)[:axis] and set(dims(ids)[axis + 1 :]) == {1}:  # it takes whole rows
+    if axis and extents(ids)[:axis] == extents(arr)[:axis] and set(dims(ids)[axis + 1 :]) == {1}:  # whole rows
         return bind("Gather", arr, ids.squeeze(tuple(range(axis + 1, arr.ndim))), batch=axis)
     x, ids = np.moveaxis(arr, axis, -1), np.moveaxis(ids, axis, -1)
-    if dims(x)[:-1] != dims(ids)[:-1]:
+    if extents(x)[:-1] != extents(ids)[:-1]:
         x, ids = bind("Broadcast", x, ids.sum(-1, keepdims=True)), bind("Broadcast", ids, x.sum(-1, keepdims=True))
     return np.moveaxis(bind("Gather", x, ids, batch=x.ndim - 1), -1, axis)
 

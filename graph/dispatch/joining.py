@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph import tree
 from sparcel.graph.dispatch.table import cast, common_dtype, fixed_size, implements
+from sparcel.graph.origins import extents
 from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand
 from sparcel.graph.types import INDEX, Array, with_size
 
@@ -76,7 +77,7 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
     if isinstance(repeats, Tracer):
         rows = np.moveaxis(a, axis, 0)
         counts = cast(repeats, INDEX)
-        if dims(repeats) in ((), (1,)):
+        if dims(counts) in ((), (1,)) or (dims(counts) == (None,) and extents(counts) != extents(rows)[:1]):
             counts = bind("Broadcast", counts, rows.any(tuple(range(1, rows.ndim))))
         return np.moveaxis(bind("Repeat", rows, counts), 0, axis)
     if np.size(repeats) == 1:

@@ -9,7 +9,8 @@ import numpy as np
 
 from sparcel.graph.dispatch.table import axes_of, fixed_size, floating, implements, promoted, root, view
 from sparcel.graph.ops import linear_algebra  # noqa: F401 (it declares the ops)
-from sparcel.graph.tracer import FUNCTIONS, asarray, bind, dims, operand
+from sparcel.graph.origins import extents
+from sparcel.graph.tracer import FUNCTIONS, asarray, bind, operand
 from sparcel.graph.types import Array
 
 
@@ -74,7 +75,7 @@ def _solve(a: Any, b: Any) -> Array:
     a, b = promoted(floating(operand(a)), floating(operand(b)))
     if b.ndim == 1:
         return _solve(a, b[:, None])[..., 0]
-    if dims(a)[:-2] != dims(b)[:-2]:
+    if extents(a)[:-2] != extents(b)[:-2]:
         a, b = bind("Broadcast", a, b[..., :1, :1]), bind("Broadcast", b, a[..., :1, :1])
     return bind("Solve", a, b)
 

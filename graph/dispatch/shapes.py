@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph.dispatch.table import axes_of, fixed_size, implements, view
+from sparcel.graph.origins import extents
 from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand
 from sparcel.graph.types import Array, Shape, broadcast_shapes, size_of
 
@@ -102,7 +103,7 @@ def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
     for array in arrays[1:]:
         like = bind("Broadcast", like, array)
     return tuple(
-        array if dims(array) == dims(like) else view(bind("Broadcast", array, like), array) for array in arrays
+        array if extents(array) == extents(like) else view(bind("Broadcast", array, like), array) for array in arrays
     )
 
 

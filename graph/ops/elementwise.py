@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.origins import origins
+from sparcel.graph.origins import extents
 from sparcel.graph.registry import Axes, define, each
 from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import INDEX, Array, Shape, Type, Typed, broadcast_shapes, type_of
@@ -30,18 +30,20 @@ def unbroadcast(g: Array, y: Array, x: Array) -> Array:
     g = g.sum(tuple(range(extra))) if extra else g
     stretched = tuple(k for k, n in enumerate(dims(x)) if n == 1 and dims(g)[k] != 1)
     g = g.sum(stretched, keepdims=True) if stretched else g
-    for k, size in enumerate(dims(g)):
-        if dims(x)[k] is None and (size is not None or origins(y, k + y.ndim - x.ndim) != origins(x, k)):  # it may be 1
-            rows = np.moveaxis(g, k, 0)
-            ids = np.minimum(_positions(rows), x.shape[k] - 1)
-            g = np.moveaxis(bind("Scatter", np.moveaxis(x, k, 0), ids, rows), 0, k)
+    for k in range(-x.ndim, 0):
+        if dims(x)[k] is None and extents(x)[k] != extents(y)[k]:
+            g = np.moveaxis(_summed_if_one(np.moveaxis(g, k, 0), np.moveaxis(x, k, 0)), 0, k)
     return g
 
 
-def _positions(rows: Array) -> Array:
-    if dims(rows)[0] is not None:
-        return np.arange(len(rows))
-    return np.cumsum(full_like(rows.sum(tuple(range(1, rows.ndim))), 1, INDEX)) - 1
+def _summed_if_one(rows: Array, like: Array) -> Array:
+    """`rows`, or their sum if `like` turns out to have a single row."""
+    others = tuple(range(1, rows.ndim))
+    if None in dims(rows)[1:]:  # they may not have been summed yet
+        like = bind("Broadcast", like.sum(others, keepdims=True), rows.sum(0))
+    is_fixed = dims(rows)[0] is not None
+    positions = np.arange(len(rows)) if is_fixed else np.cumsum(full_like(rows.sum(others), 1, INDEX)) - 1
+    return bind("Scatter", like, np.minimum(positions, like.shape[0] - 1), rows)
 
 
 def elementwise(name: str, kernel: Callable[..., Any], *rules: GradientRule, **traits: Any) -> None:

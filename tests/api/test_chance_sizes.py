@@ -92,6 +92,20 @@ CASES = {
         np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
     ),
 }
+ONE_AGAINST_SEVERAL = {
+    "broadcast_arrays": lambda one, several: np.broadcast_arrays(one, several)[0],
+    "solve": lambda one, several: np.linalg.solve(several[:, None] ** 2 + 9 * np.eye(2), one[..., None]),
+    "two axes": lambda one, several: several @ several.T - one @ one.T,
+    "repeat": lambda one, several: np.repeat(several, np.ones_like(one[:, 0], int) * 2, 0),
+    "take_along_axis": lambda one, several: np.take_along_axis(one, np.argsort(several, 1), 1),
+}
+CASES |= {
+    f"one row against several, in {name}": (
+        lambda t, x, meet=meet: np.sin(meet((x * t[0])[x[:, 0] > 1], (x * t[1])[x[:, 0] > 0])).sum(),
+        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+    )
+    for name, meet in ONE_AGAINST_SEVERAL.items()
+}
 SURELY_EQUAL = {
     "a bag and its weights": lambda t, b: sp.nn.bag(t, b["ids"], weights=b["w"].values * t[0, 0]),
     "values and their examples": lambda t, b: t[b["ids"].values] * np.repeat(t[b["y"]], b["ids"].lengths, 0),
@@ -129,3 +143,10 @@ def test_sizes_that_must_be_equal_cost_the_gradient_nothing(case):
     with sp.Trainer(lambda t, b: np.sin(SURELY_EQUAL[case](t, b)).sum(), TABLE, sp.optim.SGD(1)) as trainer:
         trainer.step(batch)
         assert "Minimum" not in ops_in(trainer.plan)
+
+
+def test_a_mask_that_turns_out_to_have_one_entry_does_not_broadcast():
+    with sp.Job(lambda state, x: (state, x[x > 0][x[x > 2] > 0]), (), devices=sp.Cluster.inline(1)) as job:
+        assert job.step(np.array([0, 3, 4])).tolist() == [3, 4]
+        with pytest.raises(sp.StepError, match="mask does not fit"):
+            job.step(np.array([1, 2, 3]))
