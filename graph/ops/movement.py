@@ -56,11 +56,20 @@ def _reshape_axes(x: Typed, *, shape: Shape) -> Axes:
     return Axes([[k if k in new else None for k in old]], [[k if k in old else None for k in new]])
 
 
+def _reshape_gradient(g: Array, y: Array, x: Array, shape: Shape) -> Array:
+    if dims(x).count(None) < 2:
+        return bind("Reshape", g, shape=dims(x))
+    ones, positions = np.ones_like(x, INDEX), 0  # a Reshape could not work out both sizes
+    for axis, size in enumerate(x.shape):
+        positions = positions * size + np.cumsum(ones, axis) - 1
+    return bind("Gather", g.ravel(), positions)
+
+
 define(
     "Reshape",
     _reshape_type,
     Staged(lambda shape: methodcaller("reshape", tuple(-1 if n is None else n for n in shape))),
-    gradient=each(lambda g, y, x, shape: bind("Reshape", g, shape=dims(x))),
+    gradient=each(_reshape_gradient),
     axes=_reshape_axes,
     linear=True,
     view=True,

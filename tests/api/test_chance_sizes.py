@@ -87,6 +87,10 @@ CASES = {
         lambda t, x: in_a_branch((x * t[0])[x[:, 0] > 1], (x * t[1])[x[:, 0] > 0]),
         np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
     ),
+    "some of the pairs of the rows that two masks keep": (
+        lambda t, x: np.sin((s := (x * t[0])[x[:, 0] > 0] @ (x * t[1])[x[:, 1] > 1].T)[s > s.mean()]).sum(),
+        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+    ),
     "a single row against none": (
         lambda t, x: ((one := (x * t[0])[x[:, 0] > 1]) * x[x[:, 0] > 9]).sum() + np.sin(one).sum(),
         np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
