@@ -77,8 +77,9 @@ def _setitem(x: Tracer, key: Any, new: Any) -> Array:
 def _in_slice(x: Tracer, entries: list[Any], new: Any) -> Array:
     ranges = ranges_of(x, entries)
     cut = bind("Slice", x, ranges=ranges)
-    new = _fitted(new, basic(x, entries), x.dtype).reshape(dims(cut))
-    return bind("Paste", new, x, ranges=ranges, adds=False)
+    new = _fitted(new, place := basic(x, entries), x.dtype)
+    new = new if dims(new) == dims(place) else bind("Retype", new, shape=dims(place))
+    return bind("Paste", new.reshape(dims(cut)), x, ranges=ranges, adds=False)
 
 
 def _under_mask(x: Tracer, mask: Array, new: Any) -> Array:

@@ -18,6 +18,12 @@ def in_a_branch(one, several):
     return sp.cond(one.sum() < 99, lambda: np.sin(one * several).sum() + one.sum(), one.sum)
 
 
+def with_slice(x, part, new):
+    x = x.copy()
+    x[part] = new
+    return x
+
+
 CASES = {
     "as many weighted values as examples": (
         lambda t, b: np.sin(sp.nn.bag(t, b["ids"], weights=b["w"])).sum(),
@@ -99,6 +105,8 @@ CASES = {
 ONE_AGAINST_SEVERAL = {
     "broadcast_arrays": lambda one, several: np.broadcast_arrays(one, several)[0],
     "solve": lambda one, several: np.linalg.solve(several[:, None] ** 2 + 9 * np.eye(2), one[..., None]),
+    "a fixed slice": lambda one, several: with_slice(np.stack([several.sum(0)] * 2), slice(1), one),
+    "fixed rows": lambda one, several: with_slice(several, slice(1, None), np.stack([one.sum(0), one.sum(0) ** 2])),
     "two axes": lambda one, several: several @ several.T - one @ one.T,
     "repeat": lambda one, several: np.repeat(several, np.ones_like(one[:, 0], int) * 2, 0),
     "take_along_axis": lambda one, several: np.take_along_axis(one, np.argsort(several, 1), 1),
