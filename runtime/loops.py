@@ -118,7 +118,7 @@ class _Array:
         before, in_matrix = b.block, b.add(self.first, b.mul(k, self.stride))
         with b.if_then(self.listed):
             inside, listed = b.block, _word(b, self.first, k)
-            if span := min(fetched, 8 * LINE):  # the processor follows a longer row by itself
+            if span := min(fetched, 16 * LINE):  # the processor follows a longer row by itself
                 later = b.add(k, _WORD(look_ahead(span)))
                 ahead = _word(b, self.first, b.select(b.icmp_signed("<", later, self.rows), later, k))
                 for offset in (*range(0, span, LINE), span - 1) if span > 8 else (0,):
