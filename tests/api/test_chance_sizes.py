@@ -8,6 +8,7 @@ import sparcel as sp
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(6, 2))
+POINTS = np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]])  # of the first column, three are above 0 and one is above 1
 
 
 def bags(*lengths):
@@ -71,19 +72,19 @@ CASES = {
     ),
     "the first row that a mask keeps": (
         lambda t, x: np.sin(x + (first := x[x[:, 0] > 0][:1] * t[0])).sum() + first.sum(),
-        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+        POINTS,
     ),
     "the first column that a mask keeps": (
         lambda t, x: np.sin(x.T + (first := (x[x[:, 0] > 0][:1] * t[0]).T)).sum() + first.sum(),
-        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+        POINTS,
     ),
     "the first of the rows that a mask keeps, against them all": (
         lambda t, x: np.sin(x[x[:, 0] > 0] + (first := x[x[:, 0] > 0][:1] * t[0])).sum() + first.sum(),
-        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+        POINTS,
     ),
     "two masks, of which one keeps a single column": (
         lambda t, x: np.sin((one := (x * t[0])[x[:, 0] > 1].T) * (x * t[1])[x[:, 0] > 0].T).sum() + one.sum(),
-        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+        POINTS,
     ),
     "one distinct id, against all the values": (
         lambda t, b: np.sin((one := t[np.unique(b.values)]) * t[b.values - 1]).sum() + one.sum(),
@@ -91,15 +92,15 @@ CASES = {
     ),
     "a single row against several, in a branch": (
         lambda t, x: in_a_branch((x * t[0])[x[:, 0] > 1], (x * t[1])[x[:, 0] > 0]),
-        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+        POINTS,
     ),
     "some of the pairs of the rows that two masks keep": (
         lambda t, x: np.sin((s := (x * t[0])[x[:, 0] > 0] @ (x * t[1])[x[:, 1] > 1].T)[s > s.mean()]).sum(),
-        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+        POINTS,
     ),
     "a single row against none": (
         lambda t, x: ((one := (x * t[0])[x[:, 0] > 1]) * x[x[:, 0] > 9]).sum() + np.sin(one).sum(),
-        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+        POINTS,
     ),
 }
 ONE_AGAINST_SEVERAL = {
@@ -114,7 +115,7 @@ ONE_AGAINST_SEVERAL = {
 CASES |= {
     f"one row against several, in {name}": (
         lambda t, x, meet=meet: np.sin(meet((x * t[0])[x[:, 0] > 1], (x * t[1])[x[:, 0] > 0])).sum(),
-        np.array([[-1, 2], [0.5, 1], [2, 3], [1, 0]]),
+        POINTS,
     )
     for name, meet in ONE_AGAINST_SEVERAL.items()
 }
