@@ -68,7 +68,10 @@ def _check_takes_epoch(function: Callable[..., Any]) -> None:
 
 
 def _in_memory(data: Any) -> Any:
-    data = tree.map_leaves(lambda leaf: leaf if isinstance(leaf, Ragged) else np.asanyarray(leaf), as_arrays(data))
+    def as_leaf(leaf: Any) -> Any:  # a new Ragged, since one keeps its offsets and its lengths may have been written to
+        return Ragged._of(leaf.values, leaf.lengths) if isinstance(leaf, Ragged) else np.asanyarray(leaf)
+
+    data = tree.map_leaves(as_leaf, as_arrays(data))
     lengths = {
         path: len(leaf) if isinstance(leaf, Ragged) or leaf.ndim else None for path, leaf in tree.flatten(data).items()
     }

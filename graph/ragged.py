@@ -84,6 +84,10 @@ class Ragged:
         """The offsets, kept so that cutting a batch costs what the batch holds."""
         return self.offsets
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).pop("_bounds", None)
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return len(self.lengths)
 

@@ -82,6 +82,17 @@ def test_a_slice_of_lists_has_its_own_values():
         assert not np.shares_memory(ragged[part].values, ragged.values)
 
 
+def test_lists_are_cut_by_the_lengths_that_they_have_now():
+    lists = sp.Ragged.from_lists([[1, 2], [3], [4]])
+    assert lists[1].tolist() == [3]
+    lists.lengths = np.array([1, 1, 2])
+    assert lists[1].tolist() == [2]
+    lists.lengths[:] = 0, 3, 1
+    for shuffle in (False, True):
+        (batch,) = Batches(lists, 3, shuffle).epoch(0)
+        assert sorted(x.tolist() for x in batch) == [[], [1, 2, 3], [4]]
+
+
 def test_lists_that_lost_their_values_are_refused():
     lists = sp.Ragged.from_lists([[1, 2], [3]])
     lists.values = lists.values[:2]
