@@ -19,7 +19,7 @@ from sparcel.graph.ops.elementwise import full_like
 from sparcel.graph.recorder import Recorder, active, recording, refuse, scope
 from sparcel.graph.registry import OPS
 from sparcel.graph.sparse import SparseRows, dense, flat_pairs, from_flat_pairs
-from sparcel.graph.tracer import Tracer, asarray, bind, current, dims, lift, traced
+from sparcel.graph.tracer import Tracer, asarray, bind, current, dims, lift, traced, with_dims
 from sparcel.graph.tracing import check_repeatable, tracing
 from sparcel.graph.types import Array, fits, type_of
 
@@ -80,7 +80,7 @@ def _pasted(unslice: Node, into: Array) -> Array:
 def _typed_like(g: Any, value: Value) -> Any:
     """A cotangent has its value's dtype, and knows the same sizes."""
     g = g if g.dtype == value.dtype else g.astype(value.dtype)
-    return g if isinstance(g, SparseRows) or dims(g) == value.shape else bind("Retype", g, shape=value.shape)
+    return g if isinstance(g, SparseRows) else with_dims(g, value.shape)
 
 
 def varying_with(nodes: Sequence[Node], xs: Iterable[Value]) -> set[Value]:

@@ -10,12 +10,10 @@ from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Node, Value, computation
 from sparcel.graph.recorder import Recorder
 from sparcel.graph.registry import OPS
-from sparcel.graph.tracer import current, dims, lift
+from sparcel.graph.tracer import bind, current, dims, lift
 from sparcel.graph.types import Array
 
 Origins = frozenset[Hashable]
-# Ops whose result has the shape of this input, though they cannot be split along all of its axes.
-_SHAPED_LIKE = {"ArgSort": 0, "CumSum": 0, "Retype": 0, "Find": 1, "Paste": 1, "Unslice": 1}
 
 
 class _Known:
@@ -52,8 +50,8 @@ class _Known:
             return frozenset([node.attrs["lengths"]])
         if node.op in ("Repeat", "SegmentSum") and axis == 0:
             return self._total(node.inputs[1]) if node.op == "Repeat" else self.of[node.inputs[1], 0]
-        if node.op in _SHAPED_LIKE:
-            return self.of.get((node.inputs[_SHAPED_LIKE[node.op]], axis))
+        if (like := OPS[node.op].shaped_like) is not None:
+            return self.of.get((node.inputs[like], axis))
         if rule is None or (label := (axes := rule(*node.inputs, **node.attrs)).outputs[value.port][axis]) is None:
             return None
         inputs = zip(node.inputs, axes.inputs, strict=True)
@@ -80,3 +78,11 @@ def extents(x: Array) -> tuple[int | Origins, ...]:
     value, known = lift(x), _TRACES.setdefault(current().root, _Known())
     known.catch_up(current())
     return tuple(known.of.get((value, axis), size) for axis, size in enumerate(value.shape))
+
+
+def sized_like(x: Array, like: Array, message: str, first: int = 0) -> Array:
+    """`x`, in a step that fails unless its axes from `first` on begin with the shape of `like`."""
+    for k, (size, wanted) in enumerate(zip(extents(x)[first:], extents(like), strict=False)):
+        if size != wanted:
+            x = bind("Require", x, x.shape[first + k] == like.shape[k], message=message)
+    return x

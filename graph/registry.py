@@ -51,6 +51,7 @@ class Op:
     closes: bool = False  # it ends a loop's round, so it is needed whenever its first input is
     several: bool = False  # `infer` and `kernel` return sequences
     shape_only: tuple[int, ...] = ()  # inputs whose values are never read
+    shaped_like: int | None = None  # the output has this input's shape, also along axes that cannot be split
     takes_sparse: bool = False  # `gradient` accepts a SparseRows cotangent
 
     def bound(self, attrs: Mapping[str, Any]) -> Callable[..., Any]:

@@ -195,15 +195,7 @@ def _call(implementation: Callable[..., Any] | None, name: str, args: Any, kwarg
 def _store(target: Array, result: Array) -> Array:
     if not isinstance(target, Tracer):
         raise refuse("a plain array cannot take a traced value in place; write a = a + x, or use sp.asarray(a)")
-    result = operand(result)
-    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
-        raise refuse(f"a result of dtype {result.dtype} cannot be stored in an array of dtype {target.dtype}")
-    stored = result.astype(target.dtype)
-    if dims(result) != target.dims:
-        stored = bind("Broadcast", stored, target)
-    if dims(stored) != target.dims:
-        raise refuse(f"a result of shape {dims(result)} cannot be stored in an array of shape {target.dims}")
-    target.assign(stored)
+    target.assign(METHODS["_stored"](target, operand(result)))
     return target
 
 
@@ -225,6 +217,11 @@ def traced(value: Value) -> Tracer:
 
 def dims(x: Array) -> Shape:
     return x.dims if isinstance(x, Tracer) else np.shape(x)
+
+
+def with_dims(x: Array, shape: Shape) -> Array:
+    """The same value, with just these sizes known. The step fails if it has others."""
+    return x if dims(x) == shape else bind("Retype", x, shape=shape)
 
 
 def bind(op: str, /, *args: Array, **attrs: Any) -> Any:

@@ -13,9 +13,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sparcel.graph.dispatch.table import cast, fixed_size, implements, promoted
 from sparcel.graph.ops.movement import Ranges
-from sparcel.graph.origins import extents
+from sparcel.graph.origins import extents, sized_like
 from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, asarray, bind, dims, operand
-from sparcel.graph.types import INDEX, Array, broadcast_shapes, size_of
+from sparcel.graph.types import INDEX, Array, broadcast_shapes, fits, size_of
 
 ALL = slice(None)
 _FEW_FIELDS = 64
@@ -93,9 +93,6 @@ def is_basic(x: Array, entries: list[Any]) -> bool:
 def _masked(x: Array, mask: Array, axis: int) -> Array:
     """The entries that a traced mask selects along its axes, which start at `axis`."""
     x = np.moveaxis(x, range(axis, axis + mask.ndim), range(mask.ndim))
-    for k, (size, own) in enumerate(zip(extents(x), extents(mask), strict=False)):
-        if size != own:
-            x = bind("Require", x, x.shape[k] == mask.shape[k], message="a mask does not fit the array that it indexes")
     rows = x if mask.ndim == 1 else x.reshape(-1, *dims(x)[mask.ndim :])
     return np.moveaxis(bind("Repeat", rows, cast(mask.ravel(), INDEX)), 0, axis)
 
@@ -105,8 +102,9 @@ def _advanced(x: Array, given: list[Any]) -> Array:
     for entry in given:
         axis = sum(map(_width, entries))
         if is_array(entry) and entry.dtype == bool:
-            if not entry.ndim or dims(entry) != dims(x)[axis : axis + entry.ndim]:
+            if not entry.ndim or not fits(dims(entry), dims(x)[axis : axis + entry.ndim]):
                 raise IndexError(f"a mask of shape {dims(entry)} does not fit axis {axis} of the shape {dims(x)}")
+            x = sized_like(x, entry, "a mask does not fit the array that it indexes", axis)
             if isinstance(entry, Tracer) and all(e is entry or e is ... or e is ALL for e in given):
                 return _masked(x, entry, axis)
             if isinstance(entry, Tracer) and not entries and not any(map(is_array, given[1:])):
@@ -155,7 +153,7 @@ def addressed(x: Array, ids: dict[int, Array]) -> tuple[Array, Array, dict[str, 
     for axis in range(batch + 1, len(indices)):
         flat = flat * fixed_size(x, axis) + indices[axis]
     if len(indices) > batch + 1:
-        x = x.reshape(*dims(x)[:batch], math.prod(dims(x)[batch : len(indices)]), *dims(x)[len(indices) :])
+        x = x.reshape(*dims(x)[:batch], size_of(dims(x)[batch : len(indices)]), *dims(x)[len(indices) :])
     if batch:
         flat = bind("Broadcast", flat, np.broadcast_to(np.False_, dims(x)[:batch] + (1,) * (rank - batch)))
     return x, flat, {"batch": batch} if batch else {}

@@ -9,8 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph.dispatch.joining import part
 from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, implements, root
+from sparcel.graph.origins import sized_like
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, bind, dims, operand
-from sparcel.graph.types import INDEX, Array
+from sparcel.graph.types import INDEX, Array, fits
 
 
 def _reduce(op: str, a: Array, axis: Any, keepdims: bool) -> Array:
@@ -88,10 +89,12 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     if weights is None:
         return _mean(a, axis, keepdims=keepdims)
     weights = operand(weights)
-    if dims(weights) != dims(a):
-        if axis is None or dims(weights) != tuple(dims(a)[k] for k in normalize_axis_tuple(axis, a.ndim)):
-            raise ValueError(f"weights of shape {dims(weights)} do not fit the shape {dims(a)} along axis {axis}")
-        weights = np.moveaxis(np.expand_dims(weights, tuple(range(weights.ndim, a.ndim))), range(weights.ndim), axis)
+    axes = range(a.ndim) if axis is None or dims(weights) == dims(a) else normalize_axis_tuple(axis, a.ndim)
+    if not fits(dims(weights), tuple(dims(a)[k] for k in axes)):
+        raise ValueError(f"weights of shape {dims(weights)} do not fit the shape {dims(a)} along axis {axis}")
+    weights = sized_like(weights, np.moveaxis(a, axes, range(len(axes))), "the weights do not fit the values")
+    if list(axes) != list(range(a.ndim)):
+        weights = np.moveaxis(np.expand_dims(weights, tuple(range(weights.ndim, a.ndim))), range(weights.ndim), axes)
     dtype = np.result_type(floating(a).dtype, weights.dtype)
     return _sum(cast(a, dtype) * weights, axis, keepdims=keepdims) / _sum(weights, axis, dtype, keepdims=keepdims)
 

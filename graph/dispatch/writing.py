@@ -20,7 +20,9 @@ from sparcel.graph.dispatch.indexing import (
     ranges_of,
 )
 from sparcel.graph.dispatch.table import cast, implements, reversed_order
-from sparcel.graph.tracer import METHODS, UFUNCS, Tracer, asarray, bind, dims, operand
+from sparcel.graph.origins import extents, sized_like
+from sparcel.graph.recorder import refuse
+from sparcel.graph.tracer import METHODS, UFUNCS, Tracer, asarray, bind, dims, operand, with_dims
 from sparcel.graph.types import INDEX, Array, fits
 
 
@@ -38,6 +40,18 @@ def _fitted(new: Any, like: Array, dtype: np.dtype) -> Array:
     if not fits(dims(spread), dims(like)):
         raise ValueError(f"a value of shape {dims(new)} does not fit a place of shape {dims(like)}")
     return spread
+
+
+def _stored(target: Tracer, result: Array) -> Array:
+    """What `out=` or `+=` leaves in `target`."""
+    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise refuse(f"a result of dtype {result.dtype} cannot be stored in an array of dtype {target.dtype}")
+    stored = result.astype(target.dtype)
+    if extents(stored) != extents(target):
+        stored = bind("Broadcast", stored, target)
+    if not fits(dims(stored), target.dims):
+        raise refuse(f"a result of shape {dims(result)} cannot be stored in an array of shape {target.dims}")
+    return with_dims(sized_like(stored, target, "a result cannot be stored in an array of another size"), target.dims)
 
 
 def _where(chosen: Array, a: Array, b: Array) -> Array:
@@ -78,8 +92,7 @@ def _in_slice(x: Tracer, entries: list[Any], new: Any) -> Array:
     ranges = ranges_of(x, entries)
     cut = bind("Slice", x, ranges=ranges)
     new = _fitted(new, place := basic(x, entries), x.dtype)
-    new = new if dims(new) == dims(place) else bind("Retype", new, shape=dims(place))
-    return bind("Paste", new.reshape(dims(cut)), x, ranges=ranges, adds=False)
+    return bind("Paste", with_dims(new, dims(place)).reshape(dims(cut)), x, ranges=ranges, adds=False)
 
 
 def _under_mask(x: Tracer, mask: Array, new: Any) -> Array:
@@ -130,7 +143,7 @@ def _fill_diagonal(a: Any, val: Any) -> None:
     a.assign(np.where(diagonal, cast(val, a.dtype).reshape(-1, 1) if len(a) <= a.shape[1] else cast(val, a.dtype), a))
 
 
-METHODS["__setitem__"] = _setitem
+METHODS.update(__setitem__=_setitem, _stored=_stored)
 UFUNCS.update(
     {
         "add.at": partial(_at, np.add, partial(bind, "Scatter")),

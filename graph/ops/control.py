@@ -133,6 +133,7 @@ define(  # the same value, with more or fewer of its sizes known
     gradient=each(lambda g, y, x, shape: bind("Retype", g, shape=dims(x))),
     axes=lambda x, *, shape: Axes([shared_axes(x.shape, shape)], [shared_axes(x.shape, shape)]),
     view=True,
+    shaped_like=0,
 )
 
 # The marks that stand for If and While while a graph is partitioned; see `partition/regions.py`.

@@ -254,4 +254,4 @@ def find(distinct: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 define("MergeRows", merged_types, merge_rows, gradient=_merge_gradient, several=True)
-define("Find", lambda distinct, ids: type_of(ids), find)
+define("Find", lambda distinct, ids: type_of(ids), find, shaped_like=1)

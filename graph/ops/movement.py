@@ -128,6 +128,7 @@ define(  # zeros in the shape of `like`, with `x` in one slice of them
     gradient=each(lambda g, y, x, like, ranges: bind("Slice", g, ranges=ranges), None),
     axes=lambda x, like, *, ranges: Axes([_uncut(ranges)] * 2, [_uncut(ranges)]),
     shape_only=(1,),
+    shaped_like=1,
 )
 
 
@@ -157,6 +158,7 @@ define(  # `into`, with `x` in one slice of it, or added to that
     gradient=each(lambda g, y, x, into, ranges, adds: bind("Slice", g, ranges=ranges), _paste_gradient),
     axes=lambda x, into, *, ranges, adds: Axes([_uncut(ranges)] * 2, [_uncut(ranges)]),
     linear=True,
+    shaped_like=1,
 )
 
 

@@ -39,7 +39,13 @@ def _top_k(x: np.ndarray, *, k: int) -> np.ndarray:
 
 
 define("TopK", _top_k_type, _top_k, axes=_last_axis_whole)
-define("ArgSort", lambda x: Type(x.shape, INDEX), lambda x: np.argsort(x, -1, kind="stable"), axes=_last_axis_whole)
+define(
+    "ArgSort",
+    lambda x: Type(x.shape, INDEX),
+    lambda x: np.argsort(x, -1, kind="stable"),
+    axes=_last_axis_whole,
+    shaped_like=0,
+)
 
 
 def _search_type(known: Typed, x: Typed, *, side: str) -> Type:

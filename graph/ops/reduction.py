@@ -70,4 +70,5 @@ define(
     gradient=each(lambda g, y, x, axis: np.flip(np.cumsum(np.flip(g, axis), axis), axis)),
     axes=lambda x, *, axis: Axes([all_but(x, axis)], [all_but(x, axis)]),
     linear=True,
+    shaped_like=0,
 )

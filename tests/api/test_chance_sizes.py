@@ -25,6 +25,11 @@ def with_slice(x, part, new):
     return x
 
 
+def added(target, x):
+    target += x
+    return target
+
+
 CASES = {
     "as many weighted values as examples": (
         lambda t, b: np.sin(sp.nn.bag(t, b["ids"], weights=b["w"])).sum(),
@@ -108,7 +113,13 @@ ONE_AGAINST_SEVERAL = {
     "solve": lambda one, several: np.linalg.solve(several[:, None] ** 2 + 9 * np.eye(2), one[..., None]),
     "a fixed slice": lambda one, several: with_slice(np.stack([several.sum(0)] * 2), slice(1), one),
     "fixed rows": lambda one, several: with_slice(several, slice(1, None), np.stack([one.sum(0), one.sum(0) ** 2])),
+    "a fixed mask": lambda one, several: several[np.array([True, False, True])] * one,
+    "a mask of fixed rows": lambda one, several: np.stack([one.sum(0), one[0] ** 2, several[0]])[several[:, 0] > 0.3],
+    "a sum into a fixed row": lambda one, several: added(several.sum(0, keepdims=True), one),
+    "a sum in place": lambda one, several: added(several, one),
+    "rows and columns by id": lambda one, several: several[np.array([2, 0, -1]), np.array([1, 0, 0])] * one[0, 1],
     "two axes": lambda one, several: several @ several.T - one @ one.T,
+    "out": lambda one, several: np.cos(one, out=several),
     "repeat": lambda one, several: np.repeat(several, np.ones_like(one[:, 0], int) * 2, 0),
     "take_along_axis": lambda one, several: np.take_along_axis(one, np.argsort(several, 1), 1),
 }
@@ -158,8 +169,35 @@ def test_sizes_that_must_be_equal_cost_the_gradient_nothing(case):
         assert "Minimum" not in ops_in(trainer.plan)
 
 
-def test_a_mask_that_turns_out_to_have_one_entry_does_not_broadcast():
-    with sp.Job(lambda state, x: (state, x[x > 0][x[x > 2] > 0]), (), devices=sp.Cluster.inline(1)) as job:
-        assert job.step(np.array([0, 3, 4])).tolist() == [3, 4]
-        with pytest.raises(sp.StepError, match="mask does not fit"):
-            job.step(np.array([1, 2, 3]))
+MISFITS = {
+    "a mask": (lambda some, others: some[others > 0], "mask does not fit"),
+    "a mask beside ids": (lambda some, others: some[:, None][others > 0, np.zeros(1, int)], "mask does not fit"),
+    "a fixed mask": (lambda some, others: some[np.array([False, True])], "mask does not fit"),
+    "a mask of a fixed array": (lambda some, others: sp.asarray([5.0, 6.0])[others > 3], "mask does not fit"),
+    "weights": (lambda some, others: np.average(some, weights=others), "weights"),
+    "a sum in place": (lambda some, others: added(others, some), "cannot be stored"),
+    "a sum into a fixed row": (lambda some, others: added(others.sum(keepdims=True), some[1:]), "cannot be stored"),
+    "a bag's weights": (
+        lambda some, others: sp.nn.bag(
+            TABLE, sp.Ragged(some.astype(int), np.arange(2) * some.shape[0]), weights=others
+        ),
+        "a weight for each id",
+    ),
+}
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("case", MISFITS)
+def test_a_size_that_turns_out_to_be_one_broadcasts_only_where_numpy_lets_it(case, devices):
+    meet, message = MISFITS[case]
+
+    def step(state, x):
+        return state, meet(x[x > 0], x[x > 2])
+
+    fitting, other = np.array([0, 3.0, 4, 0]), np.array([1, 2.0, 3, 0])
+    with pytest.raises((ValueError, IndexError, TypeError, sp.SparcelError)):
+        step((), other)
+    with sp.Job(step, (), devices=sp.Cluster.inline(devices)) as job:
+        np.testing.assert_allclose(job.step(fitting), step((), fitting)[1])
+        with pytest.raises(sp.StepError, match=message):
+            job.step(other)

@@ -14,7 +14,7 @@ from sparcel.graph.sparse_apply import sparse_apply
 from sparcel.graph.tensorflow.rules.indexing import scattered, scattered_nd, strided_assign
 from sparcel.graph.tensorflow.rules.segments import last_written
 from sparcel.graph.tensorflow.rules.table import RULES, Cell, check, filled, flat, positions, read, rule, rules, walk
-from sparcel.graph.tracer import bind, dims
+from sparcel.graph.tracer import bind, dims, with_dims
 from sparcel.graph.types import Array, Type, fits
 
 Formula = Callable[..., Sequence[Array]]
@@ -42,7 +42,7 @@ def _assign(variable: Cell, new: Array) -> Cell:
     old = variable.value
     if not fits(dims(new), dims(old)) or new.dtype != old.dtype:
         raise ValueError(f"a variable of type {Type(dims(old), old.dtype)} cannot become {Type(dims(new), new.dtype)}")
-    variable.value = new if dims(new) == dims(old) else bind("Retype", new, shape=dims(old))
+    variable.value = with_dims(new, dims(old))
     return variable
 
 
