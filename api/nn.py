@@ -9,7 +9,6 @@ import numpy as np
 from sparcel import random
 from sparcel.graph.dispatch import reductions
 from sparcel.graph.gradients import stop_gradient
-from sparcel.graph.origins import sized_like
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import refuse
 from sparcel.graph.tracer import bind, dims, operand
@@ -83,7 +82,12 @@ def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged
         raise refuse(f"bag takes an sp.Ragged and the mode 'sum', 'mean' or 'max'; got {given}")
     rows, lengths = lookup(table, ragged.values), ragged.lengths
     if weights is not None:
-        weights = _bag_weights(weights, ragged)
+        if isinstance(weights, Ragged) and weights.lengths is not lengths:
+            same = len(weights) == len(ragged) and np.all(weights.lengths == lengths)
+            weights = bind("Require", weights.values, same, message="a bag's weights need the offsets of its ids")
+        weights = operand(weights.values if isinstance(weights, Ragged) else weights)
+        if not fits(dims(weights), dims(ragged.values)):
+            raise refuse(f"a bag needs a weight for each id, and these weights have the shape {dims(weights)}")
         rows = rows * np.expand_dims(weights.astype(rows.dtype, copy=False), tuple(range(weights.ndim, rows.ndim)))
     if mode == "mean":
         return bind("SegmentSum", rows, lengths, mean=True)
@@ -93,16 +97,6 @@ def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged
     counts = np.expand_dims(lengths, tuple(range(1, rows.ndim)))
     owners = bind("Repeat", np.arange(len(lengths)), lengths)
     return np.where(counts > 0, bind("ScatterMax", sums, owners, rows), 0)
-
-
-def _bag_weights(weights: Array | Ragged, ids: Ragged) -> Array:
-    values = operand(weights.values if isinstance(weights, Ragged) else weights)
-    if isinstance(weights, Ragged) and weights.lengths is not ids.lengths:
-        same = len(weights) == len(ids) and np.all(weights.lengths == ids.lengths)
-        values = bind("Require", values, same, message="a bag's weights need the offsets of its ids")
-    if not fits(dims(values), dims(ids.values)):
-        raise refuse(f"a bag needs a weight for each id, and these weights have the shape {dims(values)}")
-    return values if isinstance(weights, Ragged) else sized_like(values, ids.values, "a bag needs a weight for each id")
 
 
 def dropout(x: Array, rate: float) -> Array:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from sparcel.graph.dispatch.table import cast, fixed_size, implements, promoted
-from sparcel.graph.ops.movement import Ranges
+from sparcel.graph.dispatch.shapes import reshaped
+from sparcel.graph.dispatch.table import cast, implements, promoted
+from sparcel.graph.ops.movement import Ranges, positions
 from sparcel.graph.origins import extents, sized_like
 from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, asarray, bind, dims, operand
 from sparcel.graph.types import INDEX, Array, broadcast_shapes, fits, size_of
@@ -81,7 +82,7 @@ def basic(x: Array, entries: list[Any]) -> Array:
     sizes = iter(dims(cut))
     shape = [(1 if entry is None else next(sizes), entry) for entry in entries if entry is not ...]
     kept = tuple(size for size, entry in shape if not isinstance(entry, int))
-    return cut if kept == dims(cut) else bind("Reshape", cut, shape=kept)
+    return reshaped(cut, kept)
 
 
 def is_basic(x: Array, entries: list[Any]) -> bool:
@@ -151,7 +152,7 @@ def addressed(x: Array, ids: dict[int, Array]) -> tuple[Array, Array, dict[str, 
         batch += 1
     flat = indices[batch]
     for axis in range(batch + 1, len(indices)):
-        flat = flat * fixed_size(x, axis) + indices[axis]
+        flat = flat * x.shape[axis] + indices[axis]
     if len(indices) > batch + 1:
         x = x.reshape(*dims(x)[:batch], size_of(dims(x)[batch : len(indices)]), *dims(x)[len(indices) :])
     if batch:
@@ -170,15 +171,6 @@ def _getitem(x: Tracer, key: Any) -> Array:
         return _advanced(x, entries).copy()
     result = basic(x, entries)
     return result.as_view(x, key) if result.ndim else result
-
-
-def positions(x: Array) -> Array:
-    """Each element's position in `x.ravel()`."""
-    if None in dims(x):
-        return np.cumsum(np.ones_like(x, INDEX)).reshape(dims(x)) - 1
-    # A sum of one short constant for each axis, so that the graph holds nothing as large as `x`.
-    steps = [asarray(k * math.prod(x.shape[axis + 1 :])) for axis, k in enumerate(np.indices(x.shape, sparse=True))]
-    return bind("Broadcast", sum(steps[1:], steps[0]) if steps else asarray(0), x)
 
 
 @implements(np.take)

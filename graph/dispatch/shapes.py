@@ -9,29 +9,54 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph.dispatch.table import axes_of, fixed_size, implements, view
-from sparcel.graph.origins import extents
-from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand
+from sparcel.graph.origins import extent_of, extents
+from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand, with_dims
 from sparcel.graph.types import Array, Shape, broadcast_shapes, size_of
+
+
+def _listed(shape: Any) -> list[Any]:
+    return list(shape) if np.iterable(shape) and not isinstance(shape, Tracer) else [shape]
 
 
 def _requested(shape: Any) -> list[Any]:
     """A shape argument as a list, with `None` for each traced size."""
-    sizes = shape if np.iterable(shape) and not isinstance(shape, Tracer) else [shape]
-    return [None if n is None or isinstance(n, Tracer) else operator.index(n) for n in sizes]
+    return [None if n is None or isinstance(n, Tracer) else operator.index(n) for n in _listed(shape)]
+
+
+def _as_requested(x: Array, shape: Any) -> Array:
+    """A traced size is worked out from the array, so the step checks that it is the one that was asked for."""
+    for k, size in enumerate(_listed(shape)):
+        if isinstance(size, Tracer) and extent_of(size) != extents(x)[k]:
+            message = "a traced size in a shape is not the one that follows from the array and the fixed sizes"
+            x = bind("Require", x, (x.shape[k] == size) | (size == -1), message=message)
+    return x
 
 
 @implements(np.reshape)
 def reshape(a: Array, shape: Any, order: str = "C", *, copy: Any = None) -> Array:
     sizes, total = _requested(shape), size_of(dims(a))
     if order == "F":
-        return reshape(a.T, sizes[::-1]).T
+        return reshape(a.T, _listed(shape)[::-1]).T
     if order != "C":
         raise ValueError(f"the order {order!r} depends on memory layout; use 'C' or 'F'")
     if sizes.count(-1) == 1:
         # Beside a dynamic size, -1 stands for what is left of the fixed ones.
         rest, known = math.prod(n for n in sizes if n not in (-1, None)), math.prod(n for n in dims(a) if n is not None)
         sizes[sizes.index(-1)] = None if total is None and None not in sizes else known // max(rest, 1)
-    return view(np.copy(a) if tuple(sizes) == dims(a) else bind("Reshape", a, shape=tuple(sizes)), a)
+    return view(np.copy(_as_requested(reshaped(a, tuple(sizes)), shape)), a)
+
+
+def reshaped(a: Array, shape: Shape) -> Array:
+    """A Reshape can work out only one size that depends on data. With more, axes of size 1 can still come and go."""
+    if shape == dims(a):
+        return a
+    if None in dims(a) and None not in shape and min(shape, default=0) >= 0:
+        return reshaped(with_dims(reshaped(a, (None,)), (math.prod(shape),)), shape)
+    if shape.count(None) < 2 or [n for n in shape if n != 1] != [n for n in dims(a) if n != 1]:
+        return bind("Reshape", a, shape=shape)
+    gone, new = (tuple(k for k, n in enumerate(sizes) if n == 1) for sizes in (dims(a), shape))
+    bare = a.sum(gone, a.dtype) if gone else a
+    return _moveaxis(bind("Broadcast", bare, np.zeros((1,) * len(shape), bool)), range(len(new)), new)
 
 
 @implements(np.ravel)
@@ -93,7 +118,7 @@ def _broadcast_to(array: Array, shape: Any) -> Array:
     like = np.broadcast_to(np.False_, [1 if n is None else n for n in sizes])
     if broadcast_shapes(dims(array), like.shape) != sizes:
         raise ValueError(f"an array of shape {dims(array)} cannot be broadcast to {sizes}")
-    return view(bind("Broadcast", array, like), array)
+    return view(_as_requested(bind("Broadcast", array, like), shape), array)
 
 
 @implements(np.broadcast_arrays)

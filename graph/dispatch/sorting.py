@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.dispatch.indexing import positions
 from sparcel.graph.dispatch.table import axes_of, cast, floating, implements, promoted, reversed_order
+from sparcel.graph.ops.movement import positions
 from sparcel.graph.tracer import Tracer, asarray, bind, dims, operand
 from sparcel.graph.types import INDEX, Array, size_of
 

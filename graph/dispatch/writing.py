@@ -16,10 +16,10 @@ from sparcel.graph.dispatch.indexing import (
     entries_of,
     is_array,
     is_basic,
-    positions,
     ranges_of,
 )
-from sparcel.graph.dispatch.table import cast, implements, reversed_order
+from sparcel.graph.dispatch.table import cast, fixed_size, implements, reversed_order
+from sparcel.graph.ops.movement import positions
 from sparcel.graph.origins import extents, sized_like
 from sparcel.graph.recorder import refuse
 from sparcel.graph.tracer import METHODS, UFUNCS, Tracer, asarray, bind, dims, operand, with_dims
@@ -115,8 +115,8 @@ def _scatter_min(like: Array, ids: Array, rows: Array, **batch: int) -> Array:
 @implements(np.put_along_axis)
 def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     axis, ids = normalize_axis_index(axis, _writable(arr).ndim), operand(indices)
-    moved = np.moveaxis(arr, axis, -1).copy()
-    key = (*np.indices(dims(moved), sparse=True)[:-1], np.moveaxis(ids, axis, -1))
+    moved, others = np.moveaxis(arr, axis, -1).copy(), [fixed_size(arr, k) for k in range(arr.ndim) if k != axis]
+    key = (*(x[..., None] for x in np.indices(others, sparse=True)), np.moveaxis(ids, axis, -1))
     moved[key] = np.moveaxis(np.reshape(operand(values), (1,) * (arr.ndim - np.ndim(values)) + dims(values)), axis, -1)
     arr.assign(np.moveaxis(moved, -1, axis))
 

@@ -85,8 +85,8 @@ def _svd_gradient(gs: list[Array], ys: list[Array], xs: Any, wanted: Any) -> lis
 
 
 def _qr_types(a: Typed) -> list[Type]:
-    if _matrices(a).shape[-2] < a.shape[-1]:
-        raise ValueError(f"it takes matrices with no more columns than rows, not {type_of(a)}")
+    if None in _matrices(a).shape[-2:] or a.shape[-2] < a.shape[-1]:
+        raise ValueError(f"it takes matrices of a fixed size with no more columns than rows, not {type_of(a)}")
     return [type_of(a), Type((*a.shape[:-2], a.shape[-1], a.shape[-1]), a.dtype)]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from sparcel.graph.ir import Node
 from sparcel.graph.registry import Axes, Staged, define, each
-from sparcel.graph.tracer import bind, dims
+from sparcel.graph.tracer import asarray, bind, dims
 from sparcel.graph.types import INDEX, Array, Shape, Type, Typed, common_size, fits, size_of, with_size
 
 # For each axis, the (start, stop, step) of a slice, or None for all of it.
@@ -56,13 +56,20 @@ def _reshape_axes(x: Typed, *, shape: Shape) -> Axes:
     return Axes([[k if k in new else None for k in old]], [[k if k in old else None for k in new]])
 
 
+def positions(x: Array) -> Array:
+    """Each element's position in `x.ravel()`. It is a sum of one vector for each axis, so constants stay short."""
+    found = asarray(0)
+    for axis, size in enumerate(x.shape):
+        others = tuple(k for k in range(x.ndim) if k != axis)
+        steps = np.cumsum(np.ones_like(x.any(others), INDEX)) - 1 if dims(x)[axis] is None else np.arange(size)
+        found = found * size + np.expand_dims(steps, others)
+    return bind("Broadcast", found, x)
+
+
 def _reshape_gradient(g: Array, y: Array, x: Array, shape: Shape) -> Array:
     if dims(x).count(None) < 2:
         return bind("Reshape", g, shape=dims(x))
-    ones, positions = np.ones_like(x, INDEX), 0  # a Reshape could not work out both sizes
-    for axis, size in enumerate(x.shape):
-        positions = positions * size + np.cumsum(ones, axis) - 1
-    return bind("Gather", g.ravel(), positions)
+    return bind("Gather", g.ravel(), positions(x))  # a Reshape could not work out both sizes
 
 
 define(

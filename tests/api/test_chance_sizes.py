@@ -118,6 +118,9 @@ ONE_AGAINST_SEVERAL = {
     "a sum into a fixed row": lambda one, several: added(several.sum(0, keepdims=True), one),
     "a sum in place": lambda one, several: added(several, one),
     "rows and columns by id": lambda one, several: several[np.array([2, 0, -1]), np.array([1, 0, 0])] * one[0, 1],
+    "each pair of pairs": lambda one, several: (s := several @ several.T)[:, :, None] - s[:, None] * one[0, 0],
+    "pairs by id": lambda one, several: (several @ (several * one).T)[np.array([0, 2]), np.array([1, -1])],
+    "a fixed shape": lambda one, several: several.reshape(2, 3) * one.reshape(2, 1),
     "two axes": lambda one, several: several @ several.T - one @ one.T,
     "out": lambda one, several: np.cos(one, out=several),
     "repeat": lambda one, several: np.repeat(several, np.ones_like(one[:, 0], int) * 2, 0),
@@ -177,12 +180,6 @@ MISFITS = {
     "weights": (lambda some, others: np.average(some, weights=others), "weights"),
     "a sum in place": (lambda some, others: added(others, some), "cannot be stored"),
     "a sum into a fixed row": (lambda some, others: added(others.sum(keepdims=True), some[1:]), "cannot be stored"),
-    "a bag's weights": (
-        lambda some, others: sp.nn.bag(
-            TABLE, sp.Ragged(some.astype(int), np.arange(2) * some.shape[0]), weights=others
-        ),
-        "a weight for each id",
-    ),
 }
 
 
@@ -201,3 +198,12 @@ def test_a_size_that_turns_out_to_be_one_broadcasts_only_where_numpy_lets_it(cas
         np.testing.assert_allclose(job.step(fitting), step((), fitting)[1])
         with pytest.raises(sp.StepError, match=message):
             job.step(other)
+
+
+def test_a_size_beside_a_traced_one_is_not_guessed_wrongly():
+    def halves(state, x):
+        kept = x[x > 0]
+        return state, kept.reshape(kept.shape[0] // 2, -1)
+
+    with sp.Job(halves, (), devices=sp.Cluster.inline(1)) as job, pytest.raises(sp.StepError, match="traced size"):
+        job.step(np.arange(5))

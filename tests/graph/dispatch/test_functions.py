@@ -278,6 +278,41 @@ def test_pieces_of_the_batch_give_the_same(start):
         assert_same([next(found) for _ in tree.flatten(wanted)], wanted)
 
 
+def with_unknown_size(x, axis):
+    """The same array, through a mask that keeps all of an axis."""
+    x = sp.asarray(x)
+    return np.compress(sp.asarray(np.ones(x.shape[axis], bool)), x, axis) if x.ndim and x.size else x
+
+
+def with_gradient(function, given):
+    def total(floats):
+        return sum(
+            (np.sin(sp.asarray(leaf) + 0.5).sum() for leaf in tree.flatten(function(given | floats)).values()), 0.0
+        )
+
+    floats = {name: x for name, x in given.items() if x.dtype == float and "odd" not in given}
+    return function(given), [g + np.zeros(()) for g in sp.grad(total)(floats).values()] if floats else []
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_a_size_that_depends_on_data_gives_the_same_or_is_refused(axis):
+    refusals = {}
+    for case in (case for case in CASES if case != "squeeze(x[:1, None])"):  # it keeps such an axis
+        function, arrays = compiled(case)
+
+        def masked(given, function=function):
+            return function({name: with_unknown_size(x, axis) for name, x in given.items()})
+
+        try:
+            found = traced_and_run(partial(with_gradient, masked), arrays)
+        except sp.TraceError as error:
+            refusals[case] = str(error)
+        else:
+            assert_same(found, traced_and_run(partial(with_gradient, function), arrays))
+    assert len(refusals) < len(CASES) / 6
+    assert not {case: message for case, message in refusals.items() if "NoneType" in message}
+
+
 @pytest.mark.parametrize("case", MISTAKES)
 def test_what_numpy_refuses_is_refused(case):
     function, arrays = compiled(case)
@@ -287,9 +322,13 @@ def test_what_numpy_refuses_is_refused(case):
         sp.trace(function, arrays)
 
 
-@pytest.mark.parametrize(
-    "case", cases("x[i + 2]; x[i - 4]; x[n]; written(x, i + 2, 0); x[m][3]; x[m] + y; linalg.inv(q * 0); repeat(u, i)")
-)
+LATE_MISTAKES = cases("""
+x[i + 2]; x[i - 4]; x[n]; written(x, i + 2, 0); x[m][3]; x[m] + y; linalg.inv(q * 0); repeat(u, i); x[m].reshape(2, 4)
+x[m].reshape(k, 3); broadcast_to(x[m], (k, 3))
+""")
+
+
+@pytest.mark.parametrize("case", LATE_MISTAKES)
 def test_what_only_the_values_show_fails_the_step(case):
     function, arrays = compiled(case)
     with pytest.raises((ValueError, IndexError)):
