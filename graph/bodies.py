@@ -161,7 +161,7 @@ class Loop:
             numbers = [self.collect(part) for part in _stackable(x)]
             return lambda results: from_flat_pairs([results[k] for k in numbers], like)
         with recording(self.recorder.parent):
-            number = self.carry(np.zeros_like(like))
+            number = self.carry(np.zeros_like(like, np.promote_types(like.dtype, np.float32)))  # float16 would stall
         self[number] = self[number] + x
         return lambda results: results[number]
 

@@ -1,5 +1,6 @@
 """Reductions and running sums. Each keeps its operand's dtype, and drops the axes that it reduces."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,10 +31,15 @@ def _reduction(name: str, kernel: Callable[..., Any], rule: Callable[..., Any], 
 
 
 def _sum(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
-    # NumPy adds pairwise only along the last axis; a long sum along another needs a wider accumulator.
-    if x.size > LONG_SUM and x.dtype.kind == "f" and any(x.shape[k] > LONG_SUM for k in axes if k != x.ndim - 1):
-        return np.add.reduce(x, axes, np.float64).astype(x.dtype)
-    return np.add.reduce(x, axes, x.dtype)
+    """NumPy adds pairwise only along memory. Across it, a long sum drifts, and one in float16 soon stops growing."""
+    if x.dtype.kind != "f" or (x.size <= LONG_SUM and x.itemsize > 2):
+        return np.add.reduce(x, axes, x.dtype)
+    own, across = np.promote_types(x.dtype, np.float32), [k for k in axes if x.strides[k] != x.itemsize]
+    if math.prod(x.shape[k] for k in across) <= LONG_SUM:
+        return np.add.reduce(x, axes, own).astype(x.dtype, copy=False)
+    longest = max(across, key=x.shape.__getitem__)
+    parts = np.add.reduce(x, longest, own if x.shape[longest] <= LONG_SUM else np.float64, keepdims=True)
+    return np.add.reduce(parts, axes, np.float64).astype(x.dtype)
 
 
 def limits(dtype: np.dtype) -> tuple[Any, Any]:

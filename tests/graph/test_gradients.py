@@ -146,3 +146,25 @@ def test_one_infinite_feature_shows_as_on_one_device_and_in_every_copy(plan):
         assert trainer.step(x) == np.inf
         # Each replica multiplies its own examples by its own copy.
         assert_allclose(trainer.apply(lambda w, x: x * w, np.ones((6, 2))), [[-np.inf, -1.5]] * 6)
+
+
+@every_plan
+@pytest.mark.parametrize(
+    ("dtype", "shape", "error"), [("f2", (8192,), 2e-3), ("f2", (64, 128), 2e-3), ("f4", (1024, 500), 2e-5)]
+)
+def test_the_gradient_of_a_bias_does_not_drift_over_many_terms(dtype, shape, error, plan):
+    def loss(bias, x):
+        return (x + bias).astype(np.float32).sum(-1).mean() * 0.7
+
+    with sp.Trainer(loss, np.zeros(4, dtype), sp.optim.SGD(1), **on(plan)) as trainer:
+        trainer.step(np.zeros((*shape, 4), dtype))
+        assert_allclose(trainer.params, -0.7, error)
+
+
+def test_a_float16_gradient_keeps_growing_over_the_rounds_of_a_loop():
+    def loss(w):
+        return sp.scan(lambda total, x: (total + (w * x).astype(np.float32), None), np.float32(0), np.ones(2100, "f2"))[
+            0
+        ]
+
+    assert_array_equal(sp.grad(loss)(np.float16(1)), np.float16(2100), strict=True)
