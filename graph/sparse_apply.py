@@ -104,8 +104,9 @@ def _check_row_wise(graph: Graph) -> None:
             axes = rule(*node.inputs, **node.attrs) if rule else None
             labels = {axes.inputs[k][node.inputs[k].shape.index(None)] for k in varying} if axes else {None}
             if axes is None or len(labels) > 1 or None in labels or not labels <= set(axes.outputs[0]):
+                cause = "may mix rows; use np.where or a Python loop" if node.op in ("If", "While") else "mixes rows"
                 raise TraceError(
-                    f"an update rule must treat each row by itself, and {node.op} mixes rows{at(node.source)}"
+                    f"an update rule must treat each row by itself, and {node.op} {cause}{at(node.source)}"
                 )
 
 

@@ -112,6 +112,18 @@ def test_the_clipped_norm_spans_dense_and_sparse_but_not_frozen_parameters(plan)
         assert "Scatter" not in ops_in(trainer.plan)
 
 
+@every_plan
+@pytest.mark.parametrize(("each", "limit"), [(100, 5), (1, 0.001)], ids=["the sum overflows", "each row vanishes"])
+def test_a_hot_float16_row_is_clipped(each, limit, plan):
+    def loss(table, ids):
+        return (table[ids].astype(np.float32) @ np.float32([3, 4])).sum() * each
+
+    with sp.Trainer(loss, np.zeros((5, 2), np.float16), SGD(1), clip_norm=limit, **on(plan)) as trainer:
+        trainer.step(np.full(12_000, 3))
+        assert_allclose(trainer.params[[3, 4]], [[-0.6 * limit, -0.8 * limit], [0, 0]], 2e-3)
+        assert "Scatter" not in ops_in(trainer.plan)
+
+
 def test_clipping_leaves_small_gradients_and_other_dtypes_alone():
     grads = {"a": np.full(4, 300, np.float16), "count": np.arange(2)}
     assert_array_equal(clip_by_global_norm(grads, np.inf)["a"], grads["a"], strict=True)
@@ -140,6 +152,7 @@ def test_a_users_rule_gets_merged_rows_its_own_slots_and_the_global_step(plan):
 @pytest.mark.parametrize(
     ("init", "update", "message"),
     [
+        (lambda p: (), lambda rows, g, slots, step: (sp.cond(step > 0, lambda: g, lambda: rows), slots), "np.where"),
         (lambda p: (), lambda rows, g, slots, step: (rows - g / g.max(), slots), "each row by itself.*test_optim.py"),
         (lambda p: (), lambda rows, g, slots, step: rows - g, "must return a pair"),
         (lambda p: (), lambda rows, g, slots, step: (g.sum(1), slots), r"shape \(rows,\) in place of \(rows, 4\)"),
