@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.dispatch.table import root
 from sparcel.graph.onnx.table import LOWERINGS, along, cut, ints, number, op, widened
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array
@@ -48,7 +49,7 @@ def _reduction(function: Callable[[Array, Axes], Array]) -> Callable[..., Array]
 
 _REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
     "L1": lambda x, axes: _sum(np.abs(x), axes),
-    "L2": lambda x, axes: np.sqrt(_sum(x * x, axes)),
+    "L2": lambda x, axes: root(_sum(x * x, axes)),
     "LogSum": lambda x, axes: np.log(_sum(x, axes)),
     "LogSumExp": _log_sum_exp,
     "Max": _max,
@@ -107,7 +108,9 @@ def _softmax_axes(x: Array, axis: int | None, opset: int) -> Axes:
 def softmax(x: Array, *, axis: int | None = None, opset: int = 13) -> Array:
     axes = _softmax_axes(x, axis, opset)
     weights = np.exp(_shifted(x, axes)[0])
-    return weights / _sum(weights, axes)
+    total = _sum(weights, axes)
+    # A row that is all masked gives NaN, which exporters then replace. Its gradient must not be NaN too.
+    return weights / np.where(total == 0, 1, total) + np.where(total == 0, x.dtype.type(np.nan), 0)
 
 
 @op("LogSoftmax")

@@ -47,6 +47,23 @@ def test_a_layers_gradient_matches_finite_differences(name, tmp_path):
     assert found == pytest.approx(slope(loss, params, "w", direction, 1e-3), rel=0.02, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "masked"),
+    [
+        ("kept = Mul (w, x) y = ReduceL2 <axes = [1]> (kept)", 0),
+        ("kept = Add (w, x) p = Softmax (kept) bad = IsNaN (p) y = Where (bad, x, p)", -np.inf),
+    ],
+)
+def test_a_masked_row_has_no_gradient(nodes, masked, tmp_path):
+    proto = model(f"g (float[2, 2] x) => (float[2, ?] y) {{ {nodes} }}", w=np.float32([[1, 2], [3, 5]]))
+    fn, params = sp.as_function(loaded(proto, tmp_path))
+    feeds = {"x": np.float32([[1, 1], [masked, masked]])}
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(fn(params, feeds), ReferenceEvaluator(proto).run(None, feeds), 1e-6)
+    gradient = sp.grad(lambda p: fn(p, feeds)[0][:, 0].sum())(params)["w"]
+    assert np.all(gradient[0] != 0) and np.all(gradient[1] == 0)
+
+
 def test_params_are_the_weights_that_the_outputs_need(tmp_path):
     assert list(sp.as_function(loaded(encoder(), tmp_path), ["x"])[1]) == ["words", "places"]
     assert list(sp.as_function(loaded(CASES["batch_norm_9"][0], tmp_path))[1]) == ["s", "b"]

@@ -45,8 +45,13 @@ def _elu(x: Array) -> Array:
     return np.where(x > 0, x, np.expm1(np.minimum(x, 0)))
 
 
-def _unless_zero(guard: Array, x: Array) -> Array:
-    return np.where(guard == 0, 0, x)
+def _unless_zero(guard: Array, function: Callable[[Array], Array], x: Array) -> Array:
+    """`x` is replaced too, or the gradient would be NaN where the function is not finite."""
+    return np.where(guard == 0, 0, function(np.where(guard == 0, 1, x)))
+
+
+def _relu(x: Array) -> Array:
+    return np.where(x <= 0, 0, x)  # with the gradient 0 at 0
 
 
 def _erfc(x: Array) -> Array:
@@ -66,11 +71,11 @@ rules(
         "Round": lambda x: np.rint(x) if x.dtype.kind == "f" else x,
         "Rsqrt": lambda x: 1 / np.sqrt(x),
         "SquaredDifference": lambda a, b: np.square(a - b),
-        "DivNoNan": lambda a, b: _unless_zero(b, a / b),
-        "MulNoNan": lambda a, b: _unless_zero(b, a * b),
-        "Xdivy": lambda a, b: _unless_zero(a, a / b),
-        "Xlogy": lambda a, b: _unless_zero(a, a * np.log(b)),
-        "Xlog1py": lambda a, b: _unless_zero(a, a * np.log1p(b)),
+        "DivNoNan": lambda a, b: _unless_zero(b, lambda b: a / b, b),
+        "MulNoNan": lambda a, b: np.where((b == 0) & ~np.isfinite(a), 0, a) * b,
+        "Xdivy": lambda a, b: _unless_zero(a, lambda b: a / b, b),
+        "Xlogy": lambda a, b: _unless_zero(a, lambda b: a * np.log(b), b),
+        "Xlog1py": lambda a, b: _unless_zero(a, lambda b: a * np.log1p(b), b),
         "LeftShift": _shift(np.left_shift),
         "RightShift": _shift(np.right_shift),
         "ApproximateEqual": lambda a, b, *, tolerance=1e-5: np.abs(a - b) < tolerance,
@@ -85,8 +90,8 @@ rules(
         "Erf": lambda x: erf(x),
         "Erfc": _erfc,
         "Sigmoid": lambda x: sigmoid(x),
-        "Relu": lambda x: np.maximum(x, 0),
-        "Relu6": lambda x: np.minimum(np.maximum(x, 0), 6),
+        "Relu": _relu,
+        "Relu6": lambda x: np.where(x >= 6, 6, _relu(x)),
         "LeakyRelu": lambda x, *, alpha=0.2: np.where(x > 0, x, x * alpha),
         "Elu": _elu,
         "Selu": lambda x: _SELU_SCALE * np.where(x > 0, x, _SELU_ALPHA * _elu(x)),

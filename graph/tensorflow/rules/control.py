@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from sparcel.graph.ir import Graph
 from sparcel.graph.recorder import recording
 from sparcel.graph.specialize import NotStatic
 from sparcel.graph.tensorflow.rules.lists import Items
-from sparcel.graph.tensorflow.rules.table import DONE, Cell, Opaque, check, known, read, rule, rules, walk
+from sparcel.graph.tensorflow.rules.table import DONE, Cell, Either, Opaque, check, known, read, rule, rules, walk
 from sparcel.graph.tracer import Tracer, current, dims
 from sparcel.graph.types import INDEX, Array, Type
 
@@ -67,17 +67,9 @@ def _conditional(pred: Array, if_true: Branch, if_false: Branch) -> list[Any]:
     return _or_while_lowering(partial(_add_if, pred, if_true, if_false), decided)
 
 
-class _Either(NamedTuple):
-    """What a conditional keeps for its gradient, which is another conditional on the same predicate."""
-
-    pred: Array
-    if_true: Any
-    if_false: Any
-
-
 @rule("OptionalGetValue", counted_by="output_types", passes=True)
 def _kept(optional: Any) -> list[Any]:
-    while isinstance(optional, _Either):
+    while isinstance(optional, Either):
         side = walk().sides.get(id(optional.pred))
         optional = optional.if_true if (known(optional.pred) if side is None else side) else optional.if_false
     return list(optional)
@@ -115,7 +107,7 @@ class _Join:
                 parts = [self(*((a, x) if a is _NOTHING else (x, b))) for x in given]
             else:
                 parts = [lambda made: self.pred, self(a, _NOTHING), self(_NOTHING, b)]
-            build: Any = tuple if one_sided and type(given) is tuple else _Either._make
+            build: Any = tuple if one_sided and type(given) is tuple else Either._make
             return lambda made: build(part(made) for part in parts)
         local = given.recorder in self.recorders if isinstance(given, Tracer) else isinstance(given, Items)
         if a is b or (one_sided and not local):

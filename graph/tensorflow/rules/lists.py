@@ -11,7 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.table import filled, ints, one, positions, rule, rules, take, widened
+from sparcel.graph.tensorflow.rules.table import (
+    Either,
+    Opaque,
+    filled,
+    ints,
+    one,
+    positions,
+    rule,
+    rules,
+    take,
+    widened,
+)
 from sparcel.graph.tracer import Tracer, dims
 from sparcel.graph.types import INDEX, Array
 
@@ -147,7 +158,11 @@ def _pop(x: Any, shape: Array) -> list[Any]:
 
 @rule("ZerosLike")
 def _zeros(x: Any) -> Any:
-    """This and the sum take arrays, and in the gradient of a loop lists too."""
+    """This and the sum take arrays, in the gradient of a loop lists too, and in a conditional's what it keeps."""
+    if isinstance(x, Either):
+        return Either(x.pred, _zeros(x.if_true), _zeros(x.if_false))
+    if isinstance(x, (tuple, Opaque)):
+        return x if isinstance(x, Opaque) else tuple(map(_zeros, x))
     if isinstance(x, Items):
         return replace(x, elements=tuple(None if element is None else _zeros(element) for element in x.elements))
     return np.zeros_like(x)
@@ -158,6 +173,10 @@ def _sum(a: Any, b: Any) -> Any:
         return replace(
             _items(a), elements=tuple(starmap(_sum, zip(_items(a).elements, _items(b).elements, strict=True)))
         )
+    if isinstance(a, tuple) or isinstance(b, tuple):
+        if type(a) is not tuple or type(b) is not tuple:
+            raise ValueError("this derivative of a conditional's gradient is not supported")
+        return tuple(starmap(_sum, zip(a, b, strict=True)))
     return b if a is None else a if b is None else a + b
 
 

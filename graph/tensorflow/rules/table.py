@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -65,6 +65,14 @@ def rules(functions: Mapping[str, Callable[..., Any]], **traits: Any) -> None:
 
 class Opaque(str):
     """Stands for a value that is no array of numbers. It may be handed on, but not computed with."""
+
+
+class Either(NamedTuple):
+    """What a conditional keeps for its gradient, which is another conditional on the same predicate."""
+
+    pred: Array
+    if_true: Any
+    if_false: Any
 
 
 class Cell:

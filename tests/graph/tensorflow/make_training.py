@@ -47,6 +47,24 @@ def guarded(ids, targets):
     )
 
 
+def penalised(ids, targets):
+    """A gradient through a conditional is part of the loss."""
+    rows, w = tf.reduce_mean(tf.gather(variable("table", ROWS, 3), ids), 1), variable("w", 3, 1)
+    hidden = tf.cond(tf.reduce_mean(targets) > 0, lambda: tf.tanh(rows @ w), lambda: tf.sin(rows) @ w * 2)
+    loss = tf.reduce_mean(tf.square(hidden[:, 0] - targets))
+    return tf.train.GradientDescentOptimizer(0.05).minimize(loss + tf.reduce_sum(tf.square(tf.gradients(loss, rows))))
+
+
+def zeros(ids, targets):
+    """Ops that have a rule of their own for 0, where some examples have it."""
+    rows, kept = tf.gather(variable("table", ROWS, 3), ids[:, 0]), tf.cast(ids[:, 1:] > 5, tf.float32)
+    some, flat = tf.sigmoid(rows) * kept, rows - tf.stop_gradient(rows)
+    guarded = tf.math.divide_no_nan(rows, some) + tf.math.xdivy(kept, some) + tf.math.multiply_no_nan(rows, flat)
+    terms = guarded + tf.math.xlogy(kept, some) + tf.math.xlog1py(kept, some - 1) + tf.nn.relu(flat)
+    loss = tf.reduce_mean((terms + tf.nn.relu6(flat) + tf.nn.relu6(flat + 6) / 2) * targets[:, None], name="loss")
+    return tf.train.GradientDescentOptimizer(0.05).minimize(loss)
+
+
 def assignments(ids, targets):
     """Scatters, a write in a loop, a read after a write, and a variable that starts from another."""
     ops, rows = [], tf.stack([targets, 1 + targets / 9], 1)
@@ -93,6 +111,7 @@ if __name__ == "__main__":
     for version in (1, 2):  # references with Switch and Merge; then resources with If and While
         (tf.disable_resource_variables if version == 1 else tf.enable_resource_variables)()
         (tf.disable_control_flow_v2 if version == 1 else tf.enable_control_flow_v2)()
-        for name, model in (models | {"guarded": guarded, "assignments": assignments}).items():
+        later = {"penalised": penalised, "zeros": zeros} if version == 2 else {}
+        for name, model in (models | {"guarded": guarded, "assignments": assignments} | later).items():
             stored |= {f"{name}_v{version}/{key}": value for key, value in trained(model, batches).items()}
     np.savez_compressed(Path(__file__).with_name("training.npz"), **stored)

@@ -33,6 +33,14 @@ def test_variables_equal_tensorflows(model, devices, tmp_path):
         np.testing.assert_allclose(x, expected, 1e-4, 1e-5, err_msg=name)
 
 
+def test_sparcels_own_gradient_at_zeros_is_tensorflows(tmp_path):
+    fn, params = sp.as_function(loaded("zeros_v2", tmp_path), ["loss"])
+    with sp.Trainer(lambda p, b: fn(p, b)[0], params, sp.optim.SGD(0.05), devices=sp.Cluster.inline(2)) as trainer:
+        for ids, targets in zip(STORED["ids"], STORED["targets"], strict=True):
+            trainer.step({"ids": ids, "targets": targets})
+        np.testing.assert_allclose(trainer.params["table"], STORED["zeros_v2/table"], 1e-4, 1e-5)
+
+
 @pytest.mark.parametrize("model", ["sgd_v1", "adagrad_v1", "ftrl_v2"])
 def test_sparse_updates_get_their_concat_nodes(model, tmp_path):
     with sp.Session(loaded(model, tmp_path), devices=sp.Cluster.inline(2), strategy=sp.Strategy(replicas=2)) as session:
