@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from sparcel.graph.errors import at
-from sparcel.graph.ir import Graph, Node
+from sparcel.graph.ir import Graph, Node, Value, read_inputs
 from sparcel.graph.memory import applied_in_place
+from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.registry import OPS
 
 
 def notes(graph: Graph, fallbacks: Iterable[Node]) -> tuple[str, ...]:
@@ -18,8 +20,21 @@ def notes(graph: Graph, fallbacks: Iterable[Node]) -> tuple[str, ...]:
 
 def _dense(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
-        if node.op == "Scatter" and not node.attrs.get("batch") and node.inputs[0].node.op == "Variable":
-            yield f"the gradient of {node.inputs[0].name!r} turns dense{at(node.source)}"
+        if node.op == "Scatter" and not node.attrs.get("batch"):
+            for table in _tables_behind(node.inputs[0]):
+                yield f"the gradient of {table.name!r} turns dense{at(node.source)}"
+
+
+def _tables_behind(value: Value) -> list[Value]:
+    """The variables whose rows it holds, perhaps cast, scaled or joined."""
+    found, seen = [value], {value}
+    for each in found:
+        node = each.node
+        if node.op == "Concat" or (OPS[node.op].axes is broadcast_axes and node.op != "StopGradient"):
+            alike = [x for x in read_inputs(node) if x not in seen and (node.op == "Concat" or x.shape == each.shape)]
+            found += alike
+            seen.update(alike)
+    return [each for each in found if each.node.op == "Variable"]
 
 
 def _copied(graph: Graph) -> Iterator[str]:

@@ -25,6 +25,12 @@ def test_the_overview_names_the_lines_that_fall_back_or_turn_dense_or_float64():
         assert any(words in line and line.endswith(place) for line in text.splitlines()), text
 
 
+@pytest.mark.parametrize("computed", [lambda t: t * 2, lambda t: t.astype(float), lambda t: np.concatenate([t, t])])
+def test_a_lookup_in_a_computed_table_is_noted(computed):
+    model = lambda table, ids: computed(table)[ids].sum(), sp.init.normal((100, 4)), np.arange(8)
+    assert "turns dense" in str(planned(model, 2))
+
+
 def test_a_plain_model_has_no_notes():
     assert "note:" not in str(planned(tables(), 2))
 
