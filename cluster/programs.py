@@ -104,7 +104,7 @@ class Programs:
         self.variables.reset(sources)
         self.loaded.clear()
         if _capacities(self.dispatcher) == capacities:
-            self.variables.settle(homes)
+            self.variables.settle(homes, plans.values())
             for computation, plan in plans.items():
                 self._install(computation, plan)
             if not movable:
@@ -137,7 +137,7 @@ class Programs:
                 self.dispatcher.tell(device, ("unload", old.number))
 
     def _install(self, computation: Computation, plan: Plan) -> Loaded:
-        self.variables.settle(homes_in(plan))
+        self.variables.settle(homes_in(plan), [plan])
         number, busy = next(self._numbers), {k: graph for k, graph in enumerate(plan.subgraphs.values()) if graph.nodes}
         for device, graph in busy.items():
             self.dispatcher.tell(device, ("load", number), [np.frombuffer(pack(encode_graph(graph)), np.uint8)])

@@ -1,7 +1,7 @@
 """The job's state as the driver sees it: each variable's type, first value and home."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, starmap
 from typing import Any
@@ -13,10 +13,13 @@ from sparcel.cluster.dispatcher import Dispatcher, Work
 from sparcel.graph.codec import encode_attr
 from sparcel.graph.errors import FormatError
 from sparcel.graph.initializers import Initializer, row_blocks
+from sparcel.graph.memory import tables_of_slots
 from sparcel.graph.types import Shape, type_of
+from sparcel.partition.plan import Plan
 from sparcel.partition.strategy import Home
 
 BLOCK_BYTES = 2 << 20  # bulk data moves in blocks, so that no process holds a second table
+LARGE_PIECE = 512 << 20  # bytes; past this, the entries for its pages no longer fit a core's cache
 _BLOCKS_AHEAD = 2
 _SHOWN = 8
 
@@ -114,11 +117,11 @@ class Variables:
     def can_move(self) -> bool:
         return all(variable.source is not None for variable in self.all.values())
 
-    def settle(self, homes: Mapping[str, Home]) -> None:
-        """Put variables that are on no device yet where a plan wants them."""
+    def settle(self, homes: Mapping[str, Home], plans: Iterable[Plan]) -> None:
+        """Put variables that are on no device yet where some plans want them."""
         new = {name: home for name, home in homes.items() if self.all[name].home is None}
         if new:
-            self._dispatcher.ask_in_turn(starmap(self._creation, new.items()), ahead=len(new))
+            self._dispatcher.ask_in_turn(starmap(self._creation, self._side_by_side(new, plans)), ahead=len(new))
             self._dispatcher.ask_in_turn(chain(*starmap(self._filling, new.items())), _BLOCKS_AHEAD)
         for name, home in new.items():
             self.all[name].home = home
@@ -163,11 +166,22 @@ class Variables:
         if variable.home:
             self._dispatcher.ask_in_turn(self._writes(name, variable.home, ids, rows), _BLOCKS_AHEAD)
 
-    def _creation(self, name: str, home: Home) -> Work:
-        variable, shards = self.all[name], len(home.devices) if home.layout == "rows" else 1
-        recipe = encode_attr(variable.source) if variable.is_computed else None
+    def _side_by_side(self, homes: Mapping[str, Home], plans: Iterable[Plan]) -> Iterable[tuple[list[str], Home]]:
+        """The variables in groups. An update finds a large table's slots sooner on the page of each row."""
+        tables = {slot: table for plan in plans for slot, table in tables_of_slots(plan.graph).items()}
+        groups: dict[Hashable, tuple[list[str], Home]] = {}
+        for name, home in homes.items():
+            variable = self.all[name]
+            is_large = math.prod(variable.shape) * variable.dtype.itemsize >= LARGE_PIECE * home.shards
+            key = tables.get(name, name) if is_large else name, type_of(variable), home
+            groups.setdefault(key, ([], home))[0].append(name)
+        return groups.values()
+
+    def _creation(self, names: Sequence[str], home: Home) -> Work:
+        recipes = {name: encode_attr(self.all[name].source) if self.all[name].is_computed else None for name in names}
+        shape, dtype = type_of(self.all[names[0]])
         return {
-            device: (("create", (name, variable.shape, variable.dtype.name, k % shards, shards, recipe)), ())
+            device: (("create", (recipes, shape, dtype.name, k % home.shards, home.shards)), ())
             for k, device in enumerate(home.devices)
         }
 

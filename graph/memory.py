@@ -63,6 +63,16 @@ def applied_in_place(nodes: Sequence[Node], updates: dict[str, Value], outputs: 
     }
 
 
+def tables_of_slots(graph: Graph) -> dict[str, str]:
+    """By name, for the sparse updates of a planned graph."""
+    found = {}
+    for node in graph.nodes:
+        if node.op == "SparseApply":
+            table, *slots = (x.node.attrs.get("variable") for x in operands(node.inputs, node.attrs["rule"])[0])
+            found.update({slot: table for slot in slots if slot and table})
+    return found
+
+
 def use_counts(graph: Graph) -> Counter[Value]:
     return Counter([*results(graph), *(value for node in graph.nodes for value in node.inputs)])
 

@@ -49,7 +49,7 @@ def residents(variables: Mapping[str, Node], homes: Mapping[str, Home], devices:
     found: list[list[Item]] = [[] for _ in range(devices)]
     for name, home in homes.items():
         if node := variables.get(name):
-            value, shards = node.outputs[0], len(home.devices) if home.layout == "rows" else 1
+            value, shards = node.outputs[0], home.shards
             kind = "slots" if "follows" in node.attrs else "variables"
             for piece, device in enumerate(home.devices):
                 count = math.prod(shard_shape(value.shape, piece % shards, shards))

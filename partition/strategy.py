@@ -56,6 +56,10 @@ class Home:
     layout: str
     devices: tuple[int, ...]
 
+    @property
+    def shards(self) -> int:
+        return len(self.devices) if self.layout == "rows" else 1
+
 
 @dataclass(frozen=True)
 class Candidate:

@@ -48,9 +48,17 @@ def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value])
 
 
 def update_kernel(chain: Chain, outputs: Sequence[Value]) -> Callable[..., list[Any]]:
-    """A kernel on `chain.reads()` and a variable for each output. Its first result writes them all, and cannot fail."""
-    prepare = _preparing(chain, outputs)
-    return lambda *xs: [prepare(chain.shape[:-1], *xs), *[None] * (len(outputs) - 1)]
+    """A kernel on `chain.reads()` and a variable for each output. Its results write them, and cannot fail."""
+    prepare, lead, count = _preparing(chain, outputs), chain.shape[:-1], len(outputs)
+
+    def update(*xs: Any) -> list[Any]:
+        if all(variable.flags.c_contiguous for variable in xs[-count:]):
+            return [prepare(lead, *xs), *[None] * (count - 1)]
+        made = [np.empty_like(variable, order="C") for variable in xs[-count:]]  # they lie beside their slots
+        prepare(lead, *xs[:-count], *made)()
+        return [partial(np.copyto, *pair) for pair in zip(xs[-count:], made, strict=True)]
+
+    return update
 
 
 def _function_kernel(node: Node) -> Kernel | None:

@@ -111,7 +111,7 @@ def source(x: Any, lead: int) -> np.ndarray:
 def _matrix(array: np.ndarray, lead: int) -> np.ndarray:
     if array.ndim != 2 or lead != 1:
         array = array.reshape(math.prod(array.shape[:lead]), math.prod(array.shape[lead:]))
-    return array if array.strides[1] == array.itemsize else array.copy()
+    return array if array.strides[1] == array.itemsize or array.shape[1] == 1 else array.copy()
 
 
 def identities(arrays: Iterable[np.ndarray]) -> np.ndarray:

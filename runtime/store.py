@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -34,13 +34,20 @@ class Store:
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
 
-    def create(self, name: str, shape: Sequence[int], dtype: str, shard: int, shards: int, recipe: Any) -> list[Any]:
-        self.arrays.pop(name, None)
-        self.arrays[name] = allocate(shard_shape(tuple(shape), shard, shards), DTYPES[dtype])
-        if recipe is not None:
-            initializer, rows = decode_attr(recipe), np.atleast_1d(self.arrays[name])
-            for part in row_blocks(len(rows), math.prod(shape[1:]), _BLOCK_ELEMENTS):
-                rows[part] = initializer[np.arange(part.start, part.stop) * shards + shard]
+    def create(
+        self, recipes: Mapping[str, Any], shape: Sequence[int], dtype: str, shard: int, shards: int
+    ) -> list[Any]:
+        """Some variables of one type. Their rows of each number lie side by side."""
+        for name in recipes:
+            self.drop(name)
+        rows, row = shard_shape(tuple(shape), shard, shards)[:1], shape[1:]
+        together = np.moveaxis(allocate((*rows, len(recipes), *row), DTYPES[dtype]), len(rows), 0)
+        for k, (name, recipe) in enumerate(recipes.items()):
+            self.arrays[name] = together[k, ...]
+            if recipe is not None:
+                initializer, array = decode_attr(recipe), np.atleast_1d(self.arrays[name])
+                for part in row_blocks(len(array), math.prod(row), _BLOCK_ELEMENTS):
+                    array[part] = initializer[np.arange(part.start, part.stop) * shards + shard]
         return []
 
     def drop(self, name: str) -> list[Any]:
