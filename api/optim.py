@@ -13,7 +13,7 @@ from sparcel.graph.errors import TraceError
 from sparcel.graph.recorder import active, refuse
 from sparcel.graph.schedules import scheduled
 from sparcel.graph.slots import slots_for
-from sparcel.graph.sparse import SparseRows, dense, merged, stored_values
+from sparcel.graph.sparse import SparseRows, dense, stored_values
 from sparcel.graph.sparse_apply import sparse_apply
 from sparcel.graph.tracer import dims, operand
 from sparcel.graph.types import Array, fits
@@ -278,16 +278,13 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> Any:
         "max_norm must be above 0",
     )
     leaves = [leaf if isinstance(leaf, SparseRows) else operand(leaf) for leaf in tree.flatten(grads).values()]
-    wide = {k: _scalable(leaf) for k, leaf in enumerate(leaves) if leaf.dtype.kind == "f"}
-    scale = 1 / np.maximum(np.sqrt(sum(np.square(stored_values(x)).sum() for x in wide.values())) / max_norm, 1)
-    for k, x in wide.items():
-        product = x * scale.astype(x.dtype)
-        leaves[k] = product if x is leaves[k] else product.astype(leaves[k].dtype)
-    return tree.unflatten(grads, dict(zip(tree.flatten(grads), leaves, strict=True)))
+    squares = [np.square(stored_values(_widened(leaf))).sum() for leaf in leaves if leaf.dtype.kind == "f"]
+    scale = 1 / np.maximum(np.sqrt(sum(squares)) / max_norm, 1)
 
+    def scaled(x: Any) -> Any:
+        if x.dtype == np.float16:  # the scale may be too small for it
+            return scaled(_widened(x)).astype(x.dtype)
+        return x * scale.astype(x.dtype) if x.dtype.kind == "f" else x
 
-def _scalable(gradient: Any) -> Any:
-    """In float16, the sum of an id's rows can overflow before it is scaled, and each one can vanish after."""
-    if gradient.dtype != np.float16:
-        return gradient
-    return merged(gradient.astype(np.float32)) if isinstance(gradient, SparseRows) else gradient.astype(np.float32)
+    results = map(scaled, leaves)
+    return tree.map_leaves(lambda _: next(results), grads)

@@ -10,7 +10,7 @@ from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Node, Value, computation
 from sparcel.graph.recorder import Recorder
 from sparcel.graph.registry import OPS
-from sparcel.graph.tracer import bind, current, dims, lift, traced
+from sparcel.graph.tracer import bind, current, dims, lift
 from sparcel.graph.types import Array
 
 Origins = frozenset[Hashable]
@@ -78,12 +78,6 @@ def extents(x: Array) -> tuple[int | Origins, ...]:
     value, known = lift(x), _TRACES.setdefault(current().root, _Known())
     known.catch_up(current())
     return tuple(known.of.get((value, axis), size) for axis, size in enumerate(value.shape))
-
-
-def extent_of(size: Array) -> int | Origins | None:
-    """Of a traced number, if it is the size of an axis."""
-    node = lift(size).node
-    return extents(traced(node.inputs[0]))[node.attrs["axis"]] if node.op == "Size" else None
 
 
 def sized_like(x: Array, like: Array, message: str, first: int = 0) -> Array:

@@ -85,7 +85,8 @@ class Ragged:
         return self.offsets
 
     def __setattr__(self, name: str, value: Any) -> None:
-        vars(self).pop("_bounds", None)
+        if name == "lengths":
+            vars(self).pop("_bounds", None)
         super().__setattr__(name, value)
 
     def __len__(self) -> int:

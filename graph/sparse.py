@@ -128,10 +128,6 @@ def dense(x: Any) -> Array:
     return reduce(np.add, [bind("Scatter", x._like, ids, rows) for ids, rows in x._pairs])
 
 
-def merged(x: SparseRows) -> SparseRows:
-    return from_flat_pairs(bind("MergeRows", *flat_pairs(x), ordered=False), x._like)
-
-
 def stored_values(x: Array) -> Array:
     """The entries that may be nonzero, each once and in no set order: enough for a norm."""
-    return flat_pairs(merged(x))[1] if isinstance(x, SparseRows) else x
+    return bind("MergeRows", *flat_pairs(x), ordered=False)[1] if isinstance(x, SparseRows) else x

@@ -22,7 +22,8 @@ def _dense(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
         if node.op == "Scatter" and not node.attrs.get("batch"):
             for table in _tables_behind(node.inputs[0]):
-                yield f"the gradient of {table.name!r} turns dense{at(node.source)}"
+                if table is node.inputs[0] or (table.name in graph.updates and table.dtype.kind == "f"):
+                    yield f"the gradient of {table.name!r} turns dense{at(node.source)}"
 
 
 def _tables_behind(value: Value) -> list[Value]:

@@ -52,9 +52,9 @@ def update_kernel(chain: Chain, outputs: Sequence[Value]) -> Callable[..., list[
     prepare, lead, count = _preparing(chain, outputs), chain.shape[:-1], len(outputs)
 
     def update(*xs: Any) -> list[Any]:
-        if all(variable.flags.c_contiguous for variable in xs[-count:]):
+        if all(x.flags.c_contiguous or (x.ndim == 2 and x.shape == chain.shape) for x in xs[-count:]):
             return [prepare(lead, *xs), *[None] * (count - 1)]
-        made = [np.empty_like(variable, order="C") for variable in xs[-count:]]  # they lie beside their slots
+        made = [np.empty_like(variable, order="C") for variable in xs[-count:]]  # the loop cannot skip their gaps
         prepare(lead, *xs[:-count], *made)()
         return [partial(np.copyto, *pair) for pair in zip(xs[-count:], made, strict=True)]
 

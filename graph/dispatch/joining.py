@@ -64,7 +64,7 @@ def _tile(a: Array, reps: Any) -> Array:
 def _spread(a: Array, axis: int, count: int, new_axis: int) -> Array:
     """`count` copies along a new axis, which is then merged with `axis`, its neighbour."""
     if not count:  # a Reshape cannot work out a size beside 0
-        return part(a, axis, 0, 0)
+        return part(a, axis, 0, 0).copy()
     copies = np.broadcast_to(np.False_, [count if k == new_axis else 1 for k in range(a.ndim + 1)])
     size = dims(a)[axis]
     return bind("Broadcast", np.expand_dims(a, new_axis), copies).reshape(

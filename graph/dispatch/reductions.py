@@ -11,7 +11,7 @@ from sparcel.graph.dispatch.joining import part
 from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, implements, root
 from sparcel.graph.origins import sized_like
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, bind, dims, operand
-from sparcel.graph.types import INDEX, Array, fits
+from sparcel.graph.types import INDEX, Array
 
 
 def _reduce(op: str, a: Array, axis: Any, keepdims: bool) -> Array:
@@ -90,7 +90,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
         return _mean(a, axis, keepdims=keepdims)
     weights = operand(weights)
     axes = range(a.ndim) if axis is None or dims(weights) == dims(a) else normalize_axis_tuple(axis, a.ndim)
-    if not fits(dims(weights), tuple(dims(a)[k] for k in axes)):
+    if dims(weights) != tuple(dims(a)[k] for k in axes):
         raise ValueError(f"weights of shape {dims(weights)} do not fit the shape {dims(a)} along axis {axis}")
     weights = sized_like(weights, np.moveaxis(a, axes, range(len(axes))), "the weights do not fit the values")
     if list(axes) != list(range(a.ndim)):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph.dispatch.table import axes_of, fixed_size, implements, view
-from sparcel.graph.origins import extent_of, extents
+from sparcel.graph.origins import extents
 from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand, with_dims
 from sparcel.graph.types import Array, Shape, broadcast_shapes, size_of
 
@@ -23,10 +23,19 @@ def _requested(shape: Any) -> list[Any]:
     return [None if n is None or isinstance(n, Tracer) else operator.index(n) for n in _listed(shape)]
 
 
+def _line(size: Any, axis: int, rank: int) -> Array | None:
+    """If `size` is that of some array's axis: an array of this `rank`, which has it along `axis` and else has 1."""
+    if not isinstance(size, Tracer) or (node := size.value.node).op != "Size":
+        return None
+    measured = np.moveaxis(np.zeros_like(Tracer(size.recorder, node.inputs[0]), bool), node.attrs["axis"], 0)
+    return np.expand_dims(measured.any(tuple(range(1, measured.ndim))), [k for k in range(rank) if k != axis])
+
+
 def _as_requested(x: Array, shape: Any) -> Array:
     """A traced size is worked out from the array, so the step checks that it is the one that was asked for."""
     for k, size in enumerate(_listed(shape)):
-        if isinstance(size, Tracer) and extent_of(size) != extents(x)[k]:
+        line = _line(size, k, x.ndim)
+        if isinstance(size, Tracer) and (line is None or extents(line)[k] != extents(x)[k]):
             message = "a traced size in a shape is not the one that follows from the array and the fixed sizes"
             x = bind("Require", x, (x.shape[k] == size) | (size == -1), message=message)
     return x
@@ -47,7 +56,7 @@ def reshape(a: Array, shape: Any, order: str = "C", *, copy: Any = None) -> Arra
 
 
 def reshaped(a: Array, shape: Shape) -> Array:
-    """A Reshape can work out only one size that depends on data. With more, axes of size 1 can still come and go."""
+    """A Reshape works out only one size that depends on data. With more, a sum drops 1s and a broadcast adds them."""
     if shape == dims(a):
         return a
     if None in dims(a) and None not in shape and min(shape, default=0) >= 0:
@@ -118,7 +127,11 @@ def _broadcast_to(array: Array, shape: Any) -> Array:
     like = np.broadcast_to(np.False_, [1 if n is None else n for n in sizes])
     if broadcast_shapes(dims(array), like.shape) != sizes:
         raise ValueError(f"an array of shape {dims(array)} cannot be broadcast to {sizes}")
-    return view(_as_requested(bind("Broadcast", array, like), shape), array)
+    result = bind("Broadcast", array, like)
+    for k, size in enumerate(_listed(shape)):
+        if (line := _line(size, k, len(sizes))) is not None and extents(line)[k] != extents(result)[k]:
+            result = bind("Broadcast", result, line)
+    return view(_as_requested(result, shape), array)
 
 
 @implements(np.broadcast_arrays)

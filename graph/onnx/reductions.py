@@ -110,7 +110,7 @@ def softmax(x: Array, *, axis: int | None = None, opset: int = 13) -> Array:
     weights = np.exp(_shifted(x, axes)[0])
     total = _sum(weights, axes)
     # A row that is all masked gives NaN, which exporters then replace. Its gradient must not be NaN too.
-    return weights / np.where(total == 0, 1, total) + np.where(total == 0, x.dtype.type(np.nan), 0)
+    return weights / np.where(total == 0, 1, total) + np.where(total == 0, weights.dtype.type(np.nan), 0)
 
 
 @op("LogSoftmax")

@@ -30,11 +30,22 @@ def _reduction(name: str, kernel: Callable[..., Any], rule: Callable[..., Any], 
     define(name, _reduced_type, kernel, gradient=each(gradient), axes=labels, **traits)
 
 
+def _across_memory(x: np.ndarray, axes: tuple[int, ...]) -> list[int]:
+    """Those of the axes that are no part of one contiguous run."""
+    run, others = x.itemsize, []
+    for k in sorted(axes, key=x.strides.__getitem__):
+        if x.strides[k] == run:
+            run *= x.shape[k]
+        else:
+            others.append(k)
+    return others
+
+
 def _sum(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
     """NumPy adds pairwise only along memory. Across it, a long sum drifts, and one in float16 soon stops growing."""
     if x.dtype.kind != "f" or (x.size <= LONG_SUM and x.itemsize > 2):
         return np.add.reduce(x, axes, x.dtype)
-    own, across = np.promote_types(x.dtype, np.float32), [k for k in axes if x.strides[k] != x.itemsize]
+    own, across = np.promote_types(x.dtype, np.float32), _across_memory(x, axes)
     if math.prod(x.shape[k] for k in across) <= LONG_SUM:
         return np.add.reduce(x, axes, own).astype(x.dtype, copy=False)
     longest = max(across, key=x.shape.__getitem__)

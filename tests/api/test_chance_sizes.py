@@ -1,5 +1,7 @@
 """Sizes that depend on data and happen to equal a fixed one, against finite differences."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from plans import every_plan, on, ops_in
@@ -23,6 +25,10 @@ def with_slice(x, part, new):
     x = x.copy()
     x[part] = new
     return x
+
+
+def flattened(table, ids, shape):
+    return np.broadcast_to(table[ids].reshape(*shape, -1), (3, *shape, 2)).sum()
 
 
 def added(target, x):
@@ -110,6 +116,7 @@ CASES = {
 }
 ONE_AGAINST_SEVERAL = {
     "broadcast_arrays": lambda one, several: np.broadcast_arrays(one, several)[0],
+    "broadcast_to": lambda one, several: np.broadcast_to(one, several.shape),
     "solve": lambda one, several: np.linalg.solve(several[:, None] ** 2 + 9 * np.eye(2), one[..., None]),
     "a fixed slice": lambda one, several: with_slice(np.stack([several.sum(0)] * 2), slice(1), one),
     "fixed rows": lambda one, several: with_slice(several, slice(1, None), np.stack([one.sum(0), one.sum(0) ** 2])),
@@ -138,6 +145,9 @@ SURELY_EQUAL = {
     "values and their examples": lambda t, b: t[b["ids"].values] * np.repeat(t[b["y"]], b["ids"].lengths, 0),
     "a branch": lambda t, b: sp.cond(b["y"][1] > 0, lambda: sp.nn.bag(t, b["ids"], weights=b["w"]), lambda: t[:4]),
     "dropout": lambda t, b: sp.nn.dropout(t[b["ids"].values], 0.5),
+    "a traced size in a branch": lambda t, b: sp.cond(
+        b["y"][1] > 0, partial(flattened, t, n := b["ids"].values, n.shape), t.sum
+    ),
     "sorted values": lambda t, b: np.sort(t[b["ids"].values, 0]) * b["w"].values,
     "one mask, written twice": lambda t, b: t[b["y"]][b["y"] > 0] * np.tanh(t[b["y"] - 1][b["y"] > 0] @ t[:2]),
 }
@@ -170,6 +180,7 @@ def test_sizes_that_must_be_equal_cost_the_gradient_nothing(case):
     with sp.Trainer(lambda t, b: np.sin(SURELY_EQUAL[case](t, b)).sum(), TABLE, sp.optim.SGD(1)) as trainer:
         trainer.step(batch)
         assert "Minimum" not in ops_in(trainer.plan)
+        assert not any("traced size" in node.attrs.get("message", "") for node in trainer.plan.graph.nodes)
 
 
 MISFITS = {

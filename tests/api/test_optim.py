@@ -113,15 +113,17 @@ def test_the_clipped_norm_spans_dense_and_sparse_but_not_frozen_parameters(plan)
 
 
 @every_plan
-@pytest.mark.parametrize(("each", "limit"), [(100, 5), (1, 0.001)], ids=["the sum overflows", "each row vanishes"])
-def test_a_hot_float16_row_is_clipped(each, limit, plan):
+@pytest.mark.parametrize(
+    ("count", "each", "limit"), [(12_000, 100, 5), (2, 6000, 0.001)], ids=["large sum", "small scale"]
+)
+def test_a_large_float16_gradient_is_clipped(count, each, limit, plan):
     def loss(table, ids):
         return (table[ids].astype(np.float32) @ np.float32([3, 4])).sum() * each
 
     with sp.Trainer(loss, np.zeros((5, 2), np.float16), SGD(1), clip_norm=limit, **on(plan)) as trainer:
-        trainer.step(np.full(12_000, 3))
+        trainer.step(np.full(count, 3))
         assert_allclose(trainer.params[[3, 4]], [[-0.6 * limit, -0.8 * limit], [0, 0]], 2e-3)
-        assert "Scatter" not in ops_in(trainer.plan)
+        assert "Scatter" not in ops_in(trainer.plan) and "MergeRows cannot" not in str(trainer.plan)
 
 
 def test_clipping_leaves_small_gradients_and_other_dtypes_alone():

@@ -31,6 +31,14 @@ def test_a_lookup_in_a_computed_table_is_noted(computed):
     assert "turns dense" in str(planned(model, 2))
 
 
+def test_a_frozen_table_has_no_gradient_to_note():
+    params = {"frozen": np.ones((9, 2)), "own": np.ones((9, 2))}
+    optimizer = sp.optim.ByPath({"frozen": None, "*": sp.optim.SGD(1)})
+    with sp.Trainer(lambda p, ids: (p["frozen"] * p["own"])[ids].sum(), params, optimizer) as trainer:
+        trainer.step(np.arange(4))
+        assert "'own' turns dense" in str(trainer.plan) and "'frozen' turns" not in str(trainer.plan)
+
+
 def test_a_plain_model_has_no_notes():
     assert "note:" not in str(planned(tables(), 2))
 
