@@ -2,12 +2,14 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sparcel import random
 from sparcel.graph.dispatch import reductions
+from sparcel.graph.dispatch.table import in_float32, root
 from sparcel.graph.gradients import stop_gradient
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import refuse
@@ -206,6 +208,7 @@ def glu(x: Array, axis: int = -1) -> Array:
     return values * sigmoid(gates)
 
 
+@in_float32
 def gelu(x: Array, approximate: bool = True) -> Array:
     """`x` times the normal distribution function at `x`; if `approximate`, by way of `tanh`."""
     if approximate:
@@ -228,6 +231,7 @@ def logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False, where: Arra
     return reductions.logsumexp(_masked(a, where), axis, keepdims=keepdims)
 
 
+@in_float32
 def softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
     """`exp(x)`, scaled to sum to 1. Entries that `where` leaves out get 0."""
     weights = np.exp(_shifted(x, axis, where))
@@ -235,6 +239,7 @@ def softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
     return weights / (total if where is None else np.where(total == 0, 1, total))
 
 
+@in_float32
 def log_softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
     """The logarithm of `softmax`, without underflow."""
     shifted = _shifted(x, axis, where)
@@ -242,6 +247,7 @@ def log_softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
     return shifted - np.log(total if where is None else np.where(total == 0, 1, total))
 
 
+@in_float32
 def dot_product_attention(
     query: Array,
     key: Array,
@@ -262,6 +268,7 @@ def dot_product_attention(
     return np.einsum("...hqk,...khd->...qhd", softmax(scores if bias is None else scores + bias, where=mask), value)
 
 
+@in_float32
 def standardize(
     x: Array, axis: Any = -1, mean: Array = None, variance: Array = None, epsilon: float = 1e-5, where: Array = None
 ) -> Array:
@@ -299,6 +306,7 @@ def hinge_loss(predictor_outputs: Array, targets: Array) -> Array:
     return np.maximum(0, 1 - predictor_outputs * targets)
 
 
+@in_float32
 def cosine_similarity(predictions: Array, targets: Array, *, epsilon: float = 0.0, axis: int = -1) -> Array:
     """The dot product of the unit vectors. A norm counts as at least `epsilon`."""
     a, b = (x / np.maximum(np.linalg.norm(x, axis=axis, keepdims=True), epsilon) for x in (predictions, targets))
@@ -310,6 +318,7 @@ def cosine_distance(predictions: Array, targets: Array, *, epsilon: float = 0.0,
     return 1 - cosine_similarity(predictions, targets, epsilon=epsilon, axis=axis)
 
 
+@in_float32
 def triplet_margin_loss(
     anchors: Array,
     positives: Array,
@@ -324,16 +333,18 @@ def triplet_margin_loss(
     return np.maximum(near ** (1 / norm_degree) - far ** (1 / norm_degree) + margin, 0)
 
 
+@partial(in_float32, deciding=slice(1))
 def sigmoid_binary_cross_entropy(logits: Array, labels: Array) -> Array:
     """The log loss of each logit, for labels from 0 to 1."""
     return softplus(logits) - operand(labels).astype(operand(logits).dtype) * logits
 
 
+@partial(in_float32, deciding=slice(1))
 def sigmoid_focal_loss(logits: Array, labels: Array, alpha: float | None = None, gamma: float = 2.0) -> Array:
     """The log loss, times the chance of a miss to the power `gamma`. Positives weigh `alpha`."""
     labels = operand(labels).astype(logits.dtype)
     missed = labels * sigmoid(-logits) + (1 - labels) * sigmoid(logits)
-    loss = sigmoid_binary_cross_entropy(logits, labels) * missed**gamma
+    loss = sigmoid_binary_cross_entropy(logits, labels) * root(missed, gamma)
     return loss if alpha is None else loss * (alpha * labels + (1 - alpha) * (1 - labels))
 
 
@@ -351,6 +362,7 @@ def softmax_cross_entropy(logits: Array, labels: Array, axis: int = -1, where: A
     return -(labels * np.where(ignored if where is None else ignored | ~where, 0, logs)).sum(axis)
 
 
+@in_float32
 def softmax_cross_entropy_with_integer_labels(
     logits: Array, labels: Array, axis: int = -1, where: Array = None
 ) -> Array:

@@ -67,7 +67,7 @@ def _vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any
         return (np.max if ord > 0 else np.min)(np.abs(x), axis, keepdims=keepdims)
     if ord in (0, 1):
         return np.sum(np.abs(x) if ord else x != 0, axis, x.dtype, keepdims=keepdims)
-    return np.sum(np.abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
+    return root(np.sum(np.abs(x) ** ord, axis, keepdims=keepdims), 1 / ord)
 
 
 @implements(np.linalg.solve)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph.dispatch.joining import part
-from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, implements, root
+from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, implements, in_float32, root
 from sparcel.graph.origins import sized_like
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, bind, dims, operand
 from sparcel.graph.types import INDEX, Array
@@ -118,6 +118,7 @@ def _running(ufunc: np.ufunc, a: Array, axis: int | None = 0) -> Array:
     return a
 
 
+@in_float32
 def logsumexp(a: Array, axis: Any = 0, *, keepdims: bool = False) -> Array:
     """Where every term is -inf, the gradient is 0."""
     a = floating(a)

@@ -1,6 +1,7 @@
 """Registering an implementation, and the argument handling that several share."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,9 +45,29 @@ def floating(x: Array) -> Array:
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
-def root(x: Array) -> Array:
-    """A square root whose gradient at 0 is 0, so that the norm of a zero vector does not spread NaN."""
-    return np.where(x == 0, 0, np.sqrt(np.where(x == 0, 1, x)))
+def root(x: Array, power: float = 0.5) -> Array:
+    """A root whose gradient at 0 is 0, so that the norm of a zero vector does not spread NaN."""
+    if not 0 < power < 1:
+        return x**power
+    safe = np.where(x == 0, 1, x)
+    return np.where(x == 0, 0, np.sqrt(safe) if power == 0.5 else safe**power)
+
+
+def in_float32(function: F, deciding: slice = slice(None)) -> F:
+    """For what overflows or vanishes on the way in float16. It gives that if the `deciding` float arguments have it."""
+
+    def wide(x: Any) -> Any:
+        return x.astype(np.float32) if getattr(x, "dtype", None) == np.float16 else x
+
+    @wraps(function)
+    def computed(*args: Any, **kwargs: Any) -> Any:
+        result = function(*map(wide, args), **{name: wide(x) for name, x in kwargs.items()})
+        arrays = [x for x in [*args, *kwargs.values()][deciding] if hasattr(x, "dtype")]
+        if {x.dtype.name for x in arrays if x.dtype.kind == "f"} != {"float16"}:
+            return result
+        return tuple(y.astype(np.float16) for y in result) if isinstance(result, tuple) else result.astype(np.float16)
+
+    return computed  # type: ignore[return-value]
 
 
 def reversed_order(x: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.dispatch.table import root
 from sparcel.graph.draws import draw
 from sparcel.graph.onnx.table import LOWERINGS, is_traced, number, one_of, op, widened
 from sparcel.graph.onnx.tensors import dtype_of
@@ -33,7 +34,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _power(a: Array, b: Array) -> Array:
     if a.dtype.kind == "f":
-        return a ** b.item() if b.ndim == 0 and not is_traced(b) else a ** b.astype(a.dtype)
+        return root(a, b.item()) if b.size == 1 and b.ndim <= a.ndim and not is_traced(b) else a ** b.astype(a.dtype)
     if b.dtype.kind == "f":
         return (a**b).astype(a.dtype)
     return np.where((b < 0) & (np.abs(a) != 1), 0, a ** np.abs(b).astype(a.dtype))
@@ -52,7 +53,7 @@ def softplus(x: Array) -> Array:
 
 
 _UNARY: dict[str, Any] = {
-    **{name: getattr(np, name.lower()) for name in "Abs Ceil Floor Sign Sqrt Reciprocal IsNaN".split()},  # noqa: SIM905
+    **{name: getattr(np, name.lower()) for name in "Abs Ceil Floor Sign Reciprocal IsNaN".split()},  # noqa: SIM905
     **{name: getattr(np, name.lower()) for name in ("Exp", "Expm1", "Log", "Log1p")},
     **{name: getattr(np, name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
     **{f"A{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -66,6 +67,7 @@ _UNARY: dict[str, Any] = {
     "Round": np.rint,
     "Sigmoid": sigmoid,
     "Softplus": softplus,
+    "Sqrt": root,
     "Softsign": lambda x: x / (1 + np.abs(x)),
 }
 _BINARY: dict[str, Any] = {

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph import windows
+from sparcel.graph.dispatch.table import root
 from sparcel.graph.onnx.indexing import scatter_rows
 from sparcel.graph.onnx.table import LOWERINGS, along, ints, one_of, op, widened
 from sparcel.graph.tracer import bind
@@ -179,7 +180,7 @@ def _lp_pool(
     strides: Sizes = (),
 ) -> Array:
     g = Geometry.of(kernel_shape, strides, pads, dilations).over(x, auto_pad).rounded(x, ceil_mode)
-    return g.pool(windows.sum_pool, np.abs(x) ** p) ** (1 / p)
+    return root(g.pool(windows.sum_pool, np.abs(x) ** p), 1 / p)
 
 
 def _space(x: Array) -> tuple[int, ...]:
@@ -189,7 +190,7 @@ def _space(x: Array) -> tuple[int, ...]:
 LOWERINGS.update(
     GlobalAveragePool=lambda x: np.mean(x, _space(x), keepdims=True),
     GlobalMaxPool=lambda x: np.max(x, _space(x), keepdims=True),
-    GlobalLpPool=widened(lambda x, *, p=2: np.sum(np.abs(x) ** p, _space(x), keepdims=True) ** (1 / p)),
+    GlobalLpPool=widened(lambda x, *, p=2: root(np.sum(np.abs(x) ** p, _space(x), keepdims=True), 1 / p)),
 )
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.dispatch.table import root
+from sparcel.graph.dispatch.table import in_float32, root
 from sparcel.graph.onnx.table import LOWERINGS, along, cut, ints, number, op, widened
-from sparcel.graph.tracer import bind
-from sparcel.graph.types import Array
+from sparcel.graph.tracer import bind, dims
+from sparcel.graph.types import Array, size_of
 
 Axes = tuple[int, ...]
+_SHORT_SOFTMAX = 64  # these round float16 as the standard does; a longer one would lose part of its gradient
 
 
 def _primitive(name: str) -> Callable[[Array, Axes], Array]:
@@ -72,6 +73,7 @@ def _position(find: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _running(accumulate: Callable[..., Array], neutral: int) -> Callable[..., Array]:
+    @widened
     def apply(x: Array, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Array:
         axis = number(axis)
         y = accumulate(np.flip(x, axis) if reverse else x, axis).astype(x.dtype)
@@ -107,7 +109,11 @@ def _softmax_axes(x: Array, axis: int | None, opset: int) -> Axes:
 @op("Softmax")
 def softmax(x: Array, *, axis: int | None = None, opset: int = 13) -> Array:
     axes = _softmax_axes(x, axis, opset)
-    weights = np.exp(_shifted(x, axes)[0])
+    is_short = (size_of(tuple(dims(x)[k] for k in axes)) or math.inf) <= _SHORT_SOFTMAX
+    return (_shares if is_short else in_float32(_shares))(np.exp(_shifted(x, axes)[0]), axes)
+
+
+def _shares(weights: Array, axes: Axes) -> Array:
     total = _sum(weights, axes)
     # A row that is all masked gives NaN, which exporters then replace. Its gradient must not be NaN too.
     return weights / np.where(total == 0, 1, total) + np.where(total == 0, weights.dtype.type(np.nan), 0)

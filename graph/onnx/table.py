@@ -9,12 +9,13 @@ next. An attribute that the function does not name makes the node unsupported. A
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 from onnx import defs
 
+from sparcel.graph.dispatch.table import in_float32
 from sparcel.graph.specialize import Bindings
 from sparcel.graph.tracer import Tracer, asarray
 from sparcel.graph.types import Array
@@ -48,18 +49,8 @@ def schema_of(kind: str, opset: int) -> Any:
 
 
 def widened(function: F) -> F:
-    """Compute float16 as float32: NumPy has no fast product for it, and its sums overflow."""
-
-    @wraps(function)
-    def wide(*xs: Any, **attributes: Any) -> Any:
-        result = function(
-            *(x if x is None or x.dtype != np.float16 else x.astype(np.float32) for x in xs), **attributes
-        )
-        if xs[0].dtype != np.float16:
-            return result
-        return tuple(y.astype(np.float16) for y in result) if isinstance(result, tuple) else result.astype(np.float16)
-
-    return wide  # type: ignore[return-value]
+    """Compute float16 as float32. The results have the first input's type."""
+    return in_float32(function, slice(1))
 
 
 def static(x: Any) -> np.ndarray:

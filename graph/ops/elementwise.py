@@ -85,6 +85,11 @@ def _share(g: Array, wins: Array, ties: Array) -> Array:
     return np.where(wins, g, np.where(ties, g * 0.5, 0))
 
 
+def _unless_masked(g: Array, x: Array, y: Array) -> Array:
+    """`y`, or 1 where no gradient comes to an `x` of 0. Nothing times an infinite slope would be NaN."""
+    return np.where((g == 0) & (x == 0), 1, y)
+
+
 def expit(x: Array) -> Array:
     small = np.exp(-np.abs(x))
     return np.where(x >= 0, 1, small) / (1 + small)
@@ -126,8 +131,8 @@ ufunc("Neg", np.negative, lambda g, *_: -g, linear=True)
 ufunc("Mul", np.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 ufunc("Div", np.divide, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
 ufunc("Square", np.square, lambda g, y, x: g * (2 * x))
-ufunc("Sqrt", np.sqrt, lambda g, y, x: g / (2 * y))
-ufunc("Reciprocal", np.reciprocal, lambda g, y, x: -g * y * y)
+ufunc("Sqrt", np.sqrt, lambda g, y, x: g / (2 * _unless_masked(g, x, y)))
+ufunc("Reciprocal", np.reciprocal, lambda g, y, x: -g * (z := _unless_masked(g, x, y)) * z)
 ufunc("Abs", np.absolute, lambda g, y, x: g * np.sign(x))
 ufunc("Sign", np.sign)
 ufunc("Remainder", np.remainder, _same, lambda g, y, a, b: -g * (a // b))
@@ -170,7 +175,7 @@ transcendental("Arctan", np.arctan, lambda g, y, x: g / (1 + x * x))
 transcendental("Arcsinh", np.arcsinh, lambda g, y, x: g / np.sqrt(x * x + 1))
 transcendental("Arccosh", np.arccosh, lambda g, y, x: g / np.sqrt(x * x - 1))
 transcendental("Arctanh", np.arctanh, lambda g, y, x: g / (1 - x * x))
-transcendental("Hypot", np.hypot, lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y)
+transcendental("Hypot", np.hypot, lambda g, y, a, b: g * a / (y + (y == 0)), lambda g, y, a, b: g * b / (y + (y == 0)))
 transcendental(
     "Arctan2",
     np.arctan2,

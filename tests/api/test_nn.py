@@ -114,6 +114,31 @@ def code_names(function):
     return function.__code__.co_names if hasattr(function, "__code__") else ()
 
 
+HALVES = {
+    "softmax": (lambda x: nn.softmax(x) / 100, 0.1, 1024),
+    "log_softmax": (nn.log_softmax, 0.01, 100_000),
+    "logsumexp": (nn.logsumexp, 0.01, 100_000),
+    "classes": (lambda x: nn.softmax_cross_entropy_with_integer_labels(x[None], np.array([1])), 0.01, 100_000),
+    "standardize": (nn.standardize, 200, 64),
+    "cosine_similarity": (lambda x: nn.cosine_similarity(x, np.abs(x)), 15, 768),
+    "gelu": (nn.gelu, 200, 64),
+    "log loss": (lambda x: nn.sigmoid_binary_cross_entropy(x / 9 + 7, np.ones(8)), 1, 8),
+    "triplet_margin_loss": (lambda x: nn.triplet_margin_loss(x, -x, x / 2), 15, 768),
+    "attention": (lambda x: nn.dot_product_attention(*[x.reshape(1, 2, 1, -1)] * 3), 50, 128),
+}
+
+
+@pytest.mark.parametrize("case", HALVES)
+def test_float16_neither_overflows_nor_vanishes_on_the_way(case):
+    function, scale, size = HALVES[case]
+    x = np.random.default_rng(0).normal(0, scale, size).astype(np.float16)
+    weights = np.random.default_rng(1).uniform(4, 5, np.shape(function(x)))
+    assert function(x).dtype == np.float16
+    for find in (function, sp.grad(lambda x: (function(x) * weights).sum())):
+        wanted = find(x.astype(float))
+        assert_allclose(find(x), wanted, atol=0.02 * np.abs(wanted).max())
+
+
 def test_the_fast_gelu_is_near_the_exact_one():
     assert_allclose(nn.gelu(X), X * stats.norm.cdf(X), atol=5e-4)
 

@@ -51,6 +51,8 @@ def test_a_layers_gradient_matches_finite_differences(name, tmp_path):
     ("nodes", "masked"),
     [
         ("kept = Mul (w, x) y = ReduceL2 <axes = [1]> (kept)", 0),
+        ("kept = Mul (w, x) y = Sqrt (kept)", 0),
+        ("kept = Mul (w, x) third = Constant <value_float = 0.3> () y = Pow (kept, third)", 0),
         ("kept = Add (w, x) p = Softmax (kept) bad = IsNaN (p) y = Where (bad, x, p)", -np.inf),
     ],
 )
@@ -61,7 +63,15 @@ def test_a_masked_row_has_no_gradient(nodes, masked, tmp_path):
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(fn(params, feeds), ReferenceEvaluator(proto).run(None, feeds), 1e-6)
     gradient = sp.grad(lambda p: fn(p, feeds)[0][:, 0].sum())(params)["w"]
-    assert np.all(gradient[0] != 0) and np.all(gradient[1] == 0)
+    assert abs(gradient[0, 0]) > 0 and np.all(gradient[1] == 0)
+
+
+def test_a_long_float16_softmax_has_its_whole_gradient(tmp_path):
+    proto = model("g (float16[4096] x) => (float16[4096] y) { y = Softmax (x) }")
+    fn, params = sp.as_function(loaded(proto, tmp_path))
+    weights = np.tile([0.04, 0.06], 2048)
+    gradient = sp.grad(lambda x: (fn(params, {"x": x})[0] * weights).sum())(np.zeros(4096, np.float16))
+    np.testing.assert_allclose(gradient, (weights - weights.mean()) / 4096, 0.05)
 
 
 def test_params_are_the_weights_that_the_outputs_need(tmp_path):

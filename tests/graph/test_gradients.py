@@ -168,3 +168,20 @@ def test_a_float16_gradient_keeps_growing_over_the_rounds_of_a_loop():
         ]
 
     assert_array_equal(sp.grad(loss)(np.float16(1)), np.float16(2100), strict=True)
+
+
+AT_ZERO = {
+    "a masked root": lambda x: np.where(x > 0, np.sqrt(x), 0),
+    "a masked reciprocal": lambda x: np.where(x > 0, np.reciprocal(x), 0),
+    "hypot": lambda x: np.hypot(x, 2 * x),
+    "a norm": lambda x: np.linalg.norm(x[:, None], 3, 1),
+    "a confident focal loss": lambda x: sp.nn.sigmoid_focal_loss(900 - 225 * x, np.ones(2), gamma=0.5),
+}
+
+
+@pytest.mark.parametrize("case", AT_ZERO)
+def test_a_zero_spreads_no_nan(case):
+    function, x = AT_ZERO[case], np.array([0.0, 4.0])
+    with np.errstate(all="ignore"):
+        slope = (function(x + 1e-7)[1] - function(x - 1e-7)[1]) / 2e-7
+    assert_allclose(sp.grad(lambda x: function(x).sum())(x), [0, slope], 1e-6)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.table import FLOAT32, INT32, known, required, rule, rules
+from sparcel.graph.tensorflow.rules.table import FLOAT32, INT32, known, pulled_back, required, rule, rules
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array
 
@@ -19,7 +19,7 @@ _UFUNCS = (
     "Expm1=expm1 Log=log Log1p=log1p Sin=sin Cos=cos Tan=tan Sinh=sinh Cosh=cosh Tanh=tanh Asin=arcsin Acos=arccos "
     "Atan=arctan Atan2=arctan2 Asinh=arcsinh Acosh=arccosh Atanh=arctanh Floor=floor Ceil=ceil Rint=rint "
     "IsNan=isnan IsInf=isinf IsFinite=isfinite Add=add AddV2=add Sub=subtract Mul=multiply Pow=power "
-    "Maximum=maximum Minimum=minimum Less=less LessEqual=less_equal "
+    "Less=less LessEqual=less_equal "
     "Greater=greater GreaterEqual=greater_equal Equal=equal NotEqual=not_equal LogicalAnd=logical_and "
     "LogicalOr=logical_or LogicalNot=logical_not BitwiseAnd=bitwise_and BitwiseOr=bitwise_or BitwiseXor=bitwise_xor "
     "Invert=invert"
@@ -42,12 +42,26 @@ def _shift(shift: np.ufunc) -> Callable[..., Array]:
 
 
 def _elu(x: Array) -> Array:
-    return np.where(x > 0, x, np.expm1(np.minimum(x, 0)))
+    return np.where(x > 0, x, np.expm1(np.where(x > 0, 0, x)))
 
 
 def _unless_zero(guard: Array, function: Callable[[Array], Array], x: Array) -> Array:
     """`x` is replaced too, or the gradient would be NaN where the function is not finite."""
     return np.where(guard == 0, 0, function(np.where(guard == 0, 1, x)))
+
+
+def _times(a: Array, b: Array) -> Array:
+    """It is 0 where `a` is, whatever `b` is."""
+    return a * np.where((a == 0) & ~np.isfinite(b), 0, b)
+
+
+def _times_log(a: Array, log: np.ufunc, b: Array) -> Array:
+    return a * log(np.where((a == 0) & ~np.isfinite(log(b)), 1, b))
+
+
+def _first_unless(loses: Array, a: Array, b: Array) -> Array:
+    """In a tie, the first has all the gradient."""
+    return np.where(loses | np.isnan(b), b, a)
 
 
 def _relu(x: Array) -> Array:
@@ -69,13 +83,15 @@ rules(
         "FloorMod": lambda a, b: a % _divisor(b),
         "Mod TruncateMod": lambda a, b: np.fmod(a, _divisor(b)),
         "Round": lambda x: np.rint(x) if x.dtype.kind == "f" else x,
-        "Rsqrt": lambda x: 1 / np.sqrt(x),
+        "Maximum": lambda a, b: _first_unless(a < b, a, b) if a.dtype.kind == "f" else np.maximum(a, b),
+        "Minimum": lambda a, b: _first_unless(a > b, a, b) if a.dtype.kind == "f" else np.minimum(a, b),
+        "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
         "SquaredDifference": lambda a, b: np.square(a - b),
         "DivNoNan": lambda a, b: _unless_zero(b, lambda b: a / b, b),
-        "MulNoNan": lambda a, b: np.where((b == 0) & ~np.isfinite(a), 0, a) * b,
+        "MulNoNan": lambda a, b: _times(b, a),
         "Xdivy": lambda a, b: _unless_zero(a, lambda b: a / b, b),
-        "Xlogy": lambda a, b: _unless_zero(a, lambda b: a * np.log(b), b),
-        "Xlog1py": lambda a, b: _unless_zero(a, lambda b: a * np.log1p(b), b),
+        "Xlogy": lambda a, b: _times_log(a, np.log, b),
+        "Xlog1py": lambda a, b: _times_log(a, np.log1p, b),
         "LeftShift": _shift(np.left_shift),
         "RightShift": _shift(np.right_shift),
         "ApproximateEqual": lambda a, b, *, tolerance=1e-5: np.abs(a - b) < tolerance,
@@ -94,14 +110,14 @@ rules(
         "Relu6": lambda x: np.where(x >= 6, 6, _relu(x)),
         "LeakyRelu": lambda x, *, alpha=0.2: np.where(x > 0, x, x * alpha),
         "Elu": _elu,
-        "Selu": lambda x: _SELU_SCALE * np.where(x > 0, x, _SELU_ALPHA * _elu(x)),
+        "Selu": lambda x: _SELU_SCALE * np.where(x >= 0, x, _SELU_ALPHA * _elu(x)),
         "Softplus": lambda x: np.logaddexp(x, 0),
         "Softsign": lambda x: x / (1 + np.abs(x)),
         "SigmoidGrad": lambda y, g: g * y * (1 - y),
         "TanhGrad": lambda y, g: g * (1 - y * y),
-        "SqrtGrad": lambda y, g: 0.5 * g / y,
-        "RsqrtGrad": lambda y, g: -0.5 * g * y * y * y,
-        "ReciprocalGrad InvGrad": lambda y, g: -g * y * y,
+        "SqrtGrad": lambda y, g: 0.5 * g / np.where((g == 0) & (y == 0), 1, y),
+        "RsqrtGrad": lambda y, g: reduce(_times, [y] * 3, -0.5 * g),
+        "ReciprocalGrad InvGrad": lambda y, g: reduce(_times, [y] * 2, -g),
         "ReluGrad": lambda g, x: np.where(x > 0, g, 0),
         "Relu6Grad": lambda g, x: np.where((x > 0) & (x < 6), g, 0),
         "LeakyReluGrad": lambda g, x, *, alpha=0.2: np.where(x > 0, g, g * alpha),
@@ -144,7 +160,9 @@ def _fake_quantized(x: Array, low: Array, high: Array, *, num_bits: int = 8, nar
     zero = np.floor(np.clip(first - low / scale, first, last) + 0.5)
     start, stop = (first - zero) * scale, (last - zero) * scale
     steps = np.floor((np.minimum(np.maximum(x, start), stop) - start) * (1 / scale) + 0.5)
-    return np.where((low == 0) & (high == 0), 0, steps * scale + start)
+    rounded = np.where((low == 0) & (high == 0), 0, steps * scale + start)
+    passed = np.where(x < start, low, np.where(x > stop, high, x))  # the gradient goes straight through to these
+    return bind("StopGradient", rounded) + (passed - bind("StopGradient", passed))
 
 
 @rule("FakeQuantWithMinMaxArgs")
@@ -152,3 +170,8 @@ def _fake_quantized_by_attrs(
     x: Array, *, min: Any = -6, max: Any = 6, num_bits: int = 8, narrow_range: bool = False
 ) -> Array:
     return _fake_quantized(x, np.float32(min), np.float32(max), num_bits=num_bits, narrow_range=narrow_range)
+
+
+@rule("FakeQuantWithMinMaxArgsGradient", attrs="min max num_bits narrow_range")
+def _fake_quantized_gradient(g: Array, x: Array, **attrs: Any) -> Array:
+    return pulled_back(partial(_fake_quantized_by_attrs, **attrs), x, g)

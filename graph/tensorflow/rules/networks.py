@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.dispatch.table import in_float32
 from sparcel.graph.tensorflow.rules.arithmetic import sigmoid
 from sparcel.graph.tensorflow.rules.shapes import channels_last, in_format, pad
 from sparcel.graph.tensorflow.rules.table import one, positions, pulled_back, rule, rules
@@ -17,12 +18,14 @@ def _shifted(x: Array) -> Array:
 
 
 @rule("LogSoftmax")
+@in_float32
 def _log_softmax(x: Array) -> Array:
     shifted = _shifted(x)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 @rule("Softmax")
+@in_float32
 def _softmax(x: Array) -> Array:
     weights = np.exp(_shifted(x))
     return weights / weights.sum(-1, keepdims=True)
@@ -49,7 +52,7 @@ rules(
         "BiasAdd BiasAddV1": lambda x, bias, *, data_format="NHWC": in_format(
             channels_last(x, data_format) + bias, data_format
         ),
-        "BiasAddGrad": lambda g, *, data_format="NHWC": channels_last(g, data_format).sum(_but_last(g)),
+        "BiasAddGrad": lambda g, *, data_format="NHWC": bind("Sum", channels_last(g, data_format), axes=_but_last(g)),
     }
 )
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from sparcel.graph.dispatch.table import in_float32, root
 from sparcel.graph.tensorflow.rules.arithmetic import divide
 from sparcel.graph.tensorflow.rules.table import INT32, ints, one, positions, rule, rules
 from sparcel.graph.tracer import bind
@@ -78,10 +79,10 @@ rules(
     {
         "ArgMax": lambda x, axis, *, output_type=INDEX: np.argmax(x, one(axis)).astype(output_type),
         "ArgMin": lambda x, axis, *, output_type=INDEX: np.argmin(x, one(axis)).astype(output_type),
-        "EuclideanNorm": lambda x, axes, *, keep_dims=False: np.sqrt(
+        "EuclideanNorm": lambda x, axes, *, keep_dims=False: root(
             _reduce("Sum", x * x, axes, keep_dims=keep_dims)
         ).astype(x.dtype),
-        "L2Loss": lambda x: np.sum(x * x) / 2,
+        "L2Loss": in_float32(lambda x: np.sum(x * x) / 2),
         "Cumsum": partial(_running, np.cumsum, 0),
         "Cumprod": partial(_running, np.cumprod, 1),
         "CumulativeLogsumexp": partial(_running, np.logaddexp.accumulate, -np.inf),

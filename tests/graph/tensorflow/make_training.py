@@ -60,8 +60,11 @@ def zeros(ids, targets):
     rows, kept = tf.gather(variable("table", ROWS, 3), ids[:, 0]), tf.cast(ids[:, 1:] > 5, tf.float32)
     some, flat = tf.sigmoid(rows) * kept, rows - tf.stop_gradient(rows)
     guarded = tf.math.divide_no_nan(rows, some) + tf.math.xdivy(kept, some) + tf.math.multiply_no_nan(rows, flat)
-    terms = guarded + tf.math.xlogy(kept, some) + tf.math.xlog1py(kept, some - 1) + tf.nn.relu(flat)
-    loss = tf.reduce_mean((terms + tf.nn.relu6(flat) + tf.nn.relu6(flat + 6) / 2) * targets[:, None], name="loss")
+    logs = tf.math.xlogy(kept, some) + tf.math.xlog1py(kept, some - 1) + tf.math.xlogy(flat, 3.0)
+    roots = tf.where_v2(kept > 0, tf.sqrt(some) + tf.rsqrt(some) + tf.reciprocal(some) / 4, 0.0)
+    kinks = tf.nn.relu(flat) + tf.nn.relu6(flat) + tf.nn.relu6(flat + 6) / 2 + tf.nn.elu(flat) + tf.nn.selu(flat)
+    ties = tf.maximum(flat, 0.0) + tf.minimum(0.0, flat) / 2 + tf.fake_quant_with_min_max_args(rows, -0.5, 0.5)
+    loss = tf.reduce_mean((guarded + logs + roots + kinks + ties) * targets[:, None], name="loss")
     return tf.train.GradientDescentOptimizer(0.05).minimize(loss)
 
 
