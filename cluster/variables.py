@@ -19,7 +19,8 @@ from sparcel.partition.plan import Plan
 from sparcel.partition.strategy import Home
 
 BLOCK_BYTES = 2 << 20  # bulk data moves in blocks, so that no process holds a second table
-LARGE_PIECE = 512 << 20  # bytes; past this, the entries for its pages no longer fit a core's cache
+LARGE_PIECE = 256 << 20  # bytes; a smaller one gains little beside its slots, and is slower to read there
+_SHORT_ROW = 512  # bytes; a longer one is slower beside its slots
 _BLOCKS_AHEAD = 2
 _SHOWN = 8
 
@@ -43,14 +44,16 @@ class Variable:
         return self.shape[0] if self.shape else 1
 
     @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
     def is_computed(self) -> bool:
         """Whether its devices can make its rows. A file is read by the driver, since their hosts may not have it."""
         return isinstance(self.source, Initializer) and self.source.kind != "file"
 
     def blocks(self, count: int | None = None) -> Iterator[slice]:
-        return row_blocks(
-            self.rows if count is None else count, math.prod(self.shape[1:]) * self.dtype.itemsize, BLOCK_BYTES
-        )
+        return row_blocks(self.rows if count is None else count, self.row_bytes, BLOCK_BYTES)
 
 
 @dataclass(frozen=True)
@@ -172,8 +175,8 @@ class Variables:
         groups: dict[Hashable, tuple[list[str], Home]] = {}
         for name, home in homes.items():
             variable = self.all[name]
-            is_large = math.prod(variable.shape) * variable.dtype.itemsize >= LARGE_PIECE * home.shards
-            key = tables.get(name, name) if is_large else name, type_of(variable), home
+            gains = variable.row_bytes <= _SHORT_ROW and variable.rows * variable.row_bytes >= LARGE_PIECE * home.shards
+            key = tables.get(name, name) if gains else name, type_of(variable), home
             groups.setdefault(key, ([], home))[0].append(name)
         return groups.values()
 

@@ -61,13 +61,13 @@ def test_a_step_does_not_copy_the_table(row, stores):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "optimizer", "pairs"),
-    [(np.float16, sp.optim.Adam(0.1), 1), (np.float32, sp.optim.RowwiseAdagrad(0.1), 0)],
+    ("dtype", "width", "optimizer", "pairs"),
+    [("f2", 5, sp.optim.Adam(0.1), 1), ("f4", 5, sp.optim.RowwiseAdagrad(0.1), 0), ("f4", 256, sp.optim.Adam(0.1), 0)],
 )
-def test_slots_of_another_type_lie_apart_from_the_table(dtype, optimizer, pairs, stores):
-    table, ids = RNG.normal(size=(20, 5)).astype(dtype), np.arange(9)
+def test_long_rows_and_slots_of_another_type_lie_apart(dtype, width, optimizer, pairs, stores):
+    table, ids = RNG.normal(size=(20, width)).astype(dtype), np.arange(9)
     wanted, _ = optimizer.update(table, sp.grad(loss)(table, ids), optimizer.init(table))
     with sp.Trainer(loss, table, optimizer, devices=sp.Cluster.inline(1)) as trainer:
         trainer.step(ids)
-        np.testing.assert_allclose(trainer.params, wanted, 2e-3)
+        np.testing.assert_allclose(trainer.params, wanted, 2e-3, 1e-6)
         assert side_by_side(stores[0]) == pairs
