@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -333,13 +332,16 @@ def triplet_margin_loss(
     return np.maximum(near ** (1 / norm_degree) - far ** (1 / norm_degree) + margin, 0)
 
 
-@partial(in_float32, deciding=slice(1))
 def sigmoid_binary_cross_entropy(logits: Array, labels: Array) -> Array:
     """The log loss of each logit, for labels from 0 to 1."""
-    return softplus(logits) - operand(labels).astype(operand(logits).dtype) * logits
+    return _log_loss(logits, operand(labels).astype(operand(logits).dtype))
 
 
-@partial(in_float32, deciding=slice(1))
+@in_float32
+def _log_loss(logits: Array, labels: Array) -> Array:
+    return softplus(logits) - labels * logits
+
+
 def sigmoid_focal_loss(logits: Array, labels: Array, alpha: float | None = None, gamma: float = 2.0) -> Array:
     """The log loss, times the chance of a miss to the power `gamma`. Positives weigh `alpha`."""
     labels = operand(labels).astype(logits.dtype)

@@ -45,9 +45,9 @@ def floating(x: Array) -> Array:
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
-def root(x: Array, power: float = 0.5) -> Array:
+def root(x: Array, power: Any = 0.5) -> Array:
     """A root whose gradient at 0 is 0, so that the norm of a zero vector does not spread NaN."""
-    if not 0 < power < 1:
+    if not (np.isscalar(power) and 0 < operand(power) < 1):
         return x**power
     safe = np.where(x == 0, 1, x)
     return np.where(x == 0, 0, np.sqrt(safe) if power == 0.5 else safe**power)

@@ -139,6 +139,19 @@ def test_float16_neither_overflows_nor_vanishes_on_the_way(case):
         assert_allclose(find(x), wanted, atol=0.02 * np.abs(wanted).max())
 
 
+def test_a_log_loss_has_the_dtype_of_its_logits():
+    for logits, labels in ("f2", "f4"), ("f4", "f2"):
+        for loss in nn.sigmoid_binary_cross_entropy, nn.sigmoid_focal_loss:
+            assert loss(labels=P.astype(labels), logits=X.astype(logits)).dtype == logits
+
+
+def test_each_class_may_have_its_own_traced_gamma():
+    gammas = np.arange(6) / 2
+    wanted = np.stack([nn.sigmoid_focal_loss(x, p, gamma=g) for x, p, g in zip(X.T, P.T, gammas, strict=True)], 1)
+    graph = sp.trace(lambda gamma: nn.sigmoid_focal_loss(X, P, gamma=gamma), gammas)
+    assert_allclose(evaluate(graph, {"gamma": gammas})[0], wanted)
+
+
 def test_the_fast_gelu_is_near_the_exact_one():
     assert_allclose(nn.gelu(X), X * stats.norm.cdf(X), atol=5e-4)
 
