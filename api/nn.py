@@ -8,7 +8,7 @@ import numpy as np
 
 from sparcel import random
 from sparcel.graph.dispatch import reductions
-from sparcel.graph.dispatch.table import in_float32, root
+from sparcel.graph.dispatch.table import in_float32, relu, root
 from sparcel.graph.gradients import stop_gradient
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import refuse
@@ -121,11 +121,6 @@ def top_k(x: Array, k: int) -> tuple[Array, Array]:
 def one_hot(x: Array, num_classes: int, *, dtype: Any = np.float32, axis: int = -1) -> Array:
     """1 at each id, along a new axis. An id out of range gives zeros."""
     return np.moveaxis((operand(x)[..., None] == np.arange(num_classes)).astype(dtype), -1, axis)
-
-
-def relu(x: Array) -> Array:
-    """Its gradient at 0 is 0."""
-    return np.where(x <= 0, 0, x)
 
 
 def relu6(x: Array) -> Array:

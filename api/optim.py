@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph import tree
+from sparcel.graph.dispatch.table import no_half
 from sparcel.graph.errors import TraceError
 from sparcel.graph.recorder import active, refuse
 from sparcel.graph.schedules import scheduled
@@ -56,13 +57,13 @@ class Optimizer:
 
 
 class _RowRule(Optimizer):
-    """`step` counts the updates before this one."""
+    """`step` counts the updates before this one. It gets no float16, in which `eps` and small squares would be 0."""
 
     def _init(self, param: Array) -> Any:
         return ()
 
     def _first_slots(self, param: Array) -> Any:
-        return self._init(_widened(param))
+        return self._init(no_half(param))
 
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
         raise NotImplementedError
@@ -80,7 +81,7 @@ class _RowRule(Optimizer):
 
         def rule(g: Array, old: list[Array]) -> list[Array]:
             given = tree.unflatten(slots, dict(zip(flat, old[1:], strict=True)))
-            rows, new = self._update(_widened(old[0]), _widened(g), given, step)
+            rows, new = self._update(no_half(old[0]), no_half(g), given, step)
             new = tree.flatten(new)
             if new.keys() != flat.keys():
                 raise refuse(f"an update rule was given the slots {list(flat)}, and returned {list(new)}")
@@ -93,11 +94,6 @@ class _RowRule(Optimizer):
         else:
             made = rule(operand(dense(grad)).astype(param.dtype, copy=False), [table.copy() for table in tables])
         return made[0], tree.unflatten(slots, dict(zip(flat, made[1:], strict=True)))
-
-
-def _widened(x: Array) -> Array:
-    """In float16, `eps` and the square of a small gradient would both be 0."""
-    return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
 def _like(old: Array, new: Array) -> Array:
@@ -278,12 +274,12 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> Any:
         "max_norm must be above 0",
     )
     leaves = [leaf if isinstance(leaf, SparseRows) else operand(leaf) for leaf in tree.flatten(grads).values()]
-    squares = [np.square(stored_values(_widened(leaf))).sum() for leaf in leaves if leaf.dtype.kind == "f"]
+    squares = [np.square(stored_values(no_half(leaf))).sum() for leaf in leaves if leaf.dtype.kind == "f"]
     scale = 1 / np.maximum(np.sqrt(sum(squares)) / max_norm, 1)
 
     def scaled(x: Any) -> Any:
         if x.dtype == np.float16:  # the scale may be too small for it
-            return scaled(_widened(x)).astype(x.dtype)
+            return scaled(no_half(x)).astype(x.dtype)
         return x * scale.astype(x.dtype) if x.dtype.kind == "f" else x
 
     results = map(scaled, leaves)

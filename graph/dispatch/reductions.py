@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph.dispatch.joining import part
-from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, implements, in_float32, root
+from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, implements, in_float32, no_half, root
 from sparcel.graph.origins import sized_like
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, bind, dims, operand
 from sparcel.graph.types import INDEX, Array
@@ -68,7 +68,7 @@ def _count(a: Array, axis: Any, keepdims: bool, where: Any) -> Any:
 @implements(np.mean)
 def _mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Array:
     a = cast(a, dtype) if dtype else floating(a)
-    wide = cast(a, np.float32) if a.dtype == np.float16 else a
+    wide = no_half(a)
     return cast(_sum(wide, axis, keepdims=keepdims, where=where) / _count(wide, axis, keepdims, where), a.dtype)
 
 
@@ -93,8 +93,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     if dims(weights) != tuple(dims(a)[k] for k in axes):
         raise ValueError(f"weights of shape {dims(weights)} do not fit the shape {dims(a)} along axis {axis}")
     weights = sized_like(weights, np.moveaxis(a, axes, range(len(axes))), "the weights do not fit the values")
-    if list(axes) != list(range(a.ndim)):
-        weights = np.moveaxis(np.expand_dims(weights, tuple(range(weights.ndim, a.ndim))), range(weights.ndim), axes)
+    weights = np.moveaxis(np.expand_dims(weights, tuple(range(weights.ndim, a.ndim))), range(weights.ndim), axes)
     dtype = np.result_type(floating(a).dtype, weights.dtype)
     return _sum(cast(a, dtype) * weights, axis, keepdims=keepdims) / _sum(weights, axis, dtype, keepdims=keepdims)
 

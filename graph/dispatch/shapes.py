@@ -23,19 +23,24 @@ def _requested(shape: Any) -> list[Any]:
     return [None if n is None or isinstance(n, Tracer) else operator.index(n) for n in _listed(shape)]
 
 
-def _line(size: Any, axis: int, rank: int) -> Array | None:
-    """If `size` is that of some array's axis: an array of this `rank`, which has it along `axis` and else has 1."""
+def _measured(size: Any) -> tuple[Array, int] | None:
+    """The array and the axis, if `size` is the traced size of one."""
     if not isinstance(size, Tracer) or (node := size.value.node).op != "Size":
         return None
-    measured = np.moveaxis(np.zeros_like(Tracer(size.recorder, node.inputs[0]), bool), node.attrs["axis"], 0)
-    return np.expand_dims(measured.any(tuple(range(1, measured.ndim))), [k for k in range(rank) if k != axis])
+    return Tracer(size.recorder, node.inputs[0]), node.attrs["axis"]
+
+
+def _may_differ(size: Any, x: Array, axis: int) -> bool:
+    """Whether `size` is traced, and not known to be that of this axis."""
+    if measured := _measured(size):
+        return extents(measured[0])[measured[1]] != extents(x)[axis]
+    return isinstance(size, Tracer)
 
 
 def _as_requested(x: Array, shape: Any) -> Array:
     """A traced size is worked out from the array, so the step checks that it is the one that was asked for."""
     for k, size in enumerate(_listed(shape)):
-        line = _line(size, k, x.ndim)
-        if isinstance(size, Tracer) and (line is None or extents(line)[k] != extents(x)[k]):
+        if _may_differ(size, x, k):
             message = "a traced size in a shape is not the one that follows from the array and the fixed sizes"
             x = bind("Require", x, (x.shape[k] == size) | (size == -1), message=message)
     return x
@@ -129,8 +134,10 @@ def _broadcast_to(array: Array, shape: Any) -> Array:
         raise ValueError(f"an array of shape {dims(array)} cannot be broadcast to {sizes}")
     result = bind("Broadcast", array, like)
     for k, size in enumerate(_listed(shape)):
-        if (line := _line(size, k, len(sizes))) is not None and extents(line)[k] != extents(result)[k]:
-            result = bind("Broadcast", result, line)
+        if (measured := _measured(size)) and _may_differ(size, result, k):
+            other, axis = measured
+            line = np.zeros_like(other, bool).any(tuple(j for j in range(other.ndim) if j != axis))
+            result = bind("Broadcast", result, np.expand_dims(line, [j for j in range(len(sizes)) if j != k]))
     return view(_as_requested(result, shape), array)
 
 

@@ -53,15 +53,22 @@ def root(x: Array, power: Any = 0.5) -> Array:
     return np.where(x == 0, 0, np.sqrt(safe) if power == 0.5 else safe**power)
 
 
+def relu(x: Array) -> Array:
+    """Its gradient at 0 is 0."""
+    return np.where(x <= 0, 0, x)
+
+
+def no_half(x: Any) -> Any:
+    """float16 as float32, and anything else as it is."""
+    return x.astype(np.float32) if getattr(x, "dtype", None) == np.float16 else x
+
+
 def in_float32(function: F, deciding: slice = slice(None)) -> F:
     """For what overflows or vanishes on the way in float16. It gives that if the `deciding` float arguments have it."""
 
-    def wide(x: Any) -> Any:
-        return x.astype(np.float32) if getattr(x, "dtype", None) == np.float16 else x
-
     @wraps(function)
     def computed(*args: Any, **kwargs: Any) -> Any:
-        result = function(*map(wide, args), **{name: wide(x) for name, x in kwargs.items()})
+        result = function(*map(no_half, args), **{name: no_half(x) for name, x in kwargs.items()})
         arrays = [x for x in [*args, *kwargs.values()][deciding] if hasattr(x, "dtype")]
         if {x.dtype.name for x in arrays if x.dtype.kind == "f"} != {"float16"}:
             return result

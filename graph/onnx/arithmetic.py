@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.dispatch.table import root
+from sparcel.graph.dispatch.table import relu, root
 from sparcel.graph.draws import draw
 from sparcel.graph.onnx.table import LOWERINGS, is_traced, number, one_of, op, widened
 from sparcel.graph.onnx.tensors import dtype_of
@@ -42,10 +42,6 @@ def _power(a: Array, b: Array) -> Array:
 
 def sigmoid(x: Array) -> Array:
     return bind("Expit", x)
-
-
-def relu(x: Array) -> Array:
-    return np.where(x <= 0, 0, x)
 
 
 def softplus(x: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.dispatch.table import in_float32, root
+from sparcel.graph.dispatch.table import in_float32, no_half, root
 from sparcel.graph.onnx.table import LOWERINGS, along, cut, ints, number, op, widened
 from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import Array, size_of
@@ -42,7 +42,7 @@ def _reduction(function: Callable[[Array, Axes], Array]) -> Callable[..., Array]
     def apply(x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
         named = [] if axes is None else ints(axes)
         over = tuple(sorted({range(x.ndim)[k] for k in named or range(0 if noop_with_empty_axes else x.ndim)}))
-        y = function(x.astype(np.float32) if x.dtype == np.float16 else x, over).astype(x.dtype, copy=False)
+        y = function(no_half(x), over).astype(x.dtype, copy=False)
         return y if keepdims else np.squeeze(y, over)
 
     return apply

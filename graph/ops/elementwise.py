@@ -85,7 +85,7 @@ def _share(g: Array, wins: Array, ties: Array) -> Array:
     return np.where(wins, g, np.where(ties, g * 0.5, 0))
 
 
-def _unless_masked(g: Array, x: Array, y: Array) -> Array:
+def unless_masked(g: Array, x: Array, y: Array) -> Array:
     """`y`, or 1 where no gradient comes to an `x` of 0. Nothing times an infinite slope would be NaN."""
     return np.where((g == 0) & (x == 0), 1, y)
 
@@ -131,8 +131,8 @@ ufunc("Neg", np.negative, lambda g, *_: -g, linear=True)
 ufunc("Mul", np.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 ufunc("Div", np.divide, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
 ufunc("Square", np.square, lambda g, y, x: g * (2 * x))
-ufunc("Sqrt", np.sqrt, lambda g, y, x: g / (2 * _unless_masked(g, x, y)))
-ufunc("Reciprocal", np.reciprocal, lambda g, y, x: -g * (z := _unless_masked(g, x, y)) * z)
+ufunc("Sqrt", np.sqrt, lambda g, y, x: g / (2 * unless_masked(g, x, y)))
+ufunc("Reciprocal", np.reciprocal, lambda g, y, x: -g * (z := unless_masked(g, x, y)) * z)
 ufunc("Abs", np.absolute, lambda g, y, x: g * np.sign(x))
 ufunc("Sign", np.sign)
 ufunc("Remainder", np.remainder, _same, lambda g, y, a, b: -g * (a // b))

@@ -163,9 +163,8 @@ def test_the_gradient_of_a_bias_does_not_drift_over_many_terms(dtype, shape, err
 
 def test_a_float16_gradient_keeps_growing_over_the_rounds_of_a_loop():
     def loss(w):
-        return sp.scan(lambda total, x: (total + (w * x).astype(np.float32), None), np.float32(0), np.ones(2100, "f2"))[
-            0
-        ]
+        terms = np.ones(2100, np.float16)
+        return sp.scan(lambda total, x: (total + (w * x).astype(np.float32), None), np.float32(0), terms)[0]
 
     assert_array_equal(sp.grad(loss)(np.float16(1)), np.float16(2100), strict=True)
 

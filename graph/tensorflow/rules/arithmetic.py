@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.dispatch.table import relu
+from sparcel.graph.ops.elementwise import unless_masked
 from sparcel.graph.tensorflow.rules.table import FLOAT32, INT32, known, pulled_back, required, rule, rules
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array
@@ -64,10 +66,6 @@ def _first_unless(loses: Array, a: Array, b: Array) -> Array:
     return np.where(loses | np.isnan(b), b, a)
 
 
-def _relu(x: Array) -> Array:
-    return np.where(x <= 0, 0, x)  # with the gradient 0 at 0
-
-
 def _erfc(x: Array) -> Array:
     """From 3 on, 1 - erf loses its digits, and Laplace's continued fraction has them all."""
     wide = x.astype(np.float64)
@@ -106,8 +104,8 @@ rules(
         "Erf": lambda x: erf(x),
         "Erfc": _erfc,
         "Sigmoid": lambda x: sigmoid(x),
-        "Relu": _relu,
-        "Relu6": lambda x: np.where(x >= 6, 6, _relu(x)),
+        "Relu": relu,
+        "Relu6": lambda x: np.where(x >= 6, 6, relu(x)),
         "LeakyRelu": lambda x, *, alpha=0.2: np.where(x > 0, x, x * alpha),
         "Elu": _elu,
         "Selu": lambda x: _SELU_SCALE * np.where(x >= 0, x, _SELU_ALPHA * _elu(x)),
@@ -115,7 +113,7 @@ rules(
         "Softsign": lambda x: x / (1 + np.abs(x)),
         "SigmoidGrad": lambda y, g: g * y * (1 - y),
         "TanhGrad": lambda y, g: g * (1 - y * y),
-        "SqrtGrad": lambda y, g: 0.5 * g / np.where((g == 0) & (y == 0), 1, y),
+        "SqrtGrad": lambda y, g: 0.5 * g / unless_masked(g, y, y),
         "RsqrtGrad": lambda y, g: reduce(_times, [y] * 3, -0.5 * g),
         "ReciprocalGrad InvGrad": lambda y, g: reduce(_times, [y] * 2, -g),
         "ReluGrad": lambda g, x: np.where(x > 0, g, 0),

@@ -161,11 +161,11 @@ def _zeros(x: Any) -> Any:
     """This and the sum take arrays, in the gradient of a loop lists too, and in a conditional's what it keeps."""
     if isinstance(x, Either):
         return Either(x.pred, _zeros(x.if_true), _zeros(x.if_false))
-    if isinstance(x, (tuple, Opaque)):
-        return x if isinstance(x, Opaque) else tuple(map(_zeros, x))
+    if isinstance(x, tuple):
+        return tuple(map(_zeros, x))
     if isinstance(x, Items):
         return replace(x, elements=tuple(None if element is None else _zeros(element) for element in x.elements))
-    return np.zeros_like(x)
+    return x if isinstance(x, Opaque) else np.zeros_like(x)
 
 
 def _sum(a: Any, b: Any) -> Any:

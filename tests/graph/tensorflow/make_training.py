@@ -23,11 +23,15 @@ def variable(name, *shape):
     return tf.get_variable(name, initializer=np.random.default_rng(len(name)).normal(0, 0.5, shape).astype(np.float32))
 
 
-def recommender(ids, targets, optimiser):
+def rows_and_loss(ids, targets):
     """A lookup, a conditional on the whole batch between it and the loss, and dense weights."""
     rows, w = tf.reduce_mean(tf.nn.embedding_lookup(variable("table", ROWS, 3), ids), 1), variable("w", 3, 1)
     hidden = tf.cond(tf.reduce_mean(targets) > 0, lambda: tf.tanh(rows @ w), lambda: tf.sin(rows) @ w * 2)
-    loss = tf.reduce_mean(tf.square(hidden[:, 0] - targets))
+    return rows, tf.reduce_mean(tf.square(hidden[:, 0] - targets))
+
+
+def recommender(ids, targets, optimiser):
+    _, loss = rows_and_loss(ids, targets)
     return optimiser().minimize(loss, tf.train.get_or_create_global_step())
 
 
@@ -49,9 +53,7 @@ def guarded(ids, targets):
 
 def penalised(ids, targets):
     """A gradient through a conditional is part of the loss."""
-    rows, w = tf.reduce_mean(tf.gather(variable("table", ROWS, 3), ids), 1), variable("w", 3, 1)
-    hidden = tf.cond(tf.reduce_mean(targets) > 0, lambda: tf.tanh(rows @ w), lambda: tf.sin(rows) @ w * 2)
-    loss = tf.reduce_mean(tf.square(hidden[:, 0] - targets))
+    rows, loss = rows_and_loss(ids, targets)
     return tf.train.GradientDescentOptimizer(0.05).minimize(loss + tf.reduce_sum(tf.square(tf.gradients(loss, rows))))
 
 
