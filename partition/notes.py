@@ -10,6 +10,8 @@ from sparcel.graph.memory import applied_in_place
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.registry import OPS
 
+_JOINING = ("Add", "Sub", "Where", "Maximum", "Minimum")
+
 
 def notes(graph: Graph, fallbacks: Iterable[Node]) -> tuple[str, ...]:
     found = [
@@ -19,20 +21,35 @@ def notes(graph: Graph, fallbacks: Iterable[Node]) -> tuple[str, ...]:
 
 
 def _dense(graph: Graph) -> Iterator[str]:
+    writes = {maker for node in graph.nodes if node.op in _JOINING for maker in _writes_in(node)}
     for node in graph.nodes:
-        if node.op == "Scatter" and not node.attrs.get("batch"):
-            for table in _tables_behind(node.inputs[0]):
-                if table is node.inputs[0] or (table.name in graph.updates and table.dtype.kind == "f"):
-                    yield f"the gradient of {table.name!r} turns dense{at(node.source)}"
+        for table in _tables_behind(node.inputs[0]) if node.op == "Scatter" or node in writes else ():
+            if node in writes and table.name in graph.updates:
+                yield f"writing into {table.name!r} costs the whole array{at(node.source)}"
+            elif table is node.inputs[0] or (table.name in graph.updates and table.dtype.kind == "f"):
+                yield f"the gradient of {table.name!r} turns dense{at(node.source)}"
+
+
+def _writes_in(node: Node) -> Iterator[Node]:
+    """The scatters that a node joins to the very arrays that they were made for."""
+    given = [*map(_unwrapped, node.inputs)]
+    scatters = (x.node for x in given if x.node.op in ("Scatter", "ScatterMax"))
+    return (scatter for scatter in scatters if _unwrapped(scatter.inputs[0]) in given)
+
+
+def _unwrapped(value: Value) -> Value:
+    while value.node.op in ("Reshape", "Neg"):
+        value = value.node.inputs[0]
+    return value
 
 
 def _tables_behind(value: Value) -> list[Value]:
-    """The variables whose rows it holds, perhaps cast, scaled or joined."""
+    """The variables whose entries it holds, perhaps cast, scaled, joined or moved."""
     found, seen = [value], {value}
     for each in found:
-        node = each.node
-        if node.op == "Concat" or (OPS[node.op].axes is broadcast_axes and node.op != "StopGradient"):
-            alike = [x for x in read_inputs(node) if x not in seen and (node.op == "Concat" or x.shape == each.shape)]
+        node, moves = each.node, each.node.op in ("Concat", "Reshape", "Slice", "Transpose")
+        if moves or (OPS[node.op].axes is broadcast_axes and node.op != "StopGradient"):
+            alike = [x for x in read_inputs(node) if x not in seen and (moves or x.shape == each.shape)]
             found += alike
             seen.update(alike)
     return [each for each in found if each.node.op == "Variable"]

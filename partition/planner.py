@@ -34,6 +34,7 @@ from sparcel.partition.rationale import TOO_LARGE, Option, Rationale, summary, v
 from sparcel.partition.regions import close_regions, closed_placement, open_regions
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import Candidate, Home, Strategy
+from sparcel.partition.writes import sparse_writes
 
 _MARGIN_EACH, _MOST_MARGIN = 0.015, 0.06  # for each device, since estimates are surer for a few; and at most
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
@@ -56,7 +57,7 @@ def make_plan(
         variables = {node.name: node for node in graph.nodes if node.op == "Variable"}
         if any(node.op in ("If", "While") for node in graph.nodes):
             graph = open_regions(join_loops(graph))
-        flat = simplify(graph)
+        flat = sparse_writes(simplify(graph))
         _check_pins(flat, hardware)
         return _Planner(flat, variables, hardware, strategy, homes or {}).plan()
 

@@ -25,10 +25,27 @@ def test_the_overview_names_the_lines_that_fall_back_or_turn_dense_or_float64():
         assert any(words in line and line.endswith(place) for line in text.splitlines()), text
 
 
-@pytest.mark.parametrize("computed", [lambda t: t * 2, lambda t: t.astype(float), lambda t: np.concatenate([t, t])])
-def test_a_lookup_in_a_computed_table_is_noted(computed):
-    model = lambda table, ids: computed(table)[ids].sum(), sp.init.normal((100, 4)), np.arange(8)
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        *("(t * 2)[ids]", "t.astype(float)[ids]", "np.concatenate([t, t])[ids]"),
+        *("t[5:][ids]", "t.ravel()[ids]", "t[:, ids]", "t[1, ids]", "np.take_along_axis(t, ids[:, None], 0)"),
+    ],
+)
+def test_a_lookup_in_a_computed_table_is_noted(lookup):
+    model = lambda t, ids: eval(lookup).sum(), sp.init.normal((100, 10)), np.arange(8)
     assert "turns dense" in str(planned(model, 2))
+
+
+@pytest.mark.parametrize("write", ["t[ids] = 1", "np.minimum.at(t, ids, 1)", "np.add.at(t, (ids, ids[::-1]), 1)"])
+def test_a_write_is_not_called_a_gradient(write):
+    def step(t, ids):
+        exec(write)
+        return t, ()
+
+    with sp.Job(step, np.zeros((9, 9))) as job:
+        job.step(np.arange(4))
+        assert "writing into 'state' costs the whole array" in str(job.plan) and "gradient" not in str(job.plan)
 
 
 def test_a_frozen_table_has_no_gradient_to_note():
