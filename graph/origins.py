@@ -36,6 +36,8 @@ class _Known:
             for value, twin in zip(node.outputs, first.outputs, strict=True):
                 is_fed = node.op == "Input" and not recorder.parent
                 self._add(value, feed_name(node) if is_fed else twin, outer.get(value))
+                if value in recorder.same_rows:
+                    self.of[value, 0] = self.of[recorder.same_rows[0], 0]
         self._seen[recorder] = len(recorder.graph.nodes)
 
     def _add(self, value: Value, contents: Hashable, captured: Value | None) -> None:

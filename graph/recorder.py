@@ -42,6 +42,9 @@ class Recorder:
     captures: dict[Value, Value] = field(default_factory=dict)  # the parent's value -> the input here
     per_step: dict[str, Callable[[int], Any]] = field(default_factory=dict)  # inputs computed from the step
     counters: list[Value] | None = None  # what those stand for the step of; None if they may not
+    same_rows: list[Value] = field(default_factory=list)  # inputs that have equally many, as an update rule's do
+    masks: dict[tuple[Value, ...], Value] = field(default_factory=dict)  # by the positions that np.nonzero gave
+    lengths: dict[Value, Value] = field(default_factory=dict)  # of a Ragged, by its offsets
     draws: int = 0
     iteration: Value | None = None  # in a loop, the number of rounds before this one
     refusal: TraceError | None = None  # kept, because NumPy replaces errors raised during its conversions

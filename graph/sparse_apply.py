@@ -89,10 +89,10 @@ def _trace_rule(rule: Rule, tables: Sequence[Array]) -> tuple[Graph, list[Value]
 
     with tracing(Recorder(parent=current())) as body:
         gradient, old = rows_like(tables[0]), [rows_like(table) for table in tables]
-        rows = [*body.graph.inputs]
+        body.same_rows = [*body.graph.inputs]
         body.graph.outputs = [*map(lift, rule(gradient, old))]
     _check_row_wise(body.graph)
-    return _hoisted(body, rows)
+    return _hoisted(body)
 
 
 def _check_row_wise(graph: Graph) -> None:
@@ -110,11 +110,11 @@ def _check_row_wise(graph: Graph) -> None:
                 )
 
 
-def _hoisted(body: Recorder, rows: list[Value]) -> tuple[Graph, list[Value]]:
+def _hoisted(body: Recorder) -> tuple[Graph, list[Value]]:
     """Work that is the same for every row, such as a bias correction, moves out of the rule and is done once."""
     outer, rule = current(), Graph()
     outside = {inner: value for value, inner in body.captures.items()}
-    inside = {value: copy_node(rule, value.node, ()).outputs[0] for value in rows}
+    inside = {value: copy_node(rule, value.node, ()).outputs[0] for value in body.same_rows}
     others = []
 
     def within(value: Value) -> Value:

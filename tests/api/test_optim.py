@@ -151,6 +151,19 @@ def test_a_users_rule_gets_merged_rows_its_own_slots_and_the_global_step(plan):
         assert_allclose(np.asarray(trainer.params), wanted)
 
 
+def test_a_rule_knows_that_its_arguments_have_equally_many_rows():
+    def update(rows, grad, total, step):
+        np.add(total, grad.reshape(-1, 2, 2).reshape(rows.shape), out=total)
+        rows -= np.broadcast_to(np.average(grad, 1, 1 + total**2, keepdims=True), rows.shape)
+        return rows, total
+
+    k = np.unique(IDS[0])
+    wanted, _ = update(TABLE[k], (k[:, None] == IDS[0]) @ ROWS[0], np.zeros((len(k), 4)), 0)
+    with sp.Trainer(looked_up, TABLE, Rule(np.zeros_like, update)) as trainer:
+        trainer.step(BATCHES[0])
+        assert_allclose(trainer.params[k], wanted)
+
+
 @pytest.mark.parametrize(
     ("init", "update", "message"),
     [
