@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.errors import StepError
-from sparcel.graph.tracer import Tracer
+from sparcel.graph.tracer import Tracer, lift
 from sparcel.graph.types import INDEX, Array
 
 
@@ -25,7 +25,7 @@ class Ragged:
         if isinstance(values, (list, tuple)) and not values:
             self.values = np.zeros(0, INDEX)
         if isinstance(offsets, Tracer):
-            self.lengths = (offsets[1:] - offsets[:-1]).astype(INDEX)
+            self.lengths = np.diff(offsets).astype(INDEX)
             return
         offsets = np.asarray(offsets)
         if offsets.ndim != 1 or not offsets.size or offsets.dtype.kind not in "iu" or not self.values.ndim:
@@ -77,7 +77,10 @@ class Ragged:
     @property
     def offsets(self) -> Array:
         """Where each example's values start, and then where the last one's end."""
-        return np.concatenate([np.zeros(1, INDEX), np.cumsum(self.lengths)])
+        offsets: Array = np.concatenate([np.zeros(1, INDEX), np.cumsum(self.lengths)])
+        if isinstance(offsets, Tracer) and self.lengths.dtype == INDEX:
+            offsets.recorder.lengths[offsets.value] = lift(self.lengths)
+        return offsets
 
     @cached_property
     def _bounds(self) -> Array:

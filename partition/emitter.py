@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.ir import Graph, Node, Value, copy_node
+from sparcel.graph.ir import Graph, Node, Value, copy_node, read_inputs
+from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.movement import along, slices
 from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
 from sparcel.graph.simplify import constant
 from sparcel.graph.types import Shape, size_of, with_size
-from sparcel.partition.distribution import CYCLIC, Distribution, Lane, Partial, Partition, Split
+from sparcel.partition.distribution import CYCLIC, WHOLE, Distribution, Lane, Partial, Partition, Split
 from sparcel.partition.propagation import Grid
 from sparcel.partition.regions import MARKS
 
 # Above this many elements, even three replicas each reduce one part of a partial value and share it.
 _REDUCE_IN_PARTS = 1 << 12
+_FAR_SMALLER, _MOST_REMADE = 8, 6  # times; and ops in a row
 
 
 @dataclass
@@ -127,12 +129,23 @@ class Emitter:
             self._pieces[value, wanted] = [self.once(value), *[zeros] * (len(wanted.lanes.all) - 1)]
         if (value, wanted) not in self._pieces:
             assert isinstance(wanted, Split) and wanted.partition.ranges is not None
-            self._pieces[value, wanted] = [self._slice(value, wanted, k) for k in range(len(wanted.lanes.all))]
+            make = self._remade if self.lying[value] and _is_spread(value) else self._slice
+            self._pieces[value, wanted] = [make(value, wanted, k) for k in range(len(wanted.lanes.all))]
         return self._pieces[value, wanted]
 
     def placeholder(self, origin: Node, shape: Shape) -> Value:
         """Stands in for an input of which only the shape matters, so that the real one need not be there."""
         return self.helper(origin, "like", "Const", (), None, value=np.zeros((), bool), shape=shape)
+
+    def _remade(self, value: Value, wanted: Split, k: int) -> Value:
+        """A piece from the inputs of the value's element-wise node."""
+        node, lane, size = value.node, wanted.lanes.all[k], value.shape[wanted.axis]
+        axes = [wanted.axis - len(value.shape) + len(x.shape) for x in node.inputs]
+        lying = [
+            Split(axis, wanted.partition) if axis >= 0 and x.shape[axis] == size else WHOLE
+            for x, axis in zip(node.inputs, axes, strict=True)
+        ]
+        return self.add(node, self.inputs(node, lying, lane, k), lane).outputs[0]
 
     def _slice(self, value: Value, wanted: Split, k: int) -> Value:
         lane, part = wanted.lanes.all[k], (wanted.partition.ranges or ())[k]
@@ -222,6 +235,16 @@ class Emitter:
             else:
                 found.append(self.copy(value, lane.replica) if lane and not node.device else self.once(value))
         return found
+
+
+def _is_spread(value: Value, depth: int = _MOST_REMADE) -> bool:
+    """Whether a few element-wise ops make it from far smaller arrays, as they do a one-hot label or a mask of pairs."""
+    node, size = value.node, size_of(value.shape)
+    if not (depth and size and OPS[node.op].axes is broadcast_axes and OPS[node.op].exact) or node.device:
+        return False
+    if any(None in x.shape for x in node.inputs):
+        return False
+    return all(math.prod(x.shape) * _FAR_SMALLER <= size or _is_spread(x, depth - 1) for x in read_inputs(node))
 
 
 def device_number(name: str) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from sparcel.graph.errors import PlacementError
 from sparcel.graph.ir import Graph, Node, Value
+from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.registry import OPS
 from sparcel.graph.types import size_of
 from sparcel.graph.union_find import UnionFind
 from sparcel.partition.strategy import Home, Strategy, matches
@@ -20,6 +22,7 @@ class Family:
     lookups: list[Node] = field(default_factory=list)
     applies: list[Node] = field(default_factory=list)
     read_whole: bool = False
+    looked_up_later: bool = False  # after element-wise work, which could run on its shards
     fixed: str | None = None  # the layout that it has already, or that the strategy asks for
 
     @property
@@ -61,9 +64,21 @@ def families(graph: Graph, strategy: Strategy, homes: Mapping[str, Home]) -> lis
             family.applies += [node] * is_first
         elif node.op not in _HANDS_ON:
             family.read_whole = True
+    looked_up = _looked_up(graph)
     for family in found.values():
+        family.looked_up_later = not looked_up.isdisjoint(family.values)
         family.fixed = _fixed_layout(family, strategy, homes)
     return list(found.values())
+
+
+def _looked_up(graph: Graph) -> set[Value]:
+    found = set[Value]()
+    for node in reversed(graph.nodes):
+        if node.op == "Gather" and not node.attrs.get("batch"):
+            found.add(node.inputs[0])
+        elif OPS[node.op].axes is broadcast_axes and node.outputs[0] in found:
+            found.update(x for x in node.inputs if x.shape == node.outputs[0].shape)
+    return found
 
 
 def _fixed_layout(family: Family, strategy: Strategy, homes: Mapping[str, Home]) -> str | None:

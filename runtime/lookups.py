@@ -125,12 +125,13 @@ def _deal(node: Node) -> Kernel | None:
         ids, rows, starts = merged(pairs, each, shards)
         dealt: list[Any] = []
         for start, stop in pairwise(starts):
-            dealt += ids[start:stop], Rows(rows.addresses[start:stop], (stop - start,), rows.row, rows.dtype, rows)
+            part = start + np.argsort(ids[start:stop]) if is_ordered else slice(start, stop)
+            dealt += ids[part], Rows(rows.addresses[part], (stop - start,), rows.row, rows.dtype, rows)
         return dealt
 
     each, shards = len(node.inputs) // 2, node.attrs.get("shards", 1)
-    is_able = node.outputs[1].dtype.kind == "f" and not node.attrs.get("ordered", node.op == "MergeRows")
-    return in_portions(deal, 2 * each, range(0, 2 * each, 2)) if is_able else None
+    is_ordered = node.attrs.get("ordered", node.op == "MergeRows")
+    return in_portions(deal, 2 * each, range(0, 2 * each, 2)) if node.outputs[1].dtype.kind == "f" else None
 
 
 def scatter_targets(like: Any, ids: np.ndarray, rows: Any, batch: int) -> tuple[np.ndarray, int, Shape]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from sparcel.graph.dispatch.table import PYTHON_NUMBERS, cast, common_dtype, floating, implements, promoted, view
 from sparcel.graph.ops.elementwise import UFUNC_OPS, full_like
+from sparcel.graph.ops.reduction import limits
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, asarray, bind, operand
 from sparcel.graph.types import Array, is_supported
 
@@ -19,6 +20,9 @@ def _apply(op: str, ufunc: np.ufunc, *args: Any, dtype: Any = None) -> Array:
     *loop, result = ufunc.resolve_dtypes((*given, None), signature=signature)
     if result.kind == "b" and int in given and loop[0].kind in "iu":  # NumPy compares with any Python int
         loop = [np.dtype(np.int64) if kind != np.uint64 else kind for kind in loop]
+        low, high = limits(loop[0])
+        if any(type(x) is int and not low <= x <= high for x in args):
+            return ufunc(*((np.inf if x > 0 else -np.inf) if type(x) is int else x for x in args))
     return bind(op, *map(cast, args, loop))
 
 

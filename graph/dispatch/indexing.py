@@ -6,6 +6,7 @@ Integer arrays become one `Gather`, so that `table[ids]`, with whatever follows 
 import math
 import operator
 from functools import partial, reduce
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from sparcel.graph.dispatch.shapes import reshaped
 from sparcel.graph.dispatch.table import cast, implements, promoted
 from sparcel.graph.ops.movement import Ranges, positions
 from sparcel.graph.origins import extents, sized_like
-from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, asarray, bind, dims, operand
+from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, asarray, bind, current, dims, lift, operand
 from sparcel.graph.types import INDEX, Array, broadcast_shapes, fits, size_of
 
 ALL = slice(None)
@@ -46,13 +47,29 @@ def _entry(item: Any) -> Any:
 
 def entries_of(x: Array, key: Any) -> list[Any]:
     """The key with the ellipsis spelled out. An empty one stays, since it still parts the arrays around it."""
-    entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+    entries = _with_mask(x, [_entry(item) for item in (key if isinstance(key, tuple) else (key,))])
     spare = x.ndim - sum(_width(entry) for entry in entries)
     dots = [k for k, entry in enumerate(entries) if entry is ...]
     if spare < 0 or len(dots) > 1:
         raise IndexError(f"too many indices for an array of shape {dims(x)}")
     k = dots[0] if dots else len(entries)
     return [*entries[:k], *([ALL] * spare or entries[k : k + 1]), *entries[k + 1 :]]
+
+
+def _with_mask(x: Array, entries: list[Any]) -> list[Any]:
+    """`x[np.nonzero(mask)]` as `x[mask]`, which can stay split by example."""
+    ids = tuple(entry.value for entry in takewhile(lambda entry: isinstance(entry, Tracer), entries))
+    if ids and (value := entries[0].recorder.masks.get(ids)) and not _may_be_table(x):
+        mask = Tracer(entries[0].recorder, value)
+        if extents(mask) == extents(x)[: mask.ndim]:
+            return [mask, *entries[len(ids) :]]
+    return entries
+
+
+def _may_be_table(x: Tracer) -> bool:
+    """Whether it may have sparse gradients or updates, which a mask would make dense."""
+    op = x.value.node.op
+    return op in ("Variable", "Identity") or (op == "Input" and x.recorder.parent is not None)
 
 
 def _width(entry: Any) -> int:
@@ -216,13 +233,20 @@ def _choose(a: Any, choices: Any) -> Array:
 
 def _not_negative(ids: Array, size: int) -> Array:
     """Checked ids, among which a negative one is out of range too."""
+    return checked(_negatives_beyond(ids, size), np.broadcast_to(False, size))
+
+
+def _negatives_beyond(ids: Array, size: Any) -> Array:
     ids = cast(ids, INDEX) if ids.dtype.kind in "biu" else ids
-    return checked(np.where(ids < 0, ids - size, ids), np.broadcast_to(False, size))
+    return np.where(ids < 0, ids - size, ids)
 
 
 @implements(np.nonzero)
 def _nonzero(a: Array) -> tuple[Array, ...]:
-    return _unravel(_masked(positions(a), cast(a, bool), 0), a.shape)
+    mask = cast(a, bool)
+    found = _unravel(_masked(positions(a), mask, 0), a.shape)
+    current().masks[tuple(map(lift, found))] = lift(mask)
+    return found
 
 
 def _unravel(flat: Array, shape: Any) -> tuple[Array, ...]:
@@ -238,7 +262,7 @@ def _ravel_multi_index(multi_index: Any, dims: Any) -> Array:
 def _add_reduceat(a: Any, indices: Any, axis: int = 0) -> Array:
     rows = np.moveaxis(asarray(a), axis, 0)
     size = rows.shape[0]
-    starts = checked(np.where(operand(indices) < 0, size, indices), rows)
+    starts = checked(_negatives_beyond(operand(indices), size), rows)
     counts = np.maximum(np.append(starts[1:], size) - starts, 1)  # NumPy gives an empty run its first row
     shifts = bind("Repeat", starts - (np.cumsum(counts) - counts), counts)
     picked = cast(rows, np.zeros(0, rows.dtype).sum().dtype)[shifts + positions(asarray(shifts))]

@@ -154,6 +154,8 @@ def _apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any, **kwargs: 
 
 @implements(np.delete)
 def _delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
+    if isinstance(obj, Tracer):
+        raise ValueError("it needs fixed positions; index with a mask of what to keep")
     arr = arr.ravel() if axis is None else arr
     return np.take(arr, np.delete(np.arange(fixed_size(arr, axis or 0)), obj), axis or 0)
 

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sparcel.graph.dispatch.joining import part
 from sparcel.graph.dispatch.table import cast, implements, promoted
-from sparcel.graph.tracer import asarray, operand
+from sparcel.graph.tracer import Tracer, asarray, operand
 from sparcel.graph.types import Array
 
 
@@ -20,6 +20,8 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
     if n and not (prepend is append is None):
         parts = [operand(x) for x in (prepend, a, append) if x is not None]
         a = np.concatenate([x if x.ndim else np.full_like(a.any(axis, keepdims=True), x, x.dtype) for x in parts], axis)
+    if n == 1 and axis in (0, -1) and isinstance(a, Tracer) and a.value in a.recorder.lengths:
+        return Tracer(a.recorder, a.recorder.lengths[a.value])  # which are split by example, as offsets cannot be
     for _ in range(n):
         a = (np.not_equal if a.dtype == bool else np.subtract)(part(a, axis, 1, None), part(a, axis, None, -1))
     return a

@@ -34,6 +34,8 @@ def onto_plain(x, ids):
         (lambda x, ids: np.asarray(x), r"sp\.asarray\(x\)"),
         (lambda x, ids: np.float32(x[0, 0]), r"x\.astype"),
         (lambda x, ids: special.softmax(x), r"sp\.nn"),
+        (lambda x, ids: np.repeat(np.arange(len(ids)), ids), r"np\.repeat\(const, counts\)"),
+        (lambda x, ids: np.delete(x, ids), "fixed positions"),
         (into_plain, r"sp\.asarray\(buffer\)"),
         (onto_plain, r"a = a \+ x"),
         (lambda x, ids: np.add.at(np.zeros(2), ids, x[:, 0]), r"sp\.asarray"),

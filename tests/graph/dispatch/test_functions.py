@@ -161,7 +161,8 @@ n.nonzero(); argwhere(b); flatnonzero(x > 0); unravel_index(argmax(x), x.shape);
 diagonal(t, 1, 2, 0); diag(x, 1); diag(v); diag(v, -2); diagflat(j); trace(x); t.trace(1, 1, 2); tril(x); triu(t, 1)
 tril(v, -1); triu(b); q[0][diag_indices_from(q[0])]; x[tril_indices_from(x)]; x[triu_indices_from(x, 1)]
 ravel_multi_index((j[:, 0], k), (3, 2)); add.reduceat(x, [0, 1, 1, 3]); add.reduceat(x, j[:, 0], 1)
-add.reduceat(n, [2, 0])
+add.reduceat(n, [2, 0]); add.reduceat(tile(x, (80, 1)), j[:, 0].astype(uint8))
+n.astype(uint64) != -1; -1 >= n.astype(uint64); n < 2**63
 """
 WRITING = """
 written(x, 1, v); written(x, at[:, 0], u); written(x, at[::2, 1:], s); written(x, ..., v)
