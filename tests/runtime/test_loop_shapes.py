@@ -99,3 +99,14 @@ def test_a_vector_with_an_entry_for_each_row_does_not_end_their_loop():
 def test_unrelated_arrays_share_a_loop_only_a_few_at_a_time():
     loops = loops_in(lambda xs: [np.where(x > 0, x, 0) for x in xs], [np.ones((256, 16))] * 20)
     assert [sum(map(loop.is_full, loop.reads())) for loop in loops] == [8, 8, 4]
+
+
+@pytest.mark.parametrize("shape", [(300, 256), (2, 131, 512)])
+def test_a_loop_reads_a_transpose_whose_stride_is_a_power_of_two(shape):
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+    def turned(state, x):
+        return state, np.maximum(x.swapaxes(-1, -2) * 2 + 1, 0) * 3
+
+    with sp.Job(turned, 0) as job:
+        np.testing.assert_array_equal(job.step(x), turned(0, x)[1])
