@@ -200,6 +200,21 @@ def read_inputs(node: Node) -> list[Value]:
     return [value for k, value in enumerate(node.inputs) if k not in unread]
 
 
+def needed_inputs(node: Node) -> list[Value]:
+    """Those that are read, and those that give a shape that is not known ahead."""
+    unread = OPS[node.op].shape_only
+    return [*dict.fromkeys(value for k, value in enumerate(node.inputs) if k not in unread or None in value.shape)]
+
+
+def computed(graph: Graph) -> list[Node]:
+    """The nodes that must run, in order: not those that only lend their fixed shape."""
+    needed = {value.node for value in results(graph)}
+    for node in reversed(graph.nodes):
+        if node in needed or OPS[node.op].closes:
+            needed.update([node, *node.control, *(value.node for value in needed_inputs(node))])
+    return [node for node in graph.nodes if node in needed]
+
+
 def results(graph: Graph) -> list[Value]:
     return [*graph.outputs, *graph.updates.values()]
 

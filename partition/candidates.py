@@ -17,14 +17,14 @@ _MANY = 8
 def candidates(sketch: Sketch, strategy: Strategy, homes: Mapping[str, Home]) -> list[Candidate]:
     """The first is plain data parallelism: a replica on each device, large tables by rows and the rest mirrored."""
     found: list[Candidate] = []
-    others = [("mirrored", "mirrored"), ("single", "single")]  # for a variable that is no table, and one that nearly is
-    if any(family.looked_up_later and not family.lookups for family in sketch.families):
+    others = [("mirrored", "mirrored"), ("single", "single")]  # for other variables, and those that meet a table
+    if any(family.meets_a_table and not family.lookups for family in sketch.families):
         others += [("mirrored", "rows"), ("single", "rows")]
     for grid in _grids(sketch, strategy, homes):
-        for (dense, later), for_tables in product(others, _policies(sketch, grid)):
+        for (dense, beside), for_tables in product(others, _policies(sketch, grid)):
             layouts = {}
             for family in sketch.families:
-                otherwise = later if family.looked_up_later and sketch.devices > 1 else dense
+                otherwise = beside if family.meets_a_table and sketch.devices > 1 else dense
                 layout = family.fixed or (for_tables(family) if family.lookups and sketch.devices > 1 else otherwise)
                 if not family.fixed and (layout == "mirrored" or not any(value.shape for value in family.values)):
                     layout = "mirrored" if grid.replicas > 1 else "single"

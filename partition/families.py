@@ -12,6 +12,7 @@ from sparcel.graph.union_find import UnionFind
 from sparcel.partition.strategy import Home, Strategy, matches
 
 _HANDS_ON = ("Carry", "Leave", "Choose")
+_TABLE = "whatever is looked up"
 
 
 @dataclass(eq=False)
@@ -22,7 +23,7 @@ class Family:
     lookups: list[Node] = field(default_factory=list)
     applies: list[Node] = field(default_factory=list)
     read_whole: bool = False
-    looked_up_later: bool = False  # after element-wise work, which could run on its shards
+    meets_a_table: bool = False  # in element-wise work, which could run on the shards of both
     fixed: str | None = None  # the layout that it has already, or that the strategy asks for
 
     @property
@@ -64,21 +65,24 @@ def families(graph: Graph, strategy: Strategy, homes: Mapping[str, Home]) -> lis
             family.applies += [node] * is_first
         elif node.op not in _HANDS_ON:
             family.read_whole = True
-    looked_up = _looked_up(graph)
+    alike = _alike(graph)
     for family in found.values():
-        family.looked_up_later = not looked_up.isdisjoint(family.values)
+        family.meets_a_table = any(alike.find(value) == alike.find(_TABLE) for value in family.values)
         family.fixed = _fixed_layout(family, strategy, homes)
     return list(found.values())
 
 
-def _looked_up(graph: Graph) -> set[Value]:
-    found = set[Value]()
-    for node in reversed(graph.nodes):
+def _alike(graph: Graph) -> UnionFind:
+    """Joins the values that meet element by element, and those that are looked up with `_TABLE`."""
+    sets = UnionFind()
+    for node in graph.nodes:
         if node.op == "Gather" and not node.attrs.get("batch"):
-            found.add(node.inputs[0])
-        elif OPS[node.op].axes is broadcast_axes and node.outputs[0] in found:
-            found.update(x for x in node.inputs if x.shape == node.outputs[0].shape)
-    return found
+            sets.union(node.inputs[0], _TABLE)
+        elif OPS[node.op].axes is broadcast_axes or node.op in (*_HANDS_ON, "Scatter", "SparseApply"):
+            for x in node.inputs:
+                if x.shape and x.shape == node.outputs[0].shape:
+                    sets.union(x, node.outputs[0])
+    return sets
 
 
 def _fixed_layout(family: Family, strategy: Strategy, homes: Mapping[str, Home]) -> str | None:

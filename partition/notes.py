@@ -1,23 +1,26 @@
 """What a user should know about a plan: where the model gave up speed or memory, and at which line."""
 
 from collections.abc import Iterable, Iterator
+from itertools import compress
 
 import numpy as np
 
 from sparcel.graph.errors import at
-from sparcel.graph.ir import Graph, Node, Value, read_inputs
+from sparcel.graph.ir import Graph, Node, Value, computed, read_inputs
 from sparcel.graph.memory import applied_in_place
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.registry import OPS
+from sparcel.partition.row_picking import row_inputs
 
 _JOINING = ("Add", "Sub", "Where", "Maximum", "Minimum")
+_TAKE_UPDATED = ("Gather", "SparseApply", "Serve", "Choose", "Carry", "Leave")  # without a copy
 
 
-def notes(graph: Graph, fallbacks: Iterable[Node]) -> tuple[str, ...]:
-    found = [
-        f"{node.op} cannot run on pieces here, so it falls back to running whole{at(node.source)}" for node in fallbacks
-    ]
-    return tuple(dict.fromkeys([*found, *_dense(graph), *_copied(graph), *_widened(graph)]))
+def notes(graph: Graph, given: Graph, fallbacks: Iterable[Node]) -> tuple[str, ...]:
+    """`graph` was made from the `given` one, and the user can do nothing about what that added."""
+    own = (node for node in fallbacks if node.name in given)
+    found = [f"{node.op} cannot run on pieces here, so it falls back to running whole{at(node.source)}" for node in own]
+    return tuple(dict.fromkeys([*found, *_dense(graph), *_copied(graph), *_widened(given)]))
 
 
 def _dense(graph: Graph) -> Iterator[str]:
@@ -44,23 +47,26 @@ def _unwrapped(value: Value) -> Value:
 
 
 def _tables_behind(value: Value) -> list[Value]:
-    """The variables whose entries it holds, perhaps cast, scaled, joined or moved."""
+    """The variables whose entries it holds, perhaps cast, scaled, projected, joined or moved."""
     found, seen = [value], {value}
     for each in found:
-        node, moves = each.node, each.node.op in ("Concat", "Reshape", "Slice", "Transpose")
-        if moves or (OPS[node.op].axes is broadcast_axes and node.op != "StopGradient"):
-            alike = [x for x in read_inputs(node) if x not in seen and (moves or x.shape == each.shape)]
-            found += alike
-            seen.update(alike)
+        node = each.node
+        if node.op in ("Concat", "Reshape", "Slice", "Transpose", "Paste"):
+            alike = [*node.inputs]
+        elif node.op == "Contract":
+            alike = [*compress(node.inputs, row_inputs(node))]
+        else:
+            is_elementwise = OPS[node.op].axes is broadcast_axes and node.op != "StopGradient"
+            alike = [x for x in read_inputs(node) if is_elementwise and x.shape == each.shape]
+        found += [x for x in dict.fromkeys(alike) if x not in seen]
+        seen.update(alike)
     return [each for each in found if each.node.op == "Variable"]
 
 
 def _copied(graph: Graph) -> Iterator[str]:
     in_place = applied_in_place(graph.nodes, graph.updates, graph.outputs)
-    for node in graph.nodes:
-        for value in (
-            node.inputs if node.op not in ("Gather", "SparseApply", "Serve", "Choose", "Carry", "Leave") else ()
-        ):
+    for node in computed(graph):
+        for value in () if node.op in _TAKE_UPDATED else read_inputs(node):
             if value.node.op == "SparseApply" and value.node not in in_place:
                 yield f"{value.node.inputs[value.port].name!r} is copied, to be read after its update{at(node.source)}"
 

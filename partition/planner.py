@@ -4,6 +4,7 @@ A plan depends on its arguments alone: on no clock, and on no hash order.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -30,11 +31,12 @@ from sparcel.partition.overflow import does_not_fit, overflow
 from sparcel.partition.place import Placement, Placer
 from sparcel.partition.plan import Plan, find_homes
 from sparcel.partition.pooling import pool
+from sparcel.partition.ranking import without_sorts
 from sparcel.partition.rationale import TOO_LARGE, Option, Rationale, summary, variable_choices
 from sparcel.partition.regions import close_regions, closed_placement, open_regions
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import Candidate, Home, Strategy
-from sparcel.partition.writes import sparse_writes
+from sparcel.partition.touched import by_touched_rows
 
 _MARGIN_EACH, _MOST_MARGIN = 0.015, 0.06  # for each device, since estimates are surer for a few; and at most
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
@@ -57,9 +59,12 @@ def make_plan(
         variables = {node.name: node for node in graph.nodes if node.op == "Variable"}
         if any(node.op in ("If", "While") for node in graph.nodes):
             graph = open_regions(join_loops(graph))
-        flat = sparse_writes(simplify(graph))
+        flat = simplify(graph)
         _check_pins(flat, hardware)
-        return _Planner(flat, variables, hardware, strategy, homes or {}).plan()
+        if (lighter := without_sorts(by_touched_rows(flat))) is not flat:
+            with suppress(PlacementError):  # it does more on one device, and ties more lookups to their table
+                return _Planner(lighter, flat, variables, hardware, strategy, homes or {}).plan()
+        return _Planner(flat, flat, variables, hardware, strategy, homes or {}).plan()
 
 
 def _check_pins(graph: Graph, hardware: Hardware) -> None:
@@ -91,6 +96,7 @@ class _Draft:
 @dataclass(frozen=True)
 class _Planner:
     graph: Graph
+    given: Graph  # before its work was lightened
     variables: Mapping[str, Node]  # those that the step does not read take memory too
     hardware: Hardware
     strategy: Strategy
@@ -117,7 +123,9 @@ class _Planner:
         if fitting := [draft for draft in drafts if draft.fits]:
             return self._finished(fitting[0] if len(fitting) == 1 else min(fitting, key=self._score), drafts)
         closest = min(drafts, key=lambda draft: draft.overflow)
-        raise PlacementError(does_not_fit(closest.forecast, self.strategy, notes(self.graph, closest.fallbacks)))
+        raise PlacementError(
+            does_not_fit(closest.forecast, self.strategy, notes(self.graph, self.given, closest.fallbacks))
+        )
 
     @property
     def _margin(self) -> float:
@@ -224,7 +232,7 @@ class _Planner:
             _candidate=candidate,
             _hardware=self.hardware,
             _forecast=draft.forecast,
-            _notes=notes(self.graph, draft.fallbacks),
+            _notes=notes(self.graph, self.given, draft.fallbacks),
             _rationale=Rationale(
                 self._why(draft),
                 draft.placement.reasons,

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sparcel.graph.alignment import REDUCTIONS
-from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.ir import Graph, Node, Value, needed_inputs, results
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.update import merged_for
 from sparcel.graph.registry import OPS
@@ -38,7 +38,7 @@ class Pools:
         self._readers: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in results(graph)})
         merges = merged_for(graph)  # each reads what its update does, and where that runs
         for node in graph.nodes:
-            for value in () if node in merges else _operands(node):
+            for value in () if node in merges else needed_inputs(node):
                 self._readers[value].append(node)
 
     def after(self, rows: Value) -> Pool:
@@ -59,12 +59,12 @@ class Pools:
 
     def _onwards(self, value: Value) -> _Way:
         while (node := self._only_reader(value)) and _is_light(node):
-            others, value = [other for other in _operands(node) if other is not value], node.outputs[0]
+            others, value = [other for other in needed_inputs(node) if other is not value], node.outputs[0]
             yield node, value, others
 
     def _backwards(self, value: Value) -> _Way:
         while self._only_reader(value) and _is_light(node := value.node):
-            value, *others = sorted(_operands(node), key=self._travels, reverse=True)
+            value, *others = sorted(needed_inputs(node), key=self._travels, reverse=True)
             yield node, value, others
 
     def _pool(self, rows: Value, way: _Way) -> Pool:
@@ -107,12 +107,6 @@ def _pooled_for(node: Node, pools: Pools) -> Iterator[Node]:
     for part in parts[0].node.inputs[1::2] if parts[0].node.op == "MergeRows" else parts:
         if part.node.op == "Deal" and (found := pools.before(part.node.inputs[1::2], pools.sizes.nbytes(part))):
             yield from (part.node, *found.nodes)
-
-
-def _operands(node: Node) -> list[Value]:
-    """A shape that is not known ahead travels with its value."""
-    unread = OPS[node.op].shape_only
-    return [*dict.fromkeys(value for k, value in enumerate(node.inputs) if k not in unread or None in value.shape)]
 
 
 def _is_light(node: Node) -> bool:

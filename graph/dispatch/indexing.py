@@ -14,6 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sparcel.graph.dispatch.shapes import reshaped
 from sparcel.graph.dispatch.table import cast, implements, promoted
+from sparcel.graph.feeds import batch_size
 from sparcel.graph.ops.movement import Ranges, positions
 from sparcel.graph.origins import extents, sized_like
 from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, asarray, bind, current, dims, lift, operand
@@ -47,7 +48,7 @@ def _entry(item: Any) -> Any:
 
 def entries_of(x: Array, key: Any) -> list[Any]:
     """The key with the ellipsis spelled out. An empty one stays, since it still parts the arrays around it."""
-    entries = _with_mask(x, [_entry(item) for item in (key if isinstance(key, tuple) else (key,))])
+    entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     spare = x.ndim - sum(_width(entry) for entry in entries)
     dots = [k for k, entry in enumerate(entries) if entry is ...]
     if spare < 0 or len(dots) > 1:
@@ -56,20 +57,22 @@ def entries_of(x: Array, key: Any) -> list[Any]:
     return [*entries[:k], *([ALL] * spare or entries[k : k + 1]), *entries[k + 1 :]]
 
 
-def _with_mask(x: Array, entries: list[Any]) -> list[Any]:
+def _with_mask(x: Tracer, key: Any) -> Any:
     """`x[np.nonzero(mask)]` as `x[mask]`, which can stay split by example."""
+    entries = key if isinstance(key, tuple) else (key,)
     ids = tuple(entry.value for entry in takewhile(lambda entry: isinstance(entry, Tracer), entries))
-    if ids and (value := entries[0].recorder.masks.get(ids)) and not _may_be_table(x):
+    if ids and (value := entries[0].recorder.masks.get(ids)) and _is_by_example(x):
         mask = Tracer(entries[0].recorder, value)
         if extents(mask) == extents(x)[: mask.ndim]:
-            return [mask, *entries[len(ids) :]]
-    return entries
+            return mask, *entries[len(ids) :]
+    return key
 
 
-def _may_be_table(x: Tracer) -> bool:
-    """Whether it may have sparse gradients or updates, which a mask would make dense."""
+def _is_by_example(x: Tracer) -> bool:
+    """Whether it surely is no table, whose sparse gradients and updates a mask would make dense."""
     op = x.value.node.op
-    return op in ("Variable", "Identity") or (op == "Input" and x.recorder.parent is not None)
+    may_be_table = op in ("Variable", "Identity") or (op == "Input" and x.recorder.parent is not None)
+    return not may_be_table and 0 not in x.dims and x.dims[:1] in ((None,), (batch_size(x.recorder.root.graph),))
 
 
 def _width(entry: Any) -> int:
@@ -183,7 +186,7 @@ def _counts_up(ids: Array, size: int | None, rank: int) -> bool:
 
 
 def _getitem(x: Tracer, key: Any) -> Array:
-    entries = entries_of(x, key)
+    entries = entries_of(x, _with_mask(x, key))
     if not is_basic(x, entries):
         return _advanced(x, entries).copy()
     result = basic(x, entries)

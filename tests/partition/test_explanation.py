@@ -29,7 +29,14 @@ def test_the_overview_names_the_lines_that_fall_back_or_turn_dense_or_float64():
     "lookup",
     [
         *("(t * 2)[ids]", "t.astype(float)[ids]", "np.concatenate([t, t])[ids]"),
-        *("t[5:][ids]", "t.ravel()[ids]", "t[:, ids]", "t[1, ids]", "np.take_along_axis(t, ids[:, None], 0)"),
+        *(
+            "t[5:][ids]",
+            "t.ravel()[ids]",
+            "t[:, ids]",
+            "t[1, ids]",
+            "(t @ np.ones(10))[ids]",
+            "np.take_along_axis(t, ids[:, None], 0)",
+        ),
     ],
 )
 def test_a_lookup_in_a_computed_table_is_noted(lookup):

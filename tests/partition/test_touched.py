@@ -1,4 +1,4 @@
-"""Writes to some rows of the state: the answer of plain NumPy, at the cost of those rows."""
+"""Writes to some rows of the state, and lookups in what is made of it: NumPy's answer, at the cost of those rows."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from plans import every_plan, on
 
 import sparcel as sp
-from sparcel.partition import writes
+from sparcel.partition import touched
 
 ROWS = 300
 IDS = ["b['i']", "b['j']", "b['i'][0]", "b['bag'].values", "b['i'][b['i'] > 1]", "np.array([3, -1, 3])", "b['i'][:0]"]
@@ -23,6 +23,14 @@ WRITES = [
     "t = np.where(marked(t, i) > 0, t, u)",
     "t = np.maximum(t, marked(t, i))",
     "t = t + (marked(t, i) + 1).astype(t.dtype)",
+    "t[0] = 1",
+    "t[5:1:-2] += u[:2]",
+    "t[-2:, ...] = b['w']",
+    "read.append((t * u + b['w'])[i])",
+    "read.append(sp.nn.lookup(t.astype(float) - 1, i, padding=3))",
+    "read.append(np.stack([t, u], -1).max(-1)[i])",
+    "read.append((t.reshape(ROWS, -1)[:, :1] @ u.reshape(ROWS, -1)[:1])[i])",
+    "read.append((t.astype(float) - t.max(0))[i])",
     "t, u = u, t",
     "read.append(t[i].copy())",
     "read.append(sp.nn.lookup(t, i, padding=3))",
@@ -62,9 +70,9 @@ def check_writes(seed):
                 assert_allclose(np.asarray(mine, float), theirs, rtol=2e-3, err_msg=f"{lines}")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_writes_and_reads_in_any_order(seed, monkeypatch):
-    monkeypatch.setattr(writes, "SMALLEST", 0)
+    monkeypatch.setattr(touched, "SMALLEST", 0)
     check_writes(seed)
 
 
@@ -86,8 +94,16 @@ def through_a_memory(state, ids):
     return {"table": state["table"] - 0.1 * g, "squares": memory}, ()
 
 
+def keeping_a_padding_row(state, ids):
+    unit = state["table"] / np.linalg.norm(state["table"], axis=1, keepdims=True)
+    squares = state["squares"].copy()
+    np.add.at(squares, ids, (unit @ np.ones((2, 2)))[ids])
+    squares[0] = 0
+    return {**state, "squares": squares}, ()
+
+
 @every_plan
-@pytest.mark.parametrize("step", [adagrad_by_hand, through_a_memory])
+@pytest.mark.parametrize("step", [adagrad_by_hand, through_a_memory, keeping_a_padding_row])
 def test_no_array_as_long_as_the_table_is_made(step, plan):
     rng, rows = np.random.default_rng(0), 20_000
     state = {"table": rng.normal(size=(rows, 2)), "squares": np.ones((rows, 2))}
@@ -99,3 +115,27 @@ def test_no_array_as_long_as_the_table_is_made(step, plan):
             assert_allclose(job.state[name], wanted)
         long = {n.op for n in job.plan.graph.nodes for x in n.outputs if max(filter(None, (1, *x.shape))) > 1000}
         assert long <= {"Variable", "SparseApply", "Const"}
+
+
+def test_pins_that_only_whole_arrays_can_meet():
+    def step(table, ids):
+        with sp.device("cpu:1"):
+            before = table[ids]
+        table[ids] = 2
+        with sp.device("cpu:0"):
+            return table, before + table[ids]
+
+    with sp.Job(step, np.ones(20_000), **on((2, "single", 1))) as job:
+        assert job.step(np.arange(4)).tolist() == [3] * 4
+
+
+def test_a_long_chain_of_writes_does_not_pile_up_updates():
+    def step(table, ids):
+        for k in range(30):
+            table[ids + k] += 1
+        return table, ()
+
+    with sp.Job(step, np.zeros(20_000)) as job:
+        job.step(np.arange(4))
+        assert np.asarray(job.state).sum() == 120
+        assert sum(node.op == "SparseApply" for node in job.plan.graph.nodes) <= 4
