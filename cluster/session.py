@@ -1,6 +1,6 @@
 """Running a graph on devices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Session(Runner):
     ) -> None:
         if not isinstance(graph, Graph):
             raise GraphError(f"a Session runs a graph from sp.trace or sp.load, not a {type(graph).__name__}")
-        self._graph, self._baked = graph, frozenset[str]()
+        self._graph, self._baked = graph, dict[Hashable, frozenset[str]]()  # by fetches: the feeds that decide shapes
         self._inputs = {feed_name(value.node) for value in graph.inputs}
         variables = [node for node in graph.nodes if node.op == "Variable"]
         for node in variables:
@@ -53,16 +53,17 @@ class Session(Runner):
         arrays = {feed_name(node): checked_feed(node, feeds) for node in nodes}
         arrays.setdefault(RANDOM_KEY, self._engine.random_key(self._engine.steps))  # a draw may decide a shape
         key = (wanted, tuple((name, array.shape) for name, array in arrays.items()))
-        baked = tuple((name, arrays[name].tobytes()) for name in sorted(self._baked) if name in arrays)
+        deciding = self._baked.get(wanted, frozenset())
+        baked = tuple((name, arrays[name].tobytes()) for name in sorted(deciding) if name in arrays)
         computation = self._engine.cached((key, baked), lambda: self._specialized(arrays, wanted))
-        if not self._baked & arrays.keys() <= dict(baked).keys():  # the key lacked values that turned out to matter
+        if self._baked.get(wanted, deciding) != deciding:  # the key lacked values that turned out to matter
             return self.run(feeds, fetches)
         for value in computation.graph.inputs:
             if feed_name(value.node) not in arrays:
                 checked_feed(value.node, feeds)  # which says what is missing
         return self._engine.run(Request(computation, arrays))
 
-    def _specialized(self, arrays: Mapping[str, np.ndarray], wanted: Sequence[Value]) -> Computation:
+    def _specialized(self, arrays: Mapping[str, np.ndarray], wanted: tuple[Value, ...]) -> Computation:
         found = specialize(self._graph, arrays, wanted)
-        self._baked |= found.baked
+        self._baked[wanted] = self._baked.get(wanted, frozenset()) | found.baked
         return Computation(found.graph)

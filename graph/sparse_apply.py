@@ -15,6 +15,10 @@ from sparcel.graph.tracing import tracing
 from sparcel.graph.types import Array, type_of
 
 Rule = Callable[[Array, list[Array]], Sequence[Array]]  # (gradient rows, rows of each table) -> their new rows
+_CAUSES = {
+    **dict.fromkeys(("If", "While"), "may mix rows; use np.where or a Python loop"),
+    "Size": "counts the rows, as a shape or a random draw does",
+}
 
 
 def sparse_apply(rule: Rule, gradient: SparseRows, tables: Sequence[Array]) -> list[Array]:
@@ -104,7 +108,7 @@ def _check_row_wise(graph: Graph) -> None:
             axes = rule(*node.inputs, **node.attrs) if rule else None
             labels = {axes.inputs[k][node.inputs[k].shape.index(None)] for k in varying} if axes else {None}
             if axes is None or len(labels) > 1 or None in labels or not labels <= set(axes.outputs[0]):
-                cause = "may mix rows; use np.where or a Python loop" if node.op in ("If", "While") else "mixes rows"
+                cause = _CAUSES.get(node.op, "mixes rows")
                 raise TraceError(
                     f"an update rule must treat each row by itself, and {node.op} {cause}{at(node.source)}"
                 )

@@ -17,8 +17,8 @@ _TAKE_UPDATED = ("Gather", "SparseApply", "Serve", "Choose", "Carry", "Leave")  
 
 
 def notes(graph: Graph, given: Graph, fallbacks: Iterable[Node]) -> tuple[str, ...]:
-    """`graph` was made from the `given` one, and the user can do nothing about what that added."""
-    own = (node for node in fallbacks if node.name in given)
+    """`graph` was made from the `given` one. The user can do nothing about the work on ids that this added."""
+    own = (node for node in fallbacks if node.name in given or node.op not in ("MergeRows", "Find"))
     found = [f"{node.op} cannot run on pieces here, so it falls back to running whole{at(node.source)}" for node in own]
     return tuple(dict.fromkeys([*found, *_dense(graph), *_copied(graph), *_widened(given)]))
 

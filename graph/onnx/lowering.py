@@ -1,6 +1,7 @@
 """Running a graph of ONNX nodes as NumPy. An op that the table lacks runs as ONNX's own expansion of it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 from onnx import FunctionProto, TypeProto, helper, numpy_helper
 
 from sparcel.graph.ir import Graph, Node, Value, ancestors
+from sparcel.graph.onnx.bags import NoBags, pooled
 from sparcel.graph.onnx.reader import Model, Scope, opsets_of
-from sparcel.graph.onnx.table import LOWERINGS, bindings, schema_of, with_context
+from sparcel.graph.onnx.table import LOWERINGS, bindings, is_traced, schema_of, with_context
 from sparcel.graph.onnx.tensors import CODES, Unsupported
 from sparcel.graph.specialize import Bindings, lowering
 from sparcel.graph.types import Array
@@ -54,6 +56,8 @@ def _apply(node: Node, inputs: Sequence[Any]) -> list[Any]:
     kind, opset, count = node.attrs["kind"], node.attrs["opset"], len(node.outputs)
     arguments = [None if k is None else inputs[k] for k in node.attrs["given"]]
     attributes = dict(node.attrs["attributes"])
+    if kind == "Loop" and count == 1 and (bags := _as_bags(attributes["body"], inputs, *arguments)) is not None:
+        return [bags]
     if kind in LOWERINGS:
         attributes = {k: partial(_call, v, inputs) if isinstance(v, Graph) else v for k, v in attributes.items()}
         result = LOWERINGS[kind](*arguments, **with_context(LOWERINGS[kind], attributes, opset=opset, outputs=count))
@@ -63,6 +67,18 @@ def _apply(node: Node, inputs: Sequence[Any]) -> list[Any]:
     if len(made) < count:
         raise ValueError(f"it has {len(made)} outputs, not {count}")
     return [np.asarray(y) if isinstance(y, np.generic) else y for y in made[:count]]
+
+
+def _as_bags(body: Graph, outer: Sequence[Any], most: Any = None, going: Any = None, *state: Any) -> Array | None:
+    def source(node: Node) -> Any:
+        if "outer" not in node.attrs:
+            raise NoBags
+        return outer[node.attrs["outer"]]
+
+    if not state and most is not None and not is_traced(most, going) and (going is None or going):
+        with suppress(NoBags):
+            return pooled(body, lambda value: _run(body, [value], source)[0], int(most.item()))
+    return None
 
 
 def _expansion(kind: str, opset: int, arguments: Sequence[Any], attributes: Mapping[str, Any], count: int) -> Graph:

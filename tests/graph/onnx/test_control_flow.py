@@ -105,3 +105,14 @@ def test_a_draw_may_decide_a_shape(tmp_path):
         runs = [session.run({"x": np.full(100, 0.5)}) for _ in range(3)]
     assert all(np.array_equal(heads, np.nonzero(coins)) for coins, heads in runs)
     assert not np.array_equal(runs[0][0], runs[1][0])
+
+
+def test_a_feed_that_decides_one_fetchs_shape_plans_no_other_again(tmp_path):
+    text = "g (float[?] x) => (int64 places, float y) { places = NonZero (x)  y = Neg (x) }"
+    with sp.Session(loaded(model(text), tmp_path)) as session:
+        plans = []
+        for x in np.float32([[0, 1], [1, 1]]):
+            np.testing.assert_array_equal(session.run({"x": x}, ["places"])[0], np.nonzero(x))
+            session.run({"x": x}, ["y"])
+            plans.append(session.plan)
+    assert plans[0] is plans[1]

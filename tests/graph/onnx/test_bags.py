@@ -1,0 +1,80 @@
+"""The Loop that PyTorch writes for an EmbeddingBag, against plain NumPy."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from onnx_models import loaded, model
+from plans import on
+
+import sparcel as sp
+
+RNG = np.random.default_rng(0)
+TABLE, IDS, WEIGHTS = RNG.normal(size=(9, 3)).astype("f4"), RNG.integers(-9, 9, 24), RNG.random(24, "f4")
+BAGS = """g (int64[?] ids, float[?] weights{inputs}) => (float all) {{
+    ends = Slice (offsets, one, most, zero)
+    size = Size (ends)
+    all = Loop (size, yes) <body = b (int64 k, bool c) => (bool again, float row) {{
+        first = Gather <axis = 0> (offsets, k)
+        last = Gather (ends, k)
+        start = Unsqueeze (first, zero)
+        end = Unsqueeze (last, zero)
+        mine = Slice (ids, start, end, zero{step})
+        rows = Gather <axis = 0> (table, mine)
+        own = Slice (weights, start, end, zero{step})
+        column = Unsqueeze (own, one)
+        scaled = Mul (rows, column)
+        row = {reduction} <keepdims = 0> ({rows}, zero)
+        again = Cast <to = 9> (yes)
+    }}>
+}}"""
+REDUCTIONS = {
+    "ReduceSum": lambda rows: rows.sum(0),
+    "ReduceMean": lambda rows: rows.sum(0) / max(len(rows), 1),
+    "ReduceMax": lambda rows: rows.max(0, initial=-np.inf),
+}
+OFFSETS = {"even": np.arange(0, 25, 4), "uneven": np.array([1, 1, 5, -3, 8, 99])}
+
+
+def bags(folder, reduction, rows="rows", step="", offsets=None):
+    text = BAGS.format(inputs=", int64[?] offsets" * (offsets is None), reduction=reduction, rows=rows, step=step)
+    fixed = {"zero": [0], "one": [1], "two": [2], "most": [2**62], "yes": True, "table": TABLE}
+    return loaded(model(text, 18, **fixed, **({} if offsets is None else {"offsets": offsets})), folder)
+
+
+def by_numpy(reduction, rows, offsets, step=1):
+    every = TABLE[IDS] * (WEIGHTS[:, None] if rows == "scaled" else 1)
+    return [REDUCTIONS[reduction](every[offsets[k] : offsets[k + 1] : step]) for k in range(len(offsets) - 1)]
+
+
+@pytest.mark.parametrize("fed", [False, True])
+@pytest.mark.parametrize("offsets", OFFSETS.values(), ids=OFFSETS)
+@pytest.mark.parametrize("rows", ["rows", "scaled"])
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_all_bags_are_one_lookup(reduction, rows, offsets, fed, tmp_path):
+    graph = bags(tmp_path, reduction, rows, offsets=None if fed else offsets)
+    with sp.Session(graph, devices=sp.Cluster.inline(2)) as session:
+        (found,) = session.run({"ids": IDS, "weights": WEIGHTS} | ({"offsets": offsets} if fed else {}))
+        assert_allclose(found, by_numpy(reduction, rows, offsets), atol=1e-6)
+        lookups = [node for node in session.plan.graph.nodes if node.op in ("Gather", "Stitch")]
+        assert sum(node.outputs[0].shape[-1:] == (3,) for node in lookups) in (1, 2)  # one for each replica
+
+
+def test_a_loop_that_is_nearly_one_keeps_its_meaning(tmp_path):
+    with sp.Session(bags(tmp_path, "ReduceSum", step=", two", offsets=OFFSETS["even"])) as session:
+        (found,) = session.run({"ids": IDS, "weights": WEIGHTS})
+        assert_allclose(found, by_numpy("ReduceSum", "rows", OFFSETS["even"], 2), atol=1e-6)
+
+
+def test_ragged_bags_can_be_fine_tuned(tmp_path):
+    fn, params = sp.as_function(bags(tmp_path, "ReduceSum", "scaled"))
+    offsets, wanted = np.array([0, 7, 7, 20, 24]), TABLE.copy()
+    batch = {"ids": sp.Ragged(IDS, offsets), "weights": sp.Ragged(WEIGHTS, offsets)}
+
+    def loss(p, b):
+        return fn(p, {"offsets": b["ids"].offsets, **{name: bag.values for name, bag in b.items()}})[0].sum()
+
+    np.subtract.at(wanted, IDS, np.tile(WEIGHTS[:, None], 3))
+    with sp.Trainer(loss, params, sp.optim.SGD(1), **on((2, "rows", 1))) as trainer:
+        trainer.step(batch)
+        assert_allclose(trainer.params["table"], wanted, atol=1e-6)
+        assert "turns dense" not in str(trainer.plan)
