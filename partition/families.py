@@ -13,6 +13,7 @@ from sparcel.partition.strategy import Home, Strategy, matches
 
 _HANDS_ON = ("Carry", "Leave", "Choose")
 _TABLE = "whatever is looked up"
+_WORTH_DIVIDING = 4 << 20  # bytes
 
 
 @dataclass(eq=False)
@@ -67,7 +68,8 @@ def families(graph: Graph, strategy: Strategy, homes: Mapping[str, Home]) -> lis
             family.read_whole = True
     alike = _alike(graph)
     for family in found.values():
-        family.meets_a_table = any(alike.find(value) == alike.find(_TABLE) for value in family.values)
+        meets = any(alike.find(value) == alike.find(_TABLE) for value in family.values)
+        family.meets_a_table = meets and family.nbytes >= _WORTH_DIVIDING
         family.fixed = _fixed_layout(family, strategy, homes)
     return list(found.values())
 

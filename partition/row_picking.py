@@ -21,7 +21,8 @@ _DEEPEST = 32  # ops; earlier ones stay whole
 def row_inputs(node: Node) -> list[bool]:
     """If each row of its result follows from that row of some inputs, and from all of the others: which. Or else []."""
     is_known = node.op in (*_BY_LABELS, "Reshape") or OPS[node.op].axes is broadcast_axes
-    if not is_known or node.op == "Require" or not is_plain(node):  # a check must see every row
+    may_fail = node.op == "Require" or (node.op == "Pow" and node.outputs[0].dtype.kind != "f")  # in any row
+    if not is_known or may_fail or not is_plain(node):
         return []
     (y,), rule = node.outputs, OPS[node.op].axes
     if not (rule and y.shape) or any(None in x.shape for x in (*node.inputs, y)):

@@ -6,6 +6,7 @@ it misses. If that number leaves the table as it is, the write becomes a sparse 
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -31,6 +32,8 @@ _ROWS_FOR_AN_ID = 8  # and with more ids
 _MOST_SCATTERS = 4  # behind one array, since each lookup in it goes through them all
 _LAYERS = (4, 64)  # so does one after a chain of writes, which may be longer in a larger table
 _ELEMENTS_FOR_A_LAYER = 1 << 15
+_MOST_SLICES = 3  # more share one copy of the table
+_DOUBT = 4  # a number of ids that depends on data may be so many times its guess
 
 
 class _Mostly(NamedTuple):
@@ -65,7 +68,13 @@ class _Touches:
             elif node.outputs and _is_long(node.outputs[0]):
                 self._note(node)
         self.writes = {node: write for node, write in self.writes.items() if node.outputs[0] not in self._read_whole}
-        self.lookups = [node for node in graph.nodes if _is_lookup(node) and self._gains(*node.inputs)]
+        lookups, asked = (
+            [node for node in graph.nodes if _is_lookup(node) and self._gains(*node.inputs)],
+            Counter[Value](),
+        )
+        for x, ids in (node.inputs for node in lookups):
+            asked[x] += self._sizes.count(ids) * (_DOUBT if None in ids.shape and x not in self.mostly else 1)
+        self.lookups = [node for node in lookups if _are_few(asked[node.inputs[0]], node.inputs[0])]
 
     @cached_property
     def _sizes(self) -> Sizes:
@@ -101,8 +110,8 @@ class _Touches:
 
     def _write(self, node: Node, by_row: Sequence[bool]) -> _Write | None:
         y = node.outputs[0]
-        if node.op == "Paste" and node.inputs[1] in self.tables and _are_few(len(bounds_along(node, 0)), y):
-            return _Write(node.inputs[1])
+        if node.op == "Paste" and self.tables.get(node.inputs[1], _MOST_SLICES) < _MOST_SLICES:
+            return _Write(node.inputs[1]) if _are_few(_MOST_SLICES * len(bounds_along(node, 0)), y) else None
         for k, (x, has_rows) in enumerate(zip(node.inputs, by_row, strict=False)):
             if has_rows and x in self.mostly and self.mostly[x].scatters:
                 table = _passed_on(node, k, self.mostly[x].rest)
@@ -114,7 +123,7 @@ class _Touches:
         if ids.shape.count(None) > 1 or 0 in (*x.shape, *ids.shape):
             return False
         is_light = self.mostly[x].scatters if x in self.mostly else x in self.derived
-        return bool(is_light) and x not in self._read_whole and _are_few(self._sizes.count(ids), x)
+        return bool(is_light) and x not in self._read_whole
 
     def replacement(self, node: Node, copy: Copies) -> Array:
         if node.op == "Gather":

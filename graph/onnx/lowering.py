@@ -70,14 +70,15 @@ def _apply(node: Node, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _as_bags(body: Graph, outer: Sequence[Any], most: Any = None, going: Any = None, *state: Any) -> Array | None:
-    def source(node: Node) -> Any:
-        if "outer" not in node.attrs:
-            raise NoBags
-        return outer[node.attrs["outer"]]
+    def fixed(value: Value) -> Any:
+        for node in ancestors(body, [value]):
+            if not (node.op == "Const" or "outer" in node.attrs or node.attrs["kind"] == "Cast"):
+                raise NoBags
+        return _run(body, [value], lambda node: outer[node.attrs["outer"]])[0]
 
     if not state and most is not None and not is_traced(most, going) and (going is None or going):
         with suppress(NoBags):
-            return pooled(body, lambda value: _run(body, [value], source)[0], int(most.item()))
+            return pooled(body, fixed, int(most.item()))
     return None
 
 

@@ -22,9 +22,9 @@ ENDS = [
 def scores(dtype):
     """Ties, and rows in which infinities and NaN reach either end."""
     rng, top = np.random.default_rng(0), np.finfo(dtype).max
-    x = rng.integers(-40, 40, (6, 400)).astype(dtype)
-    x[1], x[2] = rng.choice([np.inf, np.nan, top], (2, 400), p=[0.01, 0.98, 0.01])
-    x[3], x[4] = rng.choice([-np.inf, np.nan, np.inf, -0.0, 0.0], (2, 400), p=[0.005, 0.005, 0.005, 0.5, 0.485])
+    x = rng.integers(-40, 40, (6, 800)).astype(dtype)
+    x[1], x[2] = rng.choice([np.inf, np.nan, top], (2, 800), p=[0.003, 0.994, 0.003])
+    x[3], x[4] = rng.choice([-np.inf, np.nan, np.inf, -0.0, 0.0], (2, 800), p=[0.005, 0.005, 0.005, 0.5, 0.485])
     return x
 
 
@@ -39,3 +39,14 @@ def test_they_are_those_of_a_stable_sort(end, dtype, plan):
         assert_array_equal(job.step(0), ranked(scores(dtype).T, 0)[1])
         if dtype == np.float32:
             assert "TopK" in ops_in(job.plan) and "turns float64" not in str(job.plan)
+
+
+@pytest.mark.parametrize(("last", "ops"), [(9, ["TopK"]), (700, ["ArgSort"])])
+def test_many_slices_share_one_search_or_one_sort(last, ops):
+    def columns(state, x):
+        order = np.argsort(x, kind="stable")
+        return state, np.stack([order[:, k] for k in (0, 3, last)])
+
+    with sp.Job(columns, 0) as job:
+        assert_array_equal(job.step(scores("f4")), columns(0, scores("f4"))[1])
+        assert [node.op for node in job.plan.graph.nodes if node.op in ("TopK", "ArgSort")] == ops

@@ -129,10 +129,16 @@ def test_pins_that_only_whole_arrays_can_meet():
         assert job.step(np.arange(4)).tolist() == [3] * 4
 
 
-def test_a_long_chain_of_writes_does_not_pile_up_updates():
+def test_a_padding_id_raises_no_integer_to_a_negative_power():
+    with sp.Job(lambda t, ids: (t, sp.nn.lookup(2 ** (t - 1), ids, padding=0)), np.ones(20_000, int)) as job:
+        assert job.step(np.arange(3)).tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("by_ids", [False, True])
+def test_a_long_chain_of_writes_does_not_pile_up_updates(by_ids):
     def step(table, ids):
         for k in range(30):
-            table[ids + k] += 1
+            table[ids + k if by_ids else slice(k, k + 4)] += 1
         return table, ()
 
     with sp.Job(step, np.zeros(20_000)) as job:
