@@ -50,7 +50,7 @@ class _Write(NamedTuple):
 
 def by_touched_rows(graph: Graph) -> Graph:
     found = _Touches(graph)
-    return retraced(graph, {*found.writes, *found.lookups}, found.replacement)
+    return retraced(graph, {*found.writes, *found.lookups()}, found.replacement)
 
 
 class _Touches:
@@ -68,13 +68,14 @@ class _Touches:
             elif node.outputs and _is_long(node.outputs[0]):
                 self._note(node)
         self.writes = {node: write for node, write in self.writes.items() if node.outputs[0] not in self._read_whole}
-        lookups, asked = (
-            [node for node in graph.nodes if _is_lookup(node) and self._gains(*node.inputs)],
-            Counter[Value](),
-        )
-        for x, ids in (node.inputs for node in lookups):
+
+    def lookups(self) -> list[Node]:
+        """Those that, with the others in the same array, ask for few of its rows."""
+        found = [node for node in self.graph.nodes if _is_lookup(node) and self._gains(*node.inputs)]
+        asked = Counter[Value]()
+        for x, ids in (node.inputs for node in found):
             asked[x] += self._sizes.count(ids) * (_DOUBT if None in ids.shape and x not in self.mostly else 1)
-        self.lookups = [node for node in lookups if _are_few(asked[node.inputs[0]], node.inputs[0])]
+        return [node for node in found if _are_few(asked[node.inputs[0]], node.inputs[0])]
 
     @cached_property
     def _sizes(self) -> Sizes:
