@@ -10,6 +10,7 @@ from sparcel import random
 from sparcel.graph.dispatch import reductions
 from sparcel.graph.dispatch.table import in_float32, relu, root
 from sparcel.graph.gradients import stop_gradient
+from sparcel.graph.ops.lookup import segment_max
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import refuse
 from sparcel.graph.tracer import bind, dims, operand
@@ -92,12 +93,10 @@ def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged
         rows = rows * np.expand_dims(weights.astype(rows.dtype, copy=False), tuple(range(weights.ndim, rows.ndim)))
     if mode == "mean":
         return bind("SegmentSum", rows, lengths, mean=True)
-    sums = bind("SegmentSum", rows, lengths)
     if mode == "sum":
-        return sums
+        return bind("SegmentSum", rows, lengths)
     counts = np.expand_dims(lengths, tuple(range(1, rows.ndim)))
-    owners = bind("Repeat", np.arange(len(lengths)), lengths)
-    return np.where(counts > 0, bind("ScatterMax", sums, owners, rows), 0)
+    return np.where(counts > 0, segment_max(rows, lengths), 0)
 
 
 def dropout(x: Array, rate: float) -> Array:

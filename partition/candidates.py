@@ -18,7 +18,7 @@ def candidates(sketch: Sketch, strategy: Strategy, homes: Mapping[str, Home]) ->
     """The first is plain data parallelism: a replica on each device, large tables by rows and the rest mirrored."""
     found: list[Candidate] = []
     others = [("mirrored", "mirrored"), ("single", "single")]  # for other variables, and those that meet a table
-    if any(family.meets_a_table and not family.lookups for family in sketch.families):
+    if any(family.meets_a_table for family in sketch.families):
         others += [("mirrored", "rows"), ("single", "rows")]
     for grid in _grids(sketch, strategy, homes):
         for (dense, beside), for_tables in product(others, _policies(sketch, grid)):

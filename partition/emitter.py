@@ -139,12 +139,9 @@ class Emitter:
 
     def _remade(self, value: Value, wanted: Split, k: int) -> Value:
         """A piece from the inputs of the value's element-wise node."""
-        node, lane, size = value.node, wanted.lanes.all[k], value.shape[wanted.axis]
-        axes = [wanted.axis - len(value.shape) + len(x.shape) for x in node.inputs]
-        lying = [
-            Split(axis, wanted.partition) if axis >= 0 and x.shape[axis] == size else WHOLE
-            for x, axis in zip(node.inputs, axes, strict=True)
-        ]
+        node, lane, axes = value.node, wanted.lanes.all[k], broadcast_axes(*value.node.inputs)
+        label = axes.outputs[0][wanted.axis]
+        lying = [Split(labels.index(label), wanted.partition) if label in labels else WHOLE for labels in axes.inputs]
         return self.add(node, self.inputs(node, lying, lane, k), lane).outputs[0]
 
     def _slice(self, value: Value, wanted: Split, k: int) -> Value:

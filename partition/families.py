@@ -24,7 +24,7 @@ class Family:
     lookups: list[Node] = field(default_factory=list)
     applies: list[Node] = field(default_factory=list)
     read_whole: bool = False
-    meets_a_table: bool = False  # in element-wise work, which could run on the shards of both
+    meets_a_table: bool = False  # it is none itself, but their element-wise work could run on the shards of both
     fixed: str | None = None  # the layout that it has already, or that the strategy asks for
 
     @property
@@ -66,10 +66,11 @@ def families(graph: Graph, strategy: Strategy, homes: Mapping[str, Home]) -> lis
             family.applies += [node] * is_first
         elif node.op not in _HANDS_ON:
             family.read_whole = True
-    alike = _alike(graph)
+    if large := [family for family in found.values() if not family.lookups and family.nbytes >= _WORTH_DIVIDING]:
+        alike = _alike(graph)
+        for family in large:
+            family.meets_a_table = any(alike.find(value) == alike.find(_TABLE) for value in family.values)
     for family in found.values():
-        meets = any(alike.find(value) == alike.find(_TABLE) for value in family.values)
-        family.meets_a_table = meets and family.nbytes >= _WORTH_DIVIDING
         family.fixed = _fixed_layout(family, strategy, homes)
     return list(found.values())
 

@@ -10,7 +10,7 @@ from sparcel.graph.ir import Graph, Node, Value, computed, read_inputs
 from sparcel.graph.memory import applied_in_place
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.registry import OPS
-from sparcel.partition.row_picking import row_inputs
+from sparcel.partition.row_picking import SCATTERS, row_inputs
 
 _JOINING = ("Add", "Sub", "Where", "Maximum", "Minimum")
 _TAKE_UPDATED = ("Gather", "SparseApply", "Serve", "Choose", "Carry", "Leave")  # without a copy
@@ -36,7 +36,7 @@ def _dense(graph: Graph) -> Iterator[str]:
 def _writes_in(node: Node) -> Iterator[Node]:
     """The scatters that a node joins to the very arrays that they were made for."""
     given = [*map(_unwrapped, node.inputs)]
-    scatters = (x.node for x in given if x.node.op in ("Scatter", "ScatterMax"))
+    scatters = (x.node for x in given if x.node.op in SCATTERS)
     return (scatter for scatter in scatters if _unwrapped(scatter.inputs[0]) in given)
 
 

@@ -104,10 +104,8 @@ class _Touches:
                 self.derived.add(y)
             read = read_inputs(node)
             is_known = all(x in self.mostly and (x in spanning or not self.mostly[x].scatters) for x in read)
-            if is_known and (node.op == "Reshape" or OPS[node.op].axes is broadcast_axes):
-                with np.errstate(all="ignore"), suppress(ValueError):  # the step reports it, with the user's line
-                    if len((found := _combined(node, [self.mostly[x] for x in read])).scatters) <= _MOST_SCATTERS:
-                        self.mostly[y] = found
+            if is_known and (found := _combined(node, [self.mostly[x] for x in read])):
+                self.mostly[y] = found
 
     def _write(self, node: Node, by_row: Sequence[bool]) -> _Write | None:
         y = node.outputs[0]
@@ -160,10 +158,16 @@ def _is_lookup(node: Node) -> bool:
     return node.op == "Gather" and not node.attrs.get("batch") and is_plain(node)
 
 
-def _combined(node: Node, inputs: Sequence[_Mostly]) -> _Mostly:
-    rests = [each.rest for each in inputs]
-    rest = rests[0] if node.op in ("Broadcast", "Reshape") else np.asarray(bind(node.op, *rests, **node.attrs))
-    return _Mostly(rest, tuple(dict.fromkeys(scatter for each in inputs for scatter in each.scatters)))
+def _combined(node: Node, inputs: Sequence[_Mostly]) -> _Mostly | None:
+    scatters = tuple(dict.fromkeys(scatter for each in inputs for scatter in each.scatters))
+    if len(scatters) > _MOST_SCATTERS:
+        return None
+    if node.op in ("Broadcast", "Reshape"):
+        return _Mostly(inputs[0].rest, scatters)
+    if OPS[node.op].axes is broadcast_axes:
+        with np.errstate(all="ignore"), suppress(ValueError):  # the step reports it, with the user's line
+            return _Mostly(np.asarray(bind(node.op, *(each.rest for each in inputs), **node.attrs)), scatters)
+    return None
 
 
 def _passed_on(node: Node, k: int, number: np.ndarray) -> Value | None:

@@ -15,6 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from sparcel.graph.dispatch.shapes import reshaped
 from sparcel.graph.dispatch.table import cast, implements, promoted
 from sparcel.graph.feeds import batch_size
+from sparcel.graph.ops.lookup import run_positions
 from sparcel.graph.ops.movement import Ranges, positions
 from sparcel.graph.origins import extents, sized_like
 from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS, Tracer, asarray, bind, current, dims, lift, operand
@@ -267,8 +268,7 @@ def _add_reduceat(a: Any, indices: Any, axis: int = 0) -> Array:
     size = rows.shape[0]
     starts = checked(_negatives_beyond(operand(indices), size), rows)
     counts = np.maximum(np.append(starts[1:], size) - starts, 1)  # NumPy gives an empty run its first row
-    shifts = bind("Repeat", starts - (np.cumsum(counts) - counts), counts)
-    picked = cast(rows, np.zeros(0, rows.dtype).sum().dtype)[shifts + positions(asarray(shifts))]
+    picked = cast(rows, np.zeros(0, rows.dtype).sum().dtype)[run_positions(starts, counts)]
     return np.moveaxis(bind("SegmentSum", picked, counts), 0, axis)
 
 

@@ -4,14 +4,15 @@ round k:  Reduce(Gather(table, ids[starts[k] : ends[k]]) * Unsqueeze(weights[sta
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sparcel.graph.ir import Graph, Value
-from sparcel.graph.onnx.table import LOWERINGS, indexable, is_traced, take
-from sparcel.graph.ops.movement import positions
-from sparcel.graph.tracer import asarray, bind, dims
+from sparcel.graph.onnx.table import LOWERINGS, is_traced, take
+from sparcel.graph.ops.lookup import run_positions, segment_max
+from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import INDEX, Array
 
 
@@ -87,13 +88,10 @@ def _reduced(kind: str, table: Array, ids: Array, weights: Array | None, starts:
 
     if not is_traced(starts, ends) and lengths[0] and _tile(starts, ends, size):  # as the rows of a matrix do
         return LOWERINGS[kind](rows_at(lambda x: x.reshape(len(starts), lengths[0])), np.array([1]), keepdims=0)
-    shifts = bind("Repeat", starts - (np.cumsum(lengths) - lengths), lengths)
-    places = shifts + positions(asarray(shifts))
-    rows = rows_at(lambda x: indexable(x, places)[places])
-    sums = bind("SegmentSum", rows, lengths, mean=kind == "ReduceMean")
-    if kind != "ReduceMax":
-        return sums
-    return bind("ScatterMax", sums, bind("Repeat", np.arange(len(lengths)), lengths), rows)
+    rows = rows_at(partial(take, ids=run_positions(starts, lengths)))
+    if kind == "ReduceMax":
+        return segment_max(rows, lengths)
+    return bind("SegmentSum", rows, lengths, mean=kind == "ReduceMean")
 
 
 def _tile(starts: np.ndarray, ends: np.ndarray, size: int) -> bool:

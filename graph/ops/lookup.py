@@ -11,11 +11,11 @@ import numpy as np
 
 from sparcel.graph.errors import StepError
 from sparcel.graph.ops.elementwise import broadcast_axes
-from sparcel.graph.ops.movement import all_but, rows_of
+from sparcel.graph.ops.movement import all_but, positions, rows_of
 from sparcel.graph.ops.reduction import limits
 from sparcel.graph.registry import Axes, define, each
 from sparcel.graph.sparse import SparseRows
-from sparcel.graph.tracer import bind, dims
+from sparcel.graph.tracer import asarray, bind, dims
 from sparcel.graph.types import INDEX, Array, Shape, Type, Typed, common_size, fits, type_of
 
 NO_ROW = -1
@@ -50,9 +50,9 @@ def gathered_shape(x: Typed, ids: Typed, batch: int = 0) -> Shape:
 
 
 def _lookup_labels(x: Typed, ids: Typed, batch: int) -> tuple[list[object], list[object], list[object]]:
-    positions: list[object] = [*range(len(ids.shape))]
+    lead: list[object] = [*range(len(ids.shape))]
     row = [("row", k) for k in range(len(x.shape) - batch - 1)]
-    return [*positions[:batch], "id", *row], positions, [*positions, *row]
+    return [*lead[:batch], "id", *row], lead, [*lead, *row]
 
 
 def flat_ids(shape: Shape, ids: np.ndarray, batch: int) -> np.ndarray:
@@ -99,8 +99,8 @@ def _gather_gradient(g: Array, y: Array, x: Array, ids: Array, batch: int = 0) -
 
 
 def _gather_axes(x: Typed, ids: Typed, *, batch: int = 0) -> Axes:
-    table, positions, rows = _lookup_labels(x, ids, batch)
-    return Axes([table, positions], [rows], ids=(1, "id"))
+    table, lead, rows = _lookup_labels(x, ids, batch)
+    return Axes([table, lead], [rows], ids=(1, "id"))
 
 
 define(
@@ -219,6 +219,17 @@ define(
     gradient=each(lambda g, y, x, counts, **attrs: bind("SegmentSum", g, counts, **attrs), None),
     axes=_runs_axes,
 )
+
+
+def run_positions(starts: Array, counts: Array) -> Array:
+    """Those of `counts[k]` rows from `starts[k]` on, run after run."""
+    shifts = bind("Repeat", starts - (np.cumsum(counts) - counts), counts)
+    return shifts + positions(asarray(shifts))
+
+
+def segment_max(x: Array, counts: Array) -> Array:
+    """The largest of each run of `counts[k]` rows. An empty run gives the lowest value."""
+    return bind("ScatterMax", bind("SegmentSum", x, counts), bind("Repeat", np.arange(len(counts)), counts), x)
 
 
 def merged_types(*pairs: Typed, ordered: bool = True) -> list[Type]:
