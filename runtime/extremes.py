@@ -38,17 +38,30 @@ def _sink(row: Any, heap: Any, size: int, place: int, position: int) -> None:
 
 
 @jit
+def _reached(row: Any, length: int, k: int) -> Any:
+    """A value that `k` entries reach: one in each lane, when the row is dealt to so many."""
+    lanes = np.full(k, -np.inf)
+    for first in range(length % k, length, k):
+        for j in range(k):
+            lanes[j] = row[first + j] if row[first + j] > lanes[j] else lanes[j]
+    return lanes.min()
+
+
+@jit
 def _top_positions(addresses: Vector, length: int, dtype: np.dtype, found: np.ndarray) -> None:
     k = found.shape[1]
+    usual = int(k * np.log(length / k)) + 1  # how many entries the heap takes from a row in random order
     for number, address in enumerate(addresses):
         row, heap = pointer(address, dtype), pointer(np.int64(found.ctypes.data) + number * k * 8, found.dtype)
         for position in range(k - 1, -1, -1):
             _sink(row, heap, k, position, position)
-        floor = row[heap[0]]
+        floor, bound, taken = row[heap[0]], -np.inf, 0
         for position in range(k, length):
-            if not row[position] <= floor and floor == floor:
+            if not row[position] <= floor and floor == floor and not row[position] < bound:
                 _sink(row, heap, k, 0, position)
-                floor = row[heap[0]]
+                floor, taken = row[heap[0]], taken + 1
+                if taken == 2 * usual:  # the row rises, and all of it would go through the heap
+                    bound = _reached(row, length, k)
         for size in range(k - 1, 0, -1):
             last, heap[size] = heap[size], heap[0]
             _sink(row, heap, size, 0, last)
