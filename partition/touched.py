@@ -2,7 +2,8 @@
 
 A lookup in `table * scale` becomes a lookup in the table. A write, such as `table[ids] = rows`, is traced on whole
 arrays, as `np.where(written, scattered, table)`. All that is computed from a scatter holds one number in the rows that
-it misses. If that number leaves the table as it is, the write becomes a sparse update of the other rows.
+it misses. If that number leaves the table as it is, the write becomes a sparse update of the other rows. A total, such
+as the norm of a sparse gradient, needs only those rows too.
 """
 
 import math
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparcel.graph.alignment import REDUCTIONS
 from sparcel.graph.ir import Graph, Node, Value, computed, needed_inputs, read_inputs
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.movement import bounds_along
@@ -29,6 +31,7 @@ from sparcel.partition.sizes import Sizes
 
 SMALLEST = 1 << 14  # rows; whole arrays are as quick with fewer
 _ROWS_FOR_AN_ID = 8  # and with more ids
+_ELEMENTS_FOR_AN_ID = 128  # a total of the whole array is quicker with fewer
 _MOST_SCATTERS = 4  # behind one array, since each lookup in it goes through them all
 _LAYERS = (4, 64)  # so does one after a chain of writes, which may be longer in a larger table
 _ELEMENTS_FOR_A_LAYER = 1 << 15
@@ -50,7 +53,7 @@ class _Write(NamedTuple):
 
 def by_touched_rows(graph: Graph) -> Graph:
     found = _Touches(graph)
-    return retraced(graph, {*found.writes, *found.lookups()}, found.replacement)
+    return retraced(graph, {*found.writes, *found.totals, *found.lookups()}, found.replacement)
 
 
 class _Touches:
@@ -67,7 +70,9 @@ class _Touches:
                 self.mostly[node.outputs[0]] = _Mostly(node.attrs["value"].reshape(()))
             elif node.outputs and _is_long(node.outputs[0]):
                 self._note(node)
+        self.totals = {*filter(self._is_light_total, graph.nodes)}
         self.writes = {node: write for node, write in self.writes.items() if node.outputs[0] not in self._read_whole}
+        self.totals = {node for node in self.totals if node.inputs[0] not in self._read_whole}
 
     def lookups(self) -> list[Node]:
         """Those that, with the others in the same array, ask for few of its rows."""
@@ -88,7 +93,7 @@ class _Touches:
         for node in reversed(computed(self.graph)):
             may_be_spared = node in self.writes or (node.outputs and _is_long(node.outputs[0]) and row_inputs(node))
             if not may_be_spared or node.outputs[0] in found:
-                tables = len(node.outputs) if _is_lookup(node) or node.op == "SparseApply" else 0
+                tables = len(node.outputs) if _is_lookup(node) or node.op == "SparseApply" or node in self.totals else 0
                 found.update(set(needed_inputs(node)) - set(node.inputs[:tables]))
         return found
 
@@ -102,10 +107,22 @@ class _Touches:
             spanning = [x for x, has_rows in zip(node.inputs, by_row, strict=True) if has_rows]
             if all(x in self.tables or x in self.derived or x.node.op == "Const" for x in spanning):
                 self.derived.add(y)
-            read = read_inputs(node)
-            is_known = all(x in self.mostly and (x in spanning or not self.mostly[x].scatters) for x in read)
-            if is_known and (found := _combined(node, [self.mostly[x] for x in read])):
+            known = {
+                x: each
+                for x in read_inputs(node)
+                if (each := self.mostly.get(x)) and (x in spanning or not each.scatters)
+            }
+            if found := _combined(node, [*map(known.get, read_inputs(node))]):
                 self.mostly[y] = found
+
+    def _is_light_total(self, node: Node) -> bool:
+        if node.op not in REDUCTIONS or 0 not in node.attrs["axes"] or not is_plain(node):
+            return False
+        found = self.mostly.get(node.inputs[0])
+        return bool(found and found.scatters and _keeps(node, found.rest)) and all(
+            self._sizes.count(each.inputs[1]) * _ELEMENTS_FOR_AN_ID <= self._sizes.count(each.outputs[0])
+            for each in found.scatters
+        )
 
     def _write(self, node: Node, by_row: Sequence[bool]) -> _Write | None:
         y = node.outputs[0]
@@ -129,6 +146,8 @@ class _Touches:
             x, ids = node.inputs[0], copy(node.inputs[1]).reshape(-1)
             rows = Picker(ids, copy, self.mostly, self.tables).rows(x)
             return or_else(ids, rows, np.zeros((), x.dtype)).reshape(node.outputs[0].shape)
+        if node in self.totals:
+            return self._total(node, copy)
         table = copy(self.writes[node].table)
         if node.op == "Paste":
             ids, ranges = asarray(np.array(bounds_along(node, 0), np.int64)), (None, *node.attrs["ranges"][1:])
@@ -137,9 +156,21 @@ class _Touches:
             whole = bind(node.op, *map(copy, node.inputs), **node.attrs)
             if (added := kept_sparse(lift(table), whole)) is not whole:
                 return added
-            ids = distinct(*map(copy, dict.fromkeys(scatter.inputs[1] for scatter in self.writes[node].scatters)))
+            ids = _named_by(self.writes[node].scatters, copy)
             rows = Picker(ids, copy, self.mostly, self.tables).result(node)
         return sparse_apply(lambda new, old: [new], SparseRows._of([(ids, rows)], table), [table])[0]
+
+    def _total(self, node: Node, copy: Copies) -> Array:
+        (x,), (rest, scatters) = node.inputs, self.mostly[node.inputs[0]]
+        ids = _named_by(scatters, copy)
+        total = bind(node.op, Picker(ids, copy, self.mostly, self.tables).rows(x), **node.attrs)
+        if node.op == "Sum":
+            return total
+        return np.where(ids.size < x.shape[0], bind("Maximum" if node.op == "Max" else "Minimum", total, rest), total)
+
+
+def _named_by(scatters: Sequence[Node], copy: Copies) -> Array:
+    return distinct(*map(copy, dict.fromkeys(scatter.inputs[1] for scatter in scatters)))
 
 
 def _is_long(x: Value) -> bool:
@@ -158,15 +189,25 @@ def _is_lookup(node: Node) -> bool:
     return node.op == "Gather" and not node.attrs.get("batch") and is_plain(node)
 
 
-def _combined(node: Node, inputs: Sequence[_Mostly]) -> _Mostly | None:
-    scatters = tuple(dict.fromkeys(scatter for each in inputs for scatter in each.scatters))
+def _keeps(node: Node, number: np.ndarray) -> bool:
+    """Whether the node gives the number back, when it is all that an array holds."""
+    return node.op in ("Broadcast", "Reshape", "Max", "Min") or (node.op == "Sum" and bool(number == 0))
+
+
+def _combined(node: Node, inputs: Sequence[_Mostly | None]) -> _Mostly | None:
+    known = [*filter(None, inputs)]
+    scatters = tuple(dict.fromkeys(scatter for each in known for scatter in each.scatters))
     if len(scatters) > _MOST_SCATTERS:
         return None
-    if node.op in ("Broadcast", "Reshape"):
-        return _Mostly(inputs[0].rest, scatters)
+    if node.op == "Where" and not inputs[0] and len(known) == 2 and known[0].rest.tobytes() == known[1].rest.tobytes():
+        return _Mostly(known[0].rest, scatters) if scatters else None
+    if len(known) < len(inputs):
+        return None
+    if _keeps(node, known[0].rest):
+        return _Mostly(known[0].rest, scatters)
     if OPS[node.op].axes is broadcast_axes:
         with np.errstate(all="ignore"), suppress(ValueError):  # the step reports it, with the user's line
-            return _Mostly(np.asarray(bind(node.op, *(each.rest for each in inputs), **node.attrs)), scatters)
+            return _Mostly(np.asarray(bind(node.op, *(each.rest for each in known), **node.attrs)), scatters)
     return None
 
 

@@ -36,6 +36,12 @@ WRITES = [
     "read.append(sp.nn.lookup(t, i, padding=3))",
     "read.append(sp.nn.lookup(marked(t, i) + 2, b['j'], padding=3))",
     "read.append(t.max(0))",
+    "read += [marked(t, i).sum(0), (marked(t, i) + 1).sum(), (marked(t, i) == 0).all()]",
+    "read += [(marked(t, i) + marked(t, b['j']) + 1).min(), (2 - marked(t, i)).max(0)]",
+    "read.append(np.where(u > 1, marked(t, i), 0).sum())",
+    "read.append(np.where(u > 1, marked(t, i) + 1, 0).sum())",
+    "t = t + marked(t, i).reshape(ROWS, -1).sum(1).astype(t.dtype).reshape(ROWS, *[1] * (t.ndim - 1))",
+    "t = t + np.where(b['w'].any(), marked(t, i), np.zeros((), t.dtype))",
 ]
 
 
@@ -70,9 +76,10 @@ def check_writes(seed):
                 assert_allclose(np.asarray(mine, float), theirs, rtol=2e-3, err_msg=f"{lines}")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(80))
 def test_writes_and_reads_in_any_order(seed, monkeypatch):
     monkeypatch.setattr(touched, "SMALLEST", 0)
+    monkeypatch.setattr(touched, "_ELEMENTS_FOR_AN_ID", 0)
     check_writes(seed)
 
 
@@ -102,8 +109,15 @@ def keeping_a_padding_row(state, ids):
     return {**state, "squares": squares}, ()
 
 
+def clipped_by_hand(state, ids):
+    g = sp.grad(lambda table: np.sum(table[ids] ** 3))(state["table"])
+    g = g / np.sqrt(np.sum(g**2) + np.abs(g).max())
+    g = np.where(np.isfinite(g).all(), g / np.maximum(np.linalg.norm(g, axis=1, keepdims=True), 0.1), 0)
+    return {**state, "table": state["table"] - g}, ()
+
+
 @every_plan
-@pytest.mark.parametrize("step", [adagrad_by_hand, through_a_memory, keeping_a_padding_row])
+@pytest.mark.parametrize("step", [adagrad_by_hand, through_a_memory, keeping_a_padding_row, clipped_by_hand])
 def test_no_array_as_long_as_the_table_is_made(step, plan):
     rng, rows = np.random.default_rng(0), 20_000
     state = {"table": rng.normal(size=(rows, 2)), "squares": np.ones((rows, 2))}
@@ -115,6 +129,11 @@ def test_no_array_as_long_as_the_table_is_made(step, plan):
             assert_allclose(job.state[name], wanted)
         long = {n.op for n in job.plan.graph.nodes for x in n.outputs if max(filter(None, (1, *x.shape))) > 1000}
         assert long <= {"Variable", "SparseApply", "Const"}
+
+
+def test_an_extreme_when_more_ids_come_than_were_expected_and_no_row_is_missed():
+    with sp.Job(lambda t, bag: (t, marked(t, bag.values).min()), np.ones(20_000)) as job:
+        assert [job.step(sp.Ragged.from_lists([np.arange(n)])) for n in (3, 20_000, 19_999)] == [0, 1, 0]
 
 
 def test_pins_that_only_whole_arrays_can_meet():
