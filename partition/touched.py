@@ -119,7 +119,9 @@ class _Touches:
         if node.op not in REDUCTIONS or 0 not in node.attrs["axes"] or not is_plain(node):
             return False
         found = self.mostly.get(node.inputs[0])
-        return bool(found and found.scatters and _keeps(node, found.rest)) and all(
+        if not (found and found.scatters and _keeps(node, found.rest)):
+            return False
+        return all(
             self._sizes.count(each.inputs[1]) * _ELEMENTS_FOR_AN_ID <= self._sizes.count(each.outputs[0])
             for each in found.scatters
         )
