@@ -10,10 +10,10 @@ from sparcel.cluster.engine import Engine, Request
 from sparcel.cluster.programs import Computation
 from sparcel.cluster.recovery import Checkpoints
 from sparcel.cluster.runner import Runner
-from sparcel.graph.errors import GraphError, StepError
+from sparcel.graph.errors import GraphError, PlacementError, StepError
 from sparcel.graph.feeds import RANDOM_KEY, checked_feed, feed_name
 from sparcel.graph.ir import Graph, Value, find_value
-from sparcel.graph.specialize import specialize
+from sparcel.graph.specializer import Specializer
 from sparcel.partition.strategy import Strategy
 
 
@@ -31,7 +31,7 @@ class Session(Runner):
     ) -> None:
         if not isinstance(graph, Graph):
             raise GraphError(f"a Session runs a graph from sp.trace or sp.load, not a {type(graph).__name__}")
-        self._graph, self._baked = graph, dict[Hashable, frozenset[str]]()  # by fetches: the feeds that decide shapes
+        self._graph, self._specializers = graph, dict[Hashable, Specializer]()
         self._inputs = {feed_name(value.node) for value in graph.inputs}
         variables = [node for node in graph.nodes if node.op == "Variable"]
         for node in variables:
@@ -52,18 +52,23 @@ class Session(Runner):
         nodes = [value.node for value in self._graph.inputs if feed_name(value.node) in feeds]
         arrays = {feed_name(node): checked_feed(node, feeds) for node in nodes}
         arrays.setdefault(RANDOM_KEY, self._engine.random_key(self._engine.steps))  # a draw may decide a shape
-        key = (wanted, tuple((name, array.shape) for name, array in arrays.items()))
-        deciding = self._baked.get(wanted, frozenset())
-        baked = tuple((name, arrays[name].tobytes()) for name in sorted(deciding) if name in arrays)
-        computation = self._engine.cached((key, baked), lambda: self._specialized(arrays, wanted))
-        if self._baked.get(wanted, deciding) != deciding:  # the key lacked values that turned out to matter
-            return self.run(feeds, fetches)
+        try:
+            return self._engine.run(self._request(wanted, arrays, may_open=True))
+        except (PlacementError, StepError):
+            if not self._specializers[wanted, True].open:
+                raise
+        # A few ops do less with an open size, such as broadcast it from 1, and errors name fixed ones better.
+        return self._engine.run(self._request(wanted, arrays, may_open=False))
+
+    def _request(self, wanted: tuple[Value, ...], arrays: dict[str, np.ndarray], may_open: bool) -> Request:
+        if (wanted, may_open) not in self._specializers:
+            self._specializers[wanted, may_open] = Specializer(self._graph, wanted, may_open)
+        specializer = self._specializers[wanted, may_open]
+        key = specializer.key(arrays)
+        computation = self._engine.cached((specializer, key), lambda: Computation(specializer.lowered(arrays)))
+        if specializer.key(arrays) != key:
+            return self._request(wanted, arrays, may_open)
         for value in computation.graph.inputs:
             if feed_name(value.node) not in arrays:
-                checked_feed(value.node, feeds)  # which says what is missing
-        return self._engine.run(Request(computation, arrays))
-
-    def _specialized(self, arrays: Mapping[str, np.ndarray], wanted: tuple[Value, ...]) -> Computation:
-        found = specialize(self._graph, arrays, wanted)
-        self._baked[wanted] = self._baked.get(wanted, frozenset()) | found.baked
-        return Computation(found.graph)
+                checked_feed(value.node, arrays)  # which says what is missing
+        return Request(computation, arrays)

@@ -42,7 +42,8 @@ def checked_feed(node: Node, feeds: Mapping[str, Any]) -> np.ndarray:
     """The array fed for a node, in its dtype, or a StepError that says how it differs."""
     name, wanted = feed_name(node), type_of(node.outputs[0])
     if name not in feeds:
-        raise StepError(f"input {name!r} of type {wanted} was not fed; the feeds are {list(feeds)}")
+        fed = [other for other in feeds if other != RANDOM_KEY]
+        raise StepError(f"input {name!r} of type {wanted} was not fed; the feeds are {fed}")
     given = np.asarray(feeds[name])
     whole_numbers = given.dtype.kind in "iu" and wanted.dtype.kind in "iu"
     castable = whole_numbers or not given.size or np.can_cast(given.dtype, wanted.dtype, "same_kind")

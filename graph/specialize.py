@@ -5,7 +5,7 @@ a trace: shape arithmetic then folds by itself, because shapes are plain numbers
 `read(path) -> Graph` and `lower(graph, bindings, fetches) -> (outputs, updates by variable name)`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -56,10 +56,12 @@ def dialect_of(graph: Graph) -> Any:
     return name and dialect_named(name)
 
 
-def specialize(graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value]) -> Specialized:
+def specialize(
+    graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value], open_: Set[str] = frozenset()
+) -> Specialized:
     """The graph's outputs are the fetches. Its variables carry no first values.
 
-    An input that is not fed has the shape that it declares.
+    An input that is not fed has the shape that it declares. The feeds in `open_` may have any leading size.
     """
     dialect = dialect_of(graph)
     if dialect is None:
@@ -89,7 +91,9 @@ def specialize(graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value])
 
     with recording(recorder):
         # Sources come first, so that no other node takes one's name.
-        sources = {node: _source(recorder, node, feeds) for node in graph.nodes if node.op in ("Input", "Variable")}
+        sources = {
+            node: _source(recorder, node, feeds, open_) for node in graph.nodes if node.op in ("Input", "Variable")
+        }
         outputs, updates = dialect.lower(
             graph, Bindings(source, static, lambda node: feed_name(node) in feeds), fetches
         )
@@ -138,7 +142,7 @@ def _is_concrete(value: Value) -> bool:
     return value.shape is not None and None not in value.shape
 
 
-def _source(recorder: Recorder, node: Node, feeds: Mapping[str, Any]) -> Any:
+def _source(recorder: Recorder, node: Node, feeds: Mapping[str, Any], open_: Set[str]) -> Any:
     value = node.outputs[0]
     with scope(prefix="", source=node.source or printable(repr(node.name))):
         if node.op == "Variable":
@@ -146,7 +150,9 @@ def _source(recorder: Recorder, node: Node, feeds: Mapping[str, Any]) -> Any:
         if feed_name(node) not in feeds and not _is_concrete(value):
             return None
         shape = checked_feed(node, feeds).shape if feed_name(node) in feeds else value.shape
-        return traced(recorder.add("Input", (), node.name, shape=shape, dtype=value.dtype).outputs[0])
+        is_open = shape and feed_name(node) in open_
+        sizes = {"shape": (None, *shape[1:]), "expected": shape[0]} if is_open else {"shape": shape}
+        return traced(recorder.add("Input", (), node.name, dtype=value.dtype, **sizes).outputs[0])
 
 
 def _sources_of(x: Array) -> list[Node]:

@@ -92,7 +92,8 @@ def ranges_of(x: Array, entries: list[Any]) -> Ranges:
             entry = slice(entry, entry + 1 or None)
         if any(isinstance(n, Tracer) for n in (entry.start, entry.stop, entry.step)):
             raise ValueError("a slice needs fixed bounds; index with start + np.arange(length)")
-        whole = entry == ALL or (size is not None and range(size)[entry] == range(size))
+        is_open = not entry.start and entry.stop is None and entry.step in (None, 1)
+        whole = is_open or (size is not None and range(size)[entry] == range(size))
         ranges.append(None if whole else tuple(n and operator.index(n) for n in (entry.start, entry.stop, entry.step)))
     return tuple(ranges)
 

@@ -30,7 +30,7 @@ def _variable_type(*, shape: Shape, dtype: np.dtype, **attrs: Any) -> Type:
 
 # `feed` names the fed array, if the node's name does not; `rows=(start, stop)` takes a part of it.
 # Ragged values name the input with the `lengths` of their `examples`, in which `rows` then counts,
-# and both give the planner the `expected` number of values.
+# and both give the planner the `expected` number of values, as does any input whose leading size is open.
 define("Input", declared, None)
 
 # `variable` names the state, if the node's name does not; `shard=(k, n)` holds its rows k, k + n, ...,

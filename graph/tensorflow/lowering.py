@@ -16,6 +16,7 @@ from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.recorder import scope
 from sparcel.graph.specialize import Bindings, lowering
 from sparcel.graph.tensorflow.rules import RULES
+from sparcel.graph.tensorflow.rules.sizes import settled
 from sparcel.graph.tensorflow.rules.table import Cell, Opaque, Walk, as_value, read, walking
 from sparcel.graph.tensorflow.rules.updates import without_merging
 from sparcel.graph.tracer import Tracer, asarray, bind
@@ -126,7 +127,7 @@ class _Lowering(Walk):
                 raise ValueError(f"{what} is not supported")
         attrs["merges"] = merges
         made = rule.function(*given, **{key: attrs[key] for key in rule.attrs if key in attrs})
-        return [as_value(x) for x in made] if isinstance(made, list) else [as_value(made)]
+        return [as_value(settled(x)) for x in (made if isinstance(made, list) else [made])]
 
     def _cell_of(self, x: Any) -> Any:
         """Freezing a graph leaves constants where variables were, and a write to one gives the new value."""

@@ -13,6 +13,7 @@ from sparcel.graph.tensorflow.rules import (  # noqa: F401
     reductions,
     segments,
     shapes,
+    sparse_tensors,
     stateless,
     updates,
 )

@@ -9,7 +9,8 @@ import numpy as np
 
 from sparcel.graph.dispatch.table import relu
 from sparcel.graph.ops.elementwise import unless_masked
-from sparcel.graph.tensorflow.rules.table import FLOAT32, INT32, known, pulled_back, required, rule, rules
+from sparcel.graph.tensorflow.rules.sizes import known
+from sparcel.graph.tensorflow.rules.table import FLOAT32, INT32, pulled_back, required, rule, rules
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array
 

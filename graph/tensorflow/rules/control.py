@@ -19,7 +19,8 @@ from sparcel.graph.ir import Graph
 from sparcel.graph.recorder import recording
 from sparcel.graph.specialize import NotStatic
 from sparcel.graph.tensorflow.rules.lists import Items
-from sparcel.graph.tensorflow.rules.table import DONE, Cell, Either, Opaque, check, known, read, rule, rules, walk
+from sparcel.graph.tensorflow.rules.sizes import known
+from sparcel.graph.tensorflow.rules.table import DONE, Cell, Either, Opaque, check, read, rule, rules, walk
 from sparcel.graph.tracer import Tracer, current, dims
 from sparcel.graph.types import INDEX, Array, Type
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from sparcel.graph import windows
 from sparcel.graph.tensorflow.rules.shapes import channels_last, in_format
-from sparcel.graph.tensorflow.rules.table import filled, ints, pulled_back, rule, rules
+from sparcel.graph.tensorflow.rules.sizes import filled, ints
+from sparcel.graph.tensorflow.rules.table import pulled_back, rule, rules
 from sparcel.graph.types import INDEX, Array
 
 

@@ -7,18 +7,8 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.boxes import survivors
-from sparcel.graph.tensorflow.rules.table import (
-    FLOAT32,
-    INT32,
-    filled,
-    ints,
-    known,
-    one,
-    pulled_back,
-    rule,
-    rules,
-    take,
-)
+from sparcel.graph.tensorflow.rules.sizes import filled, ints, known, one
+from sparcel.graph.tensorflow.rules.table import FLOAT32, INT32, pulled_back, rule, rules, take
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import INDEX, Array
 

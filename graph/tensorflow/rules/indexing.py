@@ -6,22 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.ops.lookup import NO_ROW
+from sparcel.graph.origins import sized_like
 from sparcel.graph.tensorflow.rules.arithmetic import divide
-from sparcel.graph.tensorflow.rules.segments import combined, last_written
-from sparcel.graph.tensorflow.rules.table import (
-    filled,
-    flat,
-    ints,
-    known,
-    one,
-    partly_known,
-    positions,
-    rule,
-    rules,
-    sizing,
-    take,
-    widened,
-)
+from sparcel.graph.tensorflow.rules.segments import combined
+from sparcel.graph.tensorflow.rules.sizes import entries, filled, ints, known, one, sizes, sizing
+from sparcel.graph.tensorflow.rules.table import flat, positions, rule, rules, take, widened
 from sparcel.graph.tracer import Tracer, asarray, bind
 from sparcel.graph.types import INDEX, Array
 
@@ -34,8 +24,7 @@ def _key(begin: Array, end: Array, strides: Array, masks: tuple[int, ...]) -> tu
         if ellipsis or new_axis:
             key.append(... if ellipsis else None)
         elif single:
-            position = partly_known(begin[k]).item()
-            key.append(begin[k] if position is None else position)
+            key += entries(begin[k])
         else:
             key.append(slice(None if from_start else one(begin[k]), None if to_end else one(end[k]), step))
     return tuple(key)
@@ -86,10 +75,15 @@ def _gather(x: Array, ids: Array, axis: Array = None, *, batch_dims: int = 0) ->
 def as_rows(x: Array, indices: Array) -> tuple[Array, Array]:
     """`x` with the axes that the last axis of `indices` addresses as one, and the positions along that."""
     depth = indices.shape[-1]
-    ids = np.zeros_like(indices.sum(-1), INDEX)
-    for axis in range(depth):
+    ids = positions(indices[..., 0], x.shape[0]) if depth else np.zeros_like(indices.sum(-1), INDEX)
+    for axis in range(1, depth):
         ids = ids * x.shape[axis] + positions(indices[..., axis], x.shape[axis])
     return flat(x, depth), ids
+
+
+def _writers(ids: Array, size: Any) -> Array:
+    """For each of `size` rows, the last place in `ids` that names it, or NO_ROW."""
+    return np.maximum(bind("ScatterMax", filled([size], 0, INDEX), ids, np.cumsum(np.ones_like(ids)) - 1), NO_ROW)
 
 
 def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:
@@ -99,7 +93,7 @@ def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:
     if how in ("Add", "Sub"):
         return (np.add if how == "Add" else np.subtract)(x, bind("Scatter", x, ids, new))
     if how == "Update":
-        writer = bind("Scatter", filled(x.shape[:1], 0, INDEX), last_written(ids), np.cumsum(np.ones_like(ids))) - 1
+        writer = _writers(ids, x.shape[0])
         return np.where(widened(writer >= 0, x), bind("Gather", new, writer), x)
     merge = {"Min": np.minimum, "Max": np.maximum}.get(how, np.multiply)
     rows, touched = combined(merge, new, ids, x.shape[0])
@@ -116,7 +110,7 @@ def scattered_nd(how: str, x: Array, indices: Array, new: Array) -> Array:
 @rule("SparseToDense")
 def _sparse_to_dense(indices: Array, shape: Array, values: Array, default: Array) -> Array:
     indices = indices if indices.ndim == 2 else indices.reshape(-1, 1)
-    return scattered_nd("Update", filled(ints(shape), default), indices, values)
+    return scattered_nd("Update", filled(sizes(shape), default), indices, values)
 
 
 @rule("OneHot")
@@ -151,25 +145,28 @@ def _stitch(*inputs: Array) -> Array:
     ids = np.concatenate([part.reshape(-1) for part in indices])
     rows = np.concatenate([flat(x, part.ndim) for part, x in zip(indices, data, strict=True)])
     size = sizing(np.max(ids, initial=-1) + 1)
-    empty = filled([size if isinstance(size, Tracer) else int(size), *rows.shape[1:]], 0, rows.dtype)
-    return scattered("Update", empty, positions(ids, size), rows)
+    rows = sized_like(rows, ids, "there are not as many rows as indices")
+    return bind("Gather", rows, _writers(positions(ids, size), size if isinstance(size, Tracer) else int(size)))
+
+
+def unraveled(ids: Array, shape: list[Any]) -> list[Array]:
+    checked = positions(ids, math.prod(shape))
+    return [checked // math.prod(shape[k + 1 :]) % size for k, size in enumerate(shape)]
 
 
 @rule("UnravelIndex")
 def _unravel(ids: Array, shape: Array) -> Array:
-    sizes = ints(shape)
-    checked = positions(ids, math.prod(sizes))
-    return np.stack([checked // math.prod(sizes[k + 1 :]) % size for k, size in enumerate(sizes)]).astype(ids.dtype)
+    return np.stack(unraveled(ids, ints(shape))).astype(ids.dtype)
 
 
 rules({f"TensorScatter{how}": partial(scattered_nd, how) for how in ("Update", "Add", "Sub", "Min", "Max")})
 rules(
     {
         "StridedSlice": partial(_strided, _sliced),
-        "StridedSliceGrad": partial(_strided, lambda shape, key, g: _assigned(filled(ints(shape), 0, g.dtype), key, g)),
+        "StridedSliceGrad": partial(_strided, lambda like, key, g: _assigned(filled(sizes(like), 0, g.dtype), key, g)),
         "TensorStridedSliceUpdate": strided_assign,
         "GatherNd ResourceGatherNd": lambda x, indices: bind("Gather", *as_rows(x, indices)),
-        "ScatterNd": lambda indices, new, shape: scattered_nd("Add", filled(ints(shape), 0, new.dtype), indices, new),
+        "ScatterNd": lambda indices, new, shape: scattered_nd("Add", filled(sizes(shape), 0, new.dtype), indices, new),
         "ScatterNdNonAliasingAdd": partial(scattered_nd, "Add"),
     }
 )

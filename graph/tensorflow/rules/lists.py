@@ -11,18 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.table import (
-    Either,
-    Opaque,
-    filled,
-    ints,
-    one,
-    positions,
-    rule,
-    rules,
-    take,
-    widened,
-)
+from sparcel.graph.tensorflow.rules.sizes import filled, ints, one
+from sparcel.graph.tensorflow.rules.table import Either, Opaque, positions, rule, rules, take, widened
 from sparcel.graph.tracer import Tracer, dims
 from sparcel.graph.types import INDEX, Array
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.table import INT32, Opaque, ints, known, one, rule, rules
+from sparcel.graph.tensorflow.rules.sizes import ints, known, one
+from sparcel.graph.tensorflow.rules.table import INT32, Opaque, rule, rules
 from sparcel.graph.types import Array
 
 

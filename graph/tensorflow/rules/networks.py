@@ -8,7 +8,8 @@ import numpy as np
 from sparcel.graph.dispatch.table import in_float32
 from sparcel.graph.tensorflow.rules.arithmetic import sigmoid
 from sparcel.graph.tensorflow.rules.shapes import channels_last, in_format, pad
-from sparcel.graph.tensorflow.rules.table import one, positions, pulled_back, rule, rules
+from sparcel.graph.tensorflow.rules.sizes import one
+from sparcel.graph.tensorflow.rules.table import positions, pulled_back, rule, rules
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.draws import draw
-from sparcel.graph.tensorflow.rules.table import FLOAT32, INT32, ints, one, rule, rules, sizing, take
+from sparcel.graph.tensorflow.rules.sizes import ints, one, sizes, sizing
+from sparcel.graph.tensorflow.rules.table import FLOAT32, INT32, rule, rules, take
 from sparcel.graph.tracer import bind
 from sparcel.graph.types import INDEX, Array
 
@@ -29,8 +30,8 @@ def _multinomial(logits: Array, count: Array, *, output_dtype: np.dtype = INDEX)
 
 rules(
     {
-        "RandomUniform": lambda shape, *, dtype: draw(ints(shape), dtype),
-        "RandomStandardNormal": lambda shape, *, dtype: draw(ints(shape), dtype, normal=True),
+        "RandomUniform": lambda shape, *, dtype: draw(sizes(shape), dtype),
+        "RandomStandardNormal": lambda shape, *, dtype: draw(sizes(shape), dtype, normal=True),
         "RandomUniformInt": lambda shape, low, high: (low + draw(ints(shape), INDEX) % (high - low)).astype(low.dtype),
         "RandomShuffle": lambda x: take(x, np.argsort(draw([len(x)], np.float64))),
     }

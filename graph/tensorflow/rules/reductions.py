@@ -8,9 +8,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from sparcel.graph.dispatch.table import in_float32, root
+from sparcel.graph.ops.elementwise import unbroadcast
 from sparcel.graph.tensorflow.rules.arithmetic import divide
-from sparcel.graph.tensorflow.rules.table import INT32, ints, one, positions, rule, rules
-from sparcel.graph.tracer import bind
+from sparcel.graph.tensorflow.rules.shapes import Stretched
+from sparcel.graph.tensorflow.rules.sizes import filled, ints, one
+from sparcel.graph.tensorflow.rules.table import INT32, positions, rule, rules
+from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import INDEX, Array
 
 
@@ -24,7 +27,23 @@ def _reduce(op: str, x: Array, axes: Array, *, keep_dims: bool = False) -> Array
     return np.expand_dims(result, found) if keep_dims else result
 
 
-rules({kinds: partial(_reduce, kinds.split()[0]) for kinds in ("Sum", "Prod", "Max Any", "Min All")})
+rules({kinds: partial(_reduce, kinds.split()[0]) for kinds in ("Max Any", "Min All")})
+
+
+@rule("Sum")
+def _sum(x: Array, axes: Any, *, keep_dims: bool = False) -> Array:
+    if isinstance(axes, Stretched):
+        summed = unbroadcast(x, x, filled(axes.shape, False))
+        return summed if keep_dims else np.squeeze(summed, tuple(axes.axes))
+    return _reduce("Sum", x, axes, keep_dims=keep_dims)
+
+
+@rule("Prod")
+def _product(x: Array, axes: Array, *, keep_dims: bool = False) -> Array:
+    """That of a lone size stays recognisable as that size."""
+    if dims(x) == (1,) and x.dtype.kind == "i" and _axes(x, axes):
+        return x if keep_dims else x.reshape(())
+    return _reduce("Prod", x, axes, keep_dims=keep_dims)
 
 
 @rule("Mean")

@@ -6,20 +6,11 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.ops.lookup import NO_ROW
+from sparcel.graph.ops.movement import positions as places_of
 from sparcel.graph.tensorflow.rules.arithmetic import divide
-from sparcel.graph.tensorflow.rules.table import (
-    INT32,
-    filled,
-    flat,
-    known,
-    one,
-    positions,
-    rule,
-    sizing,
-    take,
-    widened,
-)
-from sparcel.graph.tracer import Tracer, bind, dims
+from sparcel.graph.tensorflow.rules.sizes import filled, known, one, sizing
+from sparcel.graph.tensorflow.rules.table import INT32, flat, positions, rule, take, widened
+from sparcel.graph.tracer import Tracer, bind, dims, operand
 from sparcel.graph.types import INDEX, Array
 
 _MERGES = {"Max": np.maximum, "Min": np.minimum, "Prod": np.multiply}
@@ -27,6 +18,11 @@ _MERGES = {"Max": np.maximum, "Min": np.minimum, "Prod": np.multiply}
 
 def _at(x: Array, ids: Array) -> Array:
     return bind("Gather", x, ids)
+
+
+def inverted(order: Array) -> Array:
+    """The permutation that undoes this one."""
+    return bind("Scatter", order, order, places_of(order))
 
 
 def _runs(ids: Array) -> tuple[Array, Array, Array]:
@@ -40,7 +36,7 @@ def _runs(ids: Array) -> tuple[Array, Array, Array]:
 def last_written(ids: Array) -> Array:
     """`ids` with NO_ROW wherever the same id comes again."""
     order, _, last = _runs(ids)
-    return np.where(_at(last, np.argsort(order)), ids, NO_ROW)
+    return np.where(_at(last, inverted(order)), ids, NO_ROW)
 
 
 def combined(merge: np.ufunc, rows: Array, ids: Array, size: Any) -> tuple[Array, Array]:
@@ -60,7 +56,7 @@ def _size(count: Array) -> Any:
     return count if isinstance(count, Tracer) else int(count)
 
 
-def _segments(how: str, x: Array, ids: Array, count: Array, empty: Any = None) -> Array:
+def segments(how: str, x: Array, ids: Array, count: Array, empty: Any = None) -> Array:
     """Rows with a negative id are left out."""
     size = _size(count)
     ids, rows = np.where(ids < 0, NO_ROW, bind("CheckIds", np.maximum(ids, 0), size)).reshape(-1), flat(x, ids.ndim)
@@ -78,26 +74,39 @@ def _segments(how: str, x: Array, ids: Array, count: Array, empty: Any = None) -
 
 
 def _sorted_segments(how: str, x: Array, ids: Array, count: Array = None) -> Array:
-    return _segments(how, x, ids, np.max(ids, initial=-1) + 1 if count is None else count, 0)
+    return segments(how, x, ids, np.max(ids, initial=-1) + 1 if count is None else count, 0)
 
 
 def _sparse_segments(how: str, x: Array, indices: Array, ids: Array, count: Array = None) -> Array:
     return _sorted_segments(how, take(x, indices), ids, count)
 
 
+def _shared(how: str, g: Array, ids: Array) -> Array:
+    """What each row of a segment gets of the segment's gradient."""
+    if how == "Sum":
+        return g
+    counts = np.maximum(segments("Sum", np.ones_like(ids, g.dtype), ids, operand(g.shape[0])), 1)
+    return g / widened(counts if how == "Mean" else np.sqrt(counts), g)
+
+
 def _sparse_segments_gradient(how: str, g: Array, indices: Array, ids: Array, count: Array) -> Array:
-    counts = _segments("Sum", np.ones_like(ids, g.dtype), ids, np.asarray(g.shape[0]))
-    scaled = g if how == "Sum" else g / widened(counts if how == "Mean" else np.sqrt(counts), g)
-    return _segments("Sum", take(scaled, ids), indices, count)
+    return segments("Sum", take(_shared(how, g, ids), ids), indices, count)
+
+
+def _sparse_segments_rows(how: str, g: Array, indices: Array, ids: Array, count: Array) -> list[Array]:
+    """The gradient for the distinct indices alone, and those in order."""
+    distinct, rows = bind("MergeRows", positions(sizing(indices), count.astype(INDEX)), take(_shared(how, g, ids), ids))
+    return [rows, distinct.astype(indices.dtype)]
 
 
 for _how in ("Sum", *_MERGES):
-    rule(f"UnsortedSegment{_how}")(partial(_segments, _how))
+    rule(f"UnsortedSegment{_how}")(partial(segments, _how))
 for _how in ("Sum", "Mean", *_MERGES):
     rule(f"Segment{_how}")(partial(_sorted_segments, _how))
 for _how in ("Sum", "Mean", "SqrtN"):
     rule(f"SparseSegment{_how} SparseSegment{_how}WithNumSegments")(partial(_sparse_segments, _how))
     rule(f"SparseSegment{_how}Grad")(partial(_sparse_segments_gradient, _how))
+    rule(f"SparseSegment{_how}GradV2", "output sorted_unique_indices")(partial(_sparse_segments_rows, _how))
 
 
 @rule("UniqueWithCounts", "y idx count")
@@ -105,7 +114,7 @@ def _unique(x: Array, *, out_idx: np.dtype = INT32) -> list[Array]:
     """In the order of first appearance."""
     x = sizing(x)
     order, first, _ = _runs(x)
-    back = np.argsort(order)
+    back = inverted(order)
     is_first = _at(first, back).astype(INDEX)
     numbers = bind("Repeat", _at(np.cumsum(is_first) - 1, order), first.astype(INDEX))  # of each run
     ids, distinct = _at(_at(numbers, np.cumsum(first) - 1), back), bind("Repeat", x, is_first)
@@ -118,13 +127,13 @@ rule("Unique", "y idx")(_unique)
 @rule("ListDiff", "out idx")
 def _list_difference(x: Array, others: Array, *, out_idx: np.dtype = INT32) -> list[Array]:
     kept = sizing(~(x[:, None] == others).any(1)).astype(INDEX)
-    return [bind("Repeat", x, kept), bind("Repeat", np.cumsum(np.ones_like(kept)) - 1, kept).astype(out_idx)]
+    return [bind("Repeat", x, kept), bind("Repeat", places_of(kept), kept).astype(out_idx)]
 
 
 @rule("Bincount")
 def _bincount(x: Array, size: Array, weights: Array, *, binary_output: bool = False) -> Array:
     amounts = np.ones_like(x, weights.dtype) if 0 in dims(weights) else weights
-    counts = _segments("Sum", amounts, np.where(x < size, positions(x, 2**62), NO_ROW), size)
+    counts = segments("Sum", amounts, np.where(x < size, positions(x, 2**62), NO_ROW), size)
     return (counts != 0).astype(counts.dtype) if binary_output else counts
 
 
@@ -141,13 +150,4 @@ def _dense_bincount(x: Array, size: Array, weights: Array, *, binary_output: boo
 def _histogram(x: Array, limits: Array, bins: Array, *, dtype: np.dtype = INT32) -> Array:
     step = (limits[1] - limits[0]).astype(np.float64) / one(bins)
     ids = np.minimum((np.maximum(x, limits[0]) - limits[0]).astype(np.float64) / step, one(bins) - 1).astype(INDEX)
-    return _segments("Sum", np.ones_like(ids, dtype), ids, known(bins))
-
-
-@rule("SparseTensorDenseMatMul")
-def _sparse_product(
-    indices: Array, values: Array, shape: Array, x: Array, *, adjoint_a: bool = False, adjoint_b: bool = False
-) -> Array:
-    row, column = (1, 0) if adjoint_a else (0, 1)
-    terms = values[:, None] * take(x.T if adjoint_b else x, indices[:, column])
-    return _segments("Sum", terms, indices[:, row], known(shape[row]))
+    return segments("Sum", np.ones_like(ids, dtype), ids, known(bins))

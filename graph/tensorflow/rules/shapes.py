@@ -1,14 +1,16 @@
 """Shapes as values, and ops that move elements by fixed rules."""
 
 from functools import partial
-from itertools import accumulate, zip_longest
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.table import INT32, filled, ints, known, one, partly_known, pulled_back, rule, rules
-from sparcel.graph.tracer import Tracer, bind, dims, operand
-from sparcel.graph.types import Array
+from sparcel.graph.origins import sized_like
+from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, ints, is_size_of, known, one, sizes
+from sparcel.graph.tensorflow.rules.table import INT32, pulled_back, rule, rules, take
+from sparcel.graph.tracer import Tracer, bind, dims, operand, with_dims
+from sparcel.graph.types import Array, with_size
 
 
 @rule("Shape VariableShape")
@@ -18,37 +20,51 @@ def _shape(x: Array, *, out_type: np.dtype = INT32) -> Array:
 
 @rule("Reshape")
 def _reshape(x: Array, shape: Array) -> Array:
-    sizes = [-1 if size is None else size for size in partly_known(shape).ravel()]
-    if sizes.count(-1) > 1 or dims(shape) != (len(sizes),):
-        sizes = ints(shape)
-    if None in dims(x) and -1 not in sizes:  # the sizes come from the feeds, so that of `x` is fixed too
-        x = bind("Retype", x, shape=tuple(ints(_shape(x))))
-    if min(sizes, default=0) < -1:
-        raise ValueError(f"{sizes} is not a shape")
-    if 0 in sizes and -1 in sizes:  # NumPy cannot infer a size beside 0, and TensorFlow leaves the zeros out
-        sizes[sizes.index(-1)] = int(np.prod([n for n in x.shape if n]) // np.prod([n for n in sizes if n > 0]))
-    return x.reshape(sizes)
+    given = entries(shape)
+    traced = [n for n in given if isinstance(n, Tracer)]
+    wanted = [-1 if isinstance(n, Tracer) else n for n in given]
+    if wanted.count(-1) > 1:
+        dynamic = [k for k, n in enumerate(dims(x)) if n is None]
+        if len(traced) == len(dynamic) and all(map(is_size_of, traced, [x] * len(traced), dynamic)):
+            return x.reshape(given)
+        wanted = ints(shape)
+    if min(wanted, default=0) < -1:
+        raise ValueError(f"{wanted} is not a shape")
+    if 0 in wanted and -1 in wanted:  # NumPy cannot infer a size beside 0, and TensorFlow leaves the zeros out
+        wanted[wanted.index(-1)] = int(np.prod([n for n in x.shape if n]) // np.prod([n for n in wanted if n > 0]))
+    return x.reshape(wanted)
 
 
-@rule("Fill")
-def _fill(shape: Array, value: Array) -> Array:
-    sizes = list(partly_known(shape).ravel())
-    leading_only = shape.ndim == 1 and sizes[:1] == [None] and None not in sizes[1:] and dims(shape) == (len(sizes),)
-    return filled([shape[0], *sizes[1:]] if leading_only and _counts_rows(shape) else ints(shape), value.reshape(()))
+def _broadcast(x: Array, shape: Array) -> Array:
+    wanted = sizes(shape)
+    if not any(isinstance(n, Tracer) for n in wanted) and None not in dims(x):
+        return np.broadcast_to(x, wanted)
+    like = filled(wanted, False)
+    if x.ndim > like.ndim:
+        raise ValueError(f"an array of shape {dims(x)} cannot be broadcast to {dims(like)}")
+    return sized_like(bind("Broadcast", x, like), like, "an array cannot be broadcast to the shape that is asked for")
 
 
-def _counts_rows(size: Tracer) -> bool:
-    """Whether it comes from a dynamic size, and not from the values fed."""
-    node = size.value.node
-    while node.op in ("Cast", "Concat", "Reshape", "Slice"):
-        node = node.inputs[0].node
-    return node.op == "Size"
+@rule("Tile")
+def _tile(x: Array, counts: Array) -> Array:
+    for axis, count in zip(range(x.ndim), sizes(counts), strict=bool(x.ndim)):
+        along = with_size((1,) * x.ndim, axis, count)
+        if not isinstance(count, Tracer):
+            x = np.tile(x, along)
+        elif dims(x)[axis] == 1:
+            x = bind("Broadcast", x, filled(along, False))
+        else:
+            x = take(x, counting(count * x.shape[axis]) % x.shape[axis], axis)
+    return x
 
 
 @rule("Range")
 def _range(start: Array, limit: Array, delta: Array) -> Array:
-    if isinstance(limit, Tracer) and _counts_rows(limit) and (one(start), one(delta)) == (0, 1):
-        return (np.cumsum(filled([limit], 1, np.int64)) - 1).astype(start.dtype)
+    if limit.dtype.kind == "i" and isinstance(limit, Tracer) and one(delta) == 1:
+        (first,), (last,) = sizes(start), sizes(limit)
+        if isinstance(last, Tracer):
+            count = last if not isinstance(first, Tracer) and first == 0 else last - first
+            return (first + counting(count)).astype(start.dtype)
     first, last, step = (known(x).reshape(()) for x in (start, limit, delta))
     if step == 0 or (last - first) * np.sign(step) < 0:
         raise ValueError(f"steps of {step} do not lead from {first} to {last}")
@@ -61,21 +77,33 @@ def _lin_space(start: Array, stop: Array, count: Array) -> Array:
     return start + np.arange(one(count)).astype(start.dtype) * ((stop - start) / max(one(count) - 1, 1))
 
 
+class Stretched(NamedTuple):
+    """In place of the axes along which an operand was broadcast, where a dynamic size may turn out to be 1."""
+
+    axes: Array  # those that are known
+    shape: list[Any]  # the operand's, in the rank of the result
+
+
 @rule("BroadcastGradientArgs", "r0 r1")
-def _broadcast_axes(first: Array, second: Array) -> list[Array]:
+def _broadcast_axes(first: Array, second: Array) -> list[Any]:
     """The axes to sum over. Those of size 1 on both sides make no difference, and are listed as TensorFlow does."""
-    shapes = [ints(first), ints(second)]
-    pairs = list(zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1))[::-1]
-    same = shapes[0] == shapes[1]
-    return [
-        np.array([k for k, pair in enumerate(pairs) if pair[side] == 1 and not same], first.dtype) for side in (0, 1)
-    ]
+    shapes = [sizes(first), sizes(second)]
+    padded = [[1] * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]
+    dynamic = any(isinstance(n, Tracer) for shape in shapes for n in shape)
+    same = not dynamic and shapes[0] == shapes[1]
+    found: list[Any] = []
+    for shape in padded:
+        axes = np.array([k for k, n in enumerate(shape) if isinstance(n, int) and n == 1 and not same], first.dtype)
+        found.append(Stretched(axes, shape) if dynamic else axes)
+    return found
 
 
 @rule("ConcatOffset", counted_by="N")
 def _concat_offsets(axis: Array, *shapes: Array) -> list[Array]:
-    along = (np.arange(len(shapes[0])) == one(axis) % len(shapes[0])).astype(shapes[0].dtype)
-    return [total * along for total in accumulate([np.zeros_like(along), *shapes[:-1]])]
+    rank = len(shapes[0])
+    along = one(axis) % rank
+    starts = accumulate([0, *(entries(shape)[along] for shape in shapes[:-1])])
+    return [operand(list(with_size((0,) * rank, along, start))).astype(shapes[0].dtype) for start in starts]
 
 
 def _concat(axis: Array, *xs: Array) -> Array:
@@ -84,8 +112,8 @@ def _concat(axis: Array, *xs: Array) -> Array:
 
 
 @rule("SplitV", counted_by="num_split")
-def _split_by_sizes(x: Array, sizes: Array, axis: Array) -> list[Array]:
-    total, given = x.shape[one(axis)], ints(sizes)
+def _split_by_sizes(x: Array, lengths: Array, axis: Array) -> list[Array]:
+    total, given = x.shape[one(axis)], ints(lengths)
     ends = list(accumulate(total - sum(given) - 1 if size == -1 else size for size in given))
     if ends[-1] != total:
         raise ValueError(f"sizes {given} do not add up to {total}")
@@ -94,22 +122,27 @@ def _split_by_sizes(x: Array, sizes: Array, axis: Array) -> list[Array]:
 
 @rule("Slice")
 def _slice(x: Array, begin: Array, size: Array) -> Array:
-    key = []
-    for start, count, total in zip(ints(begin), ints(size), dims(x), strict=True):
-        if start < 0 or count < -1 or (total is not None and start + max(count, 0) > total):
-            raise ValueError(f"{count} entries from {start} on do not fit a size of {total}")
-        key.append(slice(start, None if count == -1 else start + count))
-    return x[tuple(key)]
+    for axis, (start, count, total) in enumerate(zip(sizes(begin), sizes(size), x.shape, strict=True)):
+        if isinstance(start, Tracer) or isinstance(count, Tracer):
+            if isinstance(start, Tracer) or start or not is_size_of(count, x, axis):
+                x = take(x, start + counting(np.where(count == -1, total - start, count)), axis)
+            continue
+        if start < 0 or count < -1 or (not isinstance(total, Tracer) and start + max(count, 0) > total):
+            raise ValueError(f"{count} entries from {start} on do not fit a size of {dims(x)[axis]}")
+        x = x[(*[slice(None)] * axis, slice(start, None if count == -1 else start + count))]
+        x = x if count == -1 else with_dims(x, with_size(dims(x), axis, count))
+    return x
 
 
 @rule("Pad PadV2")
 def pad(x: Array, paddings: Array, value: Array = 0) -> Array:
-    widths = known(paddings).reshape(x.ndim, 2)
-    if widths.size and widths.min() < 0:
+    widths = sizes(operand(paddings).reshape(x.ndim, 2))
+    if any(not isinstance(n, Tracer) and n < 0 for n in widths):
         raise ValueError("paddings cannot be negative")
-    for axis in np.flatnonzero(widths.any(1)).tolist():
-        edge = np.zeros_like(x.sum(axis, keepdims=True), x.dtype) + np.astype(operand(value), x.dtype)
-        x = np.concatenate([np.repeat(edge, widths[axis, 0], axis), x, np.repeat(edge, widths[axis, 1], axis)], axis)
+    for axis, (before, after) in enumerate(zip(widths[0::2], widths[1::2], strict=True)):
+        if any(isinstance(n, Tracer) or n for n in (before, after)):
+            edge = np.zeros_like(x.sum(axis, keepdims=True), x.dtype) + np.astype(operand(value), x.dtype)
+            x = np.concatenate([np.repeat(edge, before, axis), x, np.repeat(edge, after, axis)], axis)
     return x
 
 
@@ -201,10 +234,10 @@ rules(
         "ParallelConcat": lambda *xs: np.concatenate(xs),
         "Concat": _concat,
         "ConcatV2": lambda *xs: _concat(xs[-1], *xs[:-1]),
-        "Tile": lambda x, counts: np.tile(x, ints(counts)) if x.ndim else x,
-        "BroadcastTo": lambda x, shape: np.broadcast_to(x, ints(shape)),
+        "Fill": lambda shape, value: filled(sizes(shape), value.reshape(())),
+        "BroadcastTo": _broadcast,
         "BroadcastArgs": lambda a, b: np.array(np.broadcast_shapes(ints(a), ints(b)), a.dtype),
-        "Empty": lambda shape, *, dtype: filled(ints(shape), 0, dtype),
+        "Empty": lambda shape, *, dtype: filled(sizes(shape), 0, dtype),
         "ReverseV2": lambda x, axes: np.flip(x, tuple(ints(axes))),
         "Reverse": lambda x, flags: np.flip(x, tuple(np.flatnonzero(known(flags)).tolist())),
         "SpaceToBatch": lambda x, paddings, *, block_size: _space_to_batch(x, np.full(2, block_size), paddings),

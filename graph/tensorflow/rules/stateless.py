@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.table import FLOAT32, ints, one, rule
+from sparcel.graph.tensorflow.rules.sizes import ints, one
+from sparcel.graph.tensorflow.rules.table import FLOAT32, rule
 from sparcel.graph.types import Array
 
 _WORD = np.uint64(0xFFFFFFFF)

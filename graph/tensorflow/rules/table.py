@@ -14,12 +14,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from sparcel.graph.gradients import grad
-from sparcel.graph.ir import Graph, Value
-from sparcel.graph.registry import OPS
-from sparcel.graph.simplify import constant
+from sparcel.graph.ir import Graph
 from sparcel.graph.sparse import dense
 from sparcel.graph.tracer import Tracer, asarray, bind, dims
-from sparcel.graph.types import INDEX, Array, size_of
+from sparcel.graph.types import Array, size_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 INT32, FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
@@ -135,51 +133,6 @@ def as_value(x: Any) -> Any:
     return x
 
 
-def partly_known(x: Array) -> np.ndarray:
-    """A small array as objects, with None for each entry that is known only when the graph runs."""
-
-    def entries(value: Value, depth: int) -> np.ndarray:
-        node = value.node
-        if size_of(value.shape) is None or value.dtype.kind != "i" or np.prod(value.shape) > 64:
-            raise LookupError
-        if node.op == "Const":
-            return np.asarray(constant(value)).astype(object)
-        if depth and node.op in ("Concat", "Slice", "Reshape", "Cast"):
-            try:
-                parts = [entries(given, depth - 1) for given in node.inputs]
-                return parts[0] if node.op == "Cast" else np.asarray(OPS[node.op].kernel(*parts, **node.attrs))  # type: ignore[misc]
-            except LookupError:
-                pass
-        return np.full(value.shape, None)
-
-    try:
-        return entries(x.value, 12) if isinstance(x, Tracer) else np.asarray(x).astype(object)
-    except LookupError:
-        return np.array(None)
-
-
-def known(x: Array) -> np.ndarray:
-    """A value that decides a shape. If it depends on what is fed, the lowered graph is for those feeds only."""
-    if not isinstance(x, Tracer):
-        return np.asarray(x)
-    entries = partly_known(x)
-    return walk().static(x) if None in entries else entries.astype(x.dtype)
-
-
-def ints(x: Array) -> list[int]:
-    return [int(n) for n in known(x).ravel()]
-
-
-def one(x: Array) -> Any:
-    return known(x).item()
-
-
-def sizing(x: Array) -> Array:
-    """A value that decides a dynamic size. Where later ops cannot work with one, it is taken from the feeds."""
-    walk().has_dynamic_sizes |= isinstance(x, Tracer)
-    return known(x) if walk().fixed_sizes else x
-
-
 def required(x: Array, holds: Array, message: str) -> Array:
     """`x`, in a step that fails unless `holds`, which broadcasts to it."""
     if not isinstance(holds, Tracer) and np.all(holds):
@@ -200,14 +153,6 @@ def take(x: Array, ids: Array, axis: int = 0) -> Array:
     axis %= x.ndim
     rows = bind("Gather", np.moveaxis(x, axis, 0), positions(ids, x.shape[axis]))
     return np.moveaxis(rows, range(ids.ndim), range(axis, axis + ids.ndim))
-
-
-def filled(shape: Sequence[Any], value: Any, dtype: Any = None) -> Array:
-    """The leading size may be traced."""
-    value = value if isinstance(value, Tracer) else np.asarray(value, dtype)
-    if len(shape) and isinstance(shape[0], Tracer):
-        return bind("Repeat", np.broadcast_to(value, (1, *shape[1:])), shape[0].astype(INDEX).reshape(1))
-    return np.broadcast_to(value, tuple(shape))
 
 
 def widened(x: Array, like: Array) -> Array:

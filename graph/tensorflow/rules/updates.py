@@ -13,7 +13,8 @@ from sparcel.graph.sparse import SparseRows
 from sparcel.graph.sparse_apply import sparse_apply
 from sparcel.graph.tensorflow.rules.indexing import scattered, scattered_nd, strided_assign
 from sparcel.graph.tensorflow.rules.segments import last_written
-from sparcel.graph.tensorflow.rules.table import RULES, Cell, check, filled, flat, positions, read, rule, rules, walk
+from sparcel.graph.tensorflow.rules.sizes import filled
+from sparcel.graph.tensorflow.rules.table import RULES, Cell, check, flat, positions, read, rule, rules, walk
 from sparcel.graph.tracer import bind, dims, with_dims
 from sparcel.graph.types import Array, Type, fits
 

@@ -356,6 +356,37 @@ def control_flow():
         with_gradients("recurrent_gradient", recurrent, f(3, 2, 2), f(2, 2))
 
 
+def sparse_tensors():
+    indices, shape = np.int64([[3, 1], [0, 2], [3, 0], [1, 1]]), np.int64([6, 4])
+    each("SparseReshape", indices, shape, np.int64([2, -1, 3]))
+    each("SparseReshape", indices[:0], np.int64([0, 4]), np.int64([-1, 2]))
+    for count in (4, 0):
+        each("SparseFillEmptyRows", indices[:count], f(count), shape, np.float32(7))
+    each("SparseFillEmptyRowsGrad", np.int64([3, 0, 4]), f(6))
+    for how in ("Sum", "Mean", "SqrtN"):
+        each(f"SparseSegment{how}GradV2", f(4, 2), i(5, 0, 5, 2), i(0, 0, 2, 3), np.int32(7))
+
+
+def dynamic_sizes():
+    """Each case has as many rows as a mask keeps, and they may broadcast where it keeps one."""
+    uses = {
+        "times": lambda x, rows: rows * tf.boolean_mask(x, x[:, 1] < 9),
+        "fill": lambda x, rows: tf.fill([2, tf.shape(rows)[0]], x[0, 0]) + tf.transpose(rows),
+        "tile": lambda x, rows: tf.tile(x, [tf.shape(rows)[0], 2]) * tf.tile(x[:1, :1], [1, 4]),
+        "broadcast": lambda x, rows: tf.broadcast_to(x[0], tf.shape(rows)),
+        "range": lambda x, rows: tf.gather(x, tf.range(1, tf.shape(rows)[0] + 1) - 1),
+        "slice": lambda x, rows: tf.slice(x, [tf.shape(rows)[0] // 2, 1], [tf.shape(rows)[0] // 2, -1]),
+        "concat": lambda x, rows: tf.concat([tf.concat([rows, x, rows], 0)] * 2, 1),
+        "reshape": lambda x, rows: tf.reshape(rows, [tf.shape(rows)[0], 2, -1]),
+        "means": lambda x, rows: tf.reduce_mean(rows, 1) + tf.reduce_sum(rows) + tf.reduce_max(rows, 1) + rows[:, 0],
+    }
+    for kept in ([1, 0, 0], [1, 1, 1], [0, 1, 1], [0, 0, 0]):
+        for name, use in uses.items():
+            if name != "times" or sum(kept) % 2:
+                masked = lambda x, mask, use=use: use(x, tf.boolean_mask(x, mask))  # noqa: E731
+                with_gradients(f"dynamic_{name}", masked, f(3, 2), np.array(kept, bool))
+
+
 if __name__ == "__main__":
     with tf.Graph().as_default() as graph:
         for group in (arithmetic, reductions, shapes, indexing, matrices, networks, convolutions, images):
@@ -364,6 +395,8 @@ if __name__ == "__main__":
             switch()
             with tf.name_scope(version):
                 control_flow()
+        sparse_tensors()
+        dynamic_sizes()
         definition = graph.as_graph_def()
         config = v1.ConfigProto()
         config.graph_options.rewrite_options.disable_meta_optimizer = True

@@ -8,6 +8,7 @@ import pytest
 import sparcel as sp
 from sparcel.graph import evaluate
 from sparcel.graph.dataflow.copying import pruned
+from sparcel.graph.specialize import specialize
 
 STORED = np.load(Path(__file__).with_name("ops.npz"))
 CASES = {}
@@ -44,6 +45,12 @@ def test_on_constants_and_on_feeds(graph, case):
     graph = part(graph, case)
     check(case, evaluate(graph, {}))
     check(case, evaluate(graph, feeds(case)))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("dynamic_")])
+def test_sizes_that_come_from_the_data_do_not_tie_a_graph_to_it(graph, case):
+    graph = part(graph, case)
+    assert not specialize(graph, feeds(case), graph.outputs).baked
 
 
 @pytest.mark.parametrize("case", [case for k, case in enumerate(CASES) if k % 8 == 0 or case.startswith("v1/")])

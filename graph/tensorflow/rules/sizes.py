@@ -1,0 +1,125 @@
+"""Values that decide shapes: which are numbers while lowering, and which stay traced because they vary with the data.
+
+To take a traced one as a number is always right, but then the lowered graph is for the values fed alone.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.ir import Value
+from sparcel.graph.origins import extents
+from sparcel.graph.registry import OPS
+from sparcel.graph.simplify import constant
+from sparcel.graph.tensorflow.rules.table import INT32, walk
+from sparcel.graph.tracer import Tracer, bind, dims
+from sparcel.graph.types import INDEX, Array, size_of
+
+_LONGEST, _DEEPEST = 64, 12
+_MOVES = {"Concat", "Slice", "Reshape", "Transpose", "Cast", "Broadcast", "Gather", "Where"}
+_FROM_DATA = {"Size", "Sum", "Max", "Min"}
+
+
+def _is_shape_like(value: Value) -> bool:
+    count = size_of(value.shape)
+    return count is not None and count <= _LONGEST and value.dtype in (INT32, INDEX, bool)
+
+
+def _entries(value: Value, depth: int = _DEEPEST) -> np.ndarray:
+    """Each entry as a number, as the Size that it is, or as None."""
+    node, unknown = value.node, np.full(value.shape, None)
+    if node.op == "Const":
+        numbers = np.asarray(constant(value))
+        return np.where(numbers == numbers.astype(INT32), numbers.astype(object), unknown)  # so that casts keep them
+    if node.op == "Size":
+        return np.full((), value, object)
+    if not depth or node.op not in _MOVES or value.dtype == bool or not all(map(_is_shape_like, node.inputs)):
+        return unknown
+    parts = [_entries(given, depth - 1) for given in node.inputs]
+    if node.op in ("Gather", "Where"):
+        chooser = node.inputs[at := int(node.op == "Gather")]
+        if chooser.node.op != "Const":
+            return unknown
+        parts[at] = np.array(constant(chooser), ndmin=1)
+    moved = parts[0] if node.op == "Cast" else OPS[node.op].kernel(*parts, **node.attrs)  # type: ignore[misc]
+    return np.asarray(moved, object).reshape(value.shape)
+
+
+def settled(x: Any) -> Any:
+    """`x`, as a plain array if it only holds the fixed sizes of a shape that has dynamic ones too."""
+    if isinstance(x, Tracer) and x.value.node.op in _MOVES and _is_shape_like(x.value):
+        entries = _entries(x.value)
+        if all(isinstance(n, int) for n in entries.flat):
+            return entries.astype(x.dtype)
+    return x
+
+
+def known(x: Array) -> np.ndarray:
+    x = settled(x)
+    return walk().static(x) if isinstance(x, Tracer) else np.asarray(x)
+
+
+def ints(x: Array) -> list[int]:
+    return [int(n) for n in known(x).ravel()]
+
+
+def one(x: Array) -> Any:
+    return known(x).item()
+
+
+def sizing(x: Array) -> Array:
+    """A value that decides a dynamic size. Where later ops cannot work with one, it is taken from the feeds."""
+    walk().has_dynamic_sizes |= isinstance(x, Tracer)
+    return known(x) if walk().fixed_sizes else x
+
+
+def _varies(x: Tracer) -> bool:
+    """Whether it comes from measuring the data. A size that is fed as such seldom changes."""
+    stack, seen = [x.value], set()
+    while stack:
+        value = stack.pop()
+        if value.node.op in _FROM_DATA or None in value.shape:
+            return True
+        seen.add(value)
+        stack += [given for given in value.node.inputs if given not in seen]
+    return False
+
+
+def entries(shape: Array) -> list[Any]:
+    """Numbers where they are known, and else traced ones."""
+    if not isinstance(shape, Tracer) or not _is_shape_like(shape.value):
+        return ints(shape)
+    return [
+        shape.ravel()[k].astype(INDEX) if n is None else Tracer(shape.recorder, n) if isinstance(n, Value) else int(n)
+        for k, n in enumerate(_entries(shape.value).flat)
+    ]
+
+
+def sizes(shape: Array) -> list[Any]:
+    """Like `entries`, but only those that vary with the data stay traced."""
+    return [one(n) if isinstance(n, Tracer) and not (_varies(n) and sizing(n) is n) else n for n in entries(shape)]
+
+
+def is_size_of(size: Any, x: Array, axis: int) -> bool:
+    """Whether `size` is known to be that of this axis in every step."""
+    if not isinstance(size, Tracer):
+        return size == dims(x)[axis]
+    node = size.value.node
+    return node.op == "Size" and extents(Tracer(size.recorder, node.inputs[0]))[node.attrs["axis"]] == extents(x)[axis]
+
+
+def filled(shape: Sequence[Any], value: Any, dtype: Any = None) -> Array:
+    """Sizes may be traced."""
+    value = value if isinstance(value, Tracer) else np.asarray(value, dtype)
+    x = np.broadcast_to(value, tuple(1 if isinstance(n, Tracer) else n for n in shape))
+    for axis, size in enumerate(shape):
+        if isinstance(size, Tracer):
+            line = bind("Repeat", np.zeros(1, bool), size.astype(INDEX).reshape(1))
+            x = bind("Broadcast", x, np.expand_dims(line, tuple(range(1, len(shape) - axis))))
+    return x
+
+
+def counting(size: Any) -> Array:
+    """`np.arange(size)`, for a size that may be traced."""
+    return np.cumsum(filled([size], 1, INDEX)) - 1
