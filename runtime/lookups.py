@@ -153,8 +153,15 @@ def _scatter(node: Node) -> Kernel | None:
             return _added_where_they_lie(flat, stacked(np.asarray(rows), ids.ndim), count).reshape(like.shape)
         return _sums(rows, ids.ndim, flat, count).reshape(like.shape)
 
-    batch = node.attrs.get("batch", 0)
-    return for_dtype(node.outputs[0].dtype, scatter, slice(2, None))
+    def tally(like: Any, ids: np.ndarray, numbers: Any) -> np.ndarray:
+        """Whole numbers add up alike in any order, so they need no sort."""
+        flat, count, _ = scatter_targets(like, ids, numbers, batch)
+        sums = np.zeros(count + 1, numbers.dtype)  # the last is for NO_ROW
+        np.add.at(sums, flat, np.ravel(numbers))
+        return sums[:-1].reshape(like.shape)
+
+    batch, y = node.attrs.get("batch", 0), node.outputs[0]
+    return tally if y.dtype.kind in "iu" and len(y.shape) == batch + 1 else for_dtype(y.dtype, scatter, slice(2, None))
 
 
 def _sums(x: Any, lead: int, targets: np.ndarray, count: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from sparcel.graph.onnx.bags import NoBags, pooled
 from sparcel.graph.onnx.reader import Model, Scope, opsets_of
 from sparcel.graph.onnx.table import LOWERINGS, bindings, is_traced, schema_of, with_context
 from sparcel.graph.onnx.tensors import CODES, Unsupported
+from sparcel.graph.partial_shapes import settled
 from sparcel.graph.specialize import Bindings, lowering
 from sparcel.graph.types import Array
 
@@ -66,7 +67,7 @@ def _apply(node: Node, inputs: Sequence[Any]) -> list[Any]:
     made = result if isinstance(result, tuple) else (result,)
     if len(made) < count:
         raise ValueError(f"it has {len(made)} outputs, not {count}")
-    return [np.asarray(y) if isinstance(y, np.generic) else y for y in made[:count]]
+    return [np.asarray(y) if isinstance(y, np.generic) else settled(y) for y in made[:count]]
 
 
 def _as_bags(body: Graph, outer: Sequence[Any], most: Any = None, going: Any = None, *state: Any) -> Array | None:

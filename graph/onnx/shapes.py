@@ -9,11 +9,12 @@ import numpy as np
 from sparcel.graph import windows
 from sparcel.graph.onnx.table import LOWERINGS, cut, ints, number, one_of, op, take
 from sparcel.graph.onnx.tensors import dtype_of
+from sparcel.graph.tracer import dims, operand
 from sparcel.graph.types import INDEX, Array
 
 LOWERINGS.update(
-    Shape=lambda x, *, start=0, end=None: np.array(x.shape[start:end], INDEX),
-    Size=lambda x: np.array(math.prod(x.shape), INDEX),
+    Shape=lambda x, *, start=0, end=None: operand(list(x.shape[start:end])).astype(INDEX),
+    Size=lambda x: operand(math.prod(x.shape)).astype(INDEX),
     Transpose=lambda x, *, perm=None: np.transpose(x, perm),
     Unsqueeze=lambda x, axes: np.expand_dims(x, tuple(ints(axes))),
     Squeeze=lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(ints(axes)) or None),
@@ -43,7 +44,7 @@ def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 
 @op("Concat")
 def _concat(*xs: Array, axis: int = 1) -> Array:
-    filled = [x for x in xs if x.shape != (0,) and x.shape[axis]]  # exporters join an empty vector to any rank
+    filled = [x for x in xs if dims(x) != (0,) and dims(x)[axis] != 0]  # exporters join an empty vector to any rank
     return np.concatenate(filled, axis) if len(filled) > 1 else (filled or xs)[0]
 
 

@@ -202,14 +202,17 @@ elementwise(
 )
 elementwise("Cast", lambda x, *, dtype: x.astype(dtype), _same)
 elementwise("StopGradient", lambda x: x, None, view=True, linear=True)
-elementwise(
-    "Broadcast",
-    lambda x, like: np.broadcast_to(x, np.broadcast(x, like).shape),
-    _same,
-    None,
-    view=True,
-    shape_only=(1,),
-)
+
+
+def _broadcast(x: np.ndarray, like: np.ndarray) -> np.ndarray:
+    if x.shape == like.shape:
+        return x
+    if x.ndim:
+        return np.broadcast_to(x, np.broadcast(x, like).shape)
+    return np.ndarray(like.shape, x.dtype, x.tobytes(), strides=(0,) * like.ndim)  # in a tenth of the time
+
+
+elementwise("Broadcast", _broadcast, _same, None, view=True, shape_only=(1,))
 define(
     "Identity",
     type_of,

@@ -81,10 +81,11 @@ def gather(x: np.ndarray, ids: np.ndarray, *, batch: int = 0) -> np.ndarray:
     if not ids.ndim and ids >= 0:  # a round of a loop
         return x[ids].copy()
     flat, rows = flat_ids(x.shape, ids, batch), stacked(x, batch + 1)
-    real = flat >= 0
-    if not real.all():
-        found = np.zeros((len(flat), *rows.shape[1:]), x.dtype)
+    if flat.min(initial=0) < 0:
+        found, real = np.zeros((len(flat), *rows.shape[1:]), x.dtype), flat >= 0
         found[real] = rows[flat[real]]
+    elif rows.flags.c_contiguous:
+        found = rows.take(flat, 0)
     elif (axis := axis_in_memory(rows)) and (turned := np.moveaxis(rows, 0, axis)).flags.c_contiguous:
         found = np.moveaxis(turned.take(flat, axis), axis, 0)
     else:

@@ -13,10 +13,10 @@ from sparcel.graph.dataflow import functional_part, needed
 from sparcel.graph.dataflow.order import kind, ordered
 from sparcel.graph.errors import GraphError, printable
 from sparcel.graph.ir import Graph, Node, Value
+from sparcel.graph.partial_shapes import settled
 from sparcel.graph.recorder import scope
 from sparcel.graph.specialize import Bindings, lowering
 from sparcel.graph.tensorflow.rules import RULES
-from sparcel.graph.tensorflow.rules.sizes import settled
 from sparcel.graph.tensorflow.rules.table import Cell, Opaque, Walk, as_value, read, walking
 from sparcel.graph.tensorflow.rules.updates import without_merging
 from sparcel.graph.tracer import Tracer, asarray, bind

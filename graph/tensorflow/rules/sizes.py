@@ -8,51 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.ir import Value
 from sparcel.graph.origins import extents
-from sparcel.graph.registry import OPS
-from sparcel.graph.simplify import constant
-from sparcel.graph.tensorflow.rules.table import INT32, walk
+from sparcel.graph.partial_shapes import is_shape_like, settled, sizes_in
+from sparcel.graph.tensorflow.rules.table import walk
 from sparcel.graph.tracer import Tracer, bind, dims
-from sparcel.graph.types import INDEX, Array, size_of
+from sparcel.graph.types import INDEX, Array
 
-_LONGEST, _DEEPEST = 64, 12
-_MOVES = {"Concat", "Slice", "Reshape", "Transpose", "Cast", "Broadcast", "Gather", "Where"}
 _FROM_DATA = {"Size", "Sum", "Max", "Min"}
-
-
-def _is_shape_like(value: Value) -> bool:
-    count = size_of(value.shape)
-    return count is not None and count <= _LONGEST and value.dtype in (INT32, INDEX, bool)
-
-
-def _entries(value: Value, depth: int = _DEEPEST) -> np.ndarray:
-    """Each entry as a number, as the Size that it is, or as None."""
-    node, unknown = value.node, np.full(value.shape, None)
-    if node.op == "Const":
-        numbers = np.asarray(constant(value))
-        return np.where(numbers == numbers.astype(INT32), numbers.astype(object), unknown)  # so that casts keep them
-    if node.op == "Size":
-        return np.full((), value, object)
-    if not depth or node.op not in _MOVES or value.dtype == bool or not all(map(_is_shape_like, node.inputs)):
-        return unknown
-    parts = [_entries(given, depth - 1) for given in node.inputs]
-    if node.op in ("Gather", "Where"):
-        chooser = node.inputs[at := int(node.op == "Gather")]
-        if chooser.node.op != "Const":
-            return unknown
-        parts[at] = np.array(constant(chooser), ndmin=1)
-    moved = parts[0] if node.op == "Cast" else OPS[node.op].kernel(*parts, **node.attrs)  # type: ignore[misc]
-    return np.asarray(moved, object).reshape(value.shape)
-
-
-def settled(x: Any) -> Any:
-    """`x`, as a plain array if it only holds the fixed sizes of a shape that has dynamic ones too."""
-    if isinstance(x, Tracer) and x.value.node.op in _MOVES and _is_shape_like(x.value):
-        entries = _entries(x.value)
-        if all(isinstance(n, int) for n in entries.flat):
-            return entries.astype(x.dtype)
-    return x
 
 
 def known(x: Array) -> np.ndarray:
@@ -88,12 +50,7 @@ def _varies(x: Tracer) -> bool:
 
 def entries(shape: Array) -> list[Any]:
     """Numbers where they are known, and else traced ones."""
-    if not isinstance(shape, Tracer) or not _is_shape_like(shape.value):
-        return ints(shape)
-    return [
-        shape.ravel()[k].astype(INDEX) if n is None else Tracer(shape.recorder, n) if isinstance(n, Value) else int(n)
-        for k, n in enumerate(_entries(shape.value).flat)
-    ]
+    return sizes_in(shape) if isinstance(shape, Tracer) and is_shape_like(shape.value) else ints(shape)
 
 
 def sizes(shape: Array) -> list[Any]:

@@ -59,6 +59,20 @@ def test_all_bags_are_one_lookup(reduction, rows, offsets, fed, tmp_path):
         assert sum(node.outputs[0].shape[-1:] == (3,) for node in lookups) in (1, 2)  # one for each replica
 
 
+def test_one_plan_serves_any_number_of_ids(tmp_path):
+    """PyTorch closes the last bag with the size of the ids."""
+    start = "count = Shape (ids) offsets = Concat <axis = 0> (starts, count) ends ="
+    text = BAGS.format(inputs=", int64[?] starts", reduction="ReduceMean", rows="scaled", step="")
+    fixed = {"zero": [0], "one": [1], "most": [2**62], "yes": True, "table": TABLE}
+    with sp.Session(loaded(model(text.replace("ends =", start), 18, **fixed), tmp_path)) as session:
+        plans = []
+        for count in range(12, 24):
+            (found,) = session.run({"ids": IDS[:count], "weights": WEIGHTS[:count], "starts": [0, 3, 3, 9]})
+            assert_allclose(found, by_numpy("ReduceMean", "scaled", [0, 3, 3, 9, count]), atol=1e-6)
+            plans.append(session.plan)
+    assert plans[-1] is plans[-4]
+
+
 def test_a_loop_that_is_nearly_one_keeps_its_meaning(tmp_path):
     with sp.Session(bags(tmp_path, "ReduceSum", step=", two", offsets=OFFSETS["even"])) as session:
         (found,) = session.run({"ids": IDS, "weights": WEIGHTS})

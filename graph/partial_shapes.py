@@ -1,0 +1,56 @@
+"""Imported graphs compute with shapes as vectors. One dynamic size in such a vector leaves the others known."""
+
+from typing import Any
+
+import numpy as np
+
+from sparcel.graph.ir import Value
+from sparcel.graph.registry import OPS
+from sparcel.graph.simplify import constant
+from sparcel.graph.tracer import Tracer
+from sparcel.graph.types import INDEX, size_of
+
+_LONGEST, _DEEPEST = 64, 12
+_MOVES = {"Concat", "Slice", "Reshape", "Transpose", "Cast", "Broadcast", "Gather", "Where"}
+
+
+def is_shape_like(value: Value) -> bool:
+    count = size_of(value.shape)
+    return count is not None and count <= _LONGEST and value.dtype in (np.int32, INDEX, bool)
+
+
+def _entries(value: Value, depth: int = _DEEPEST) -> np.ndarray:
+    """Each entry as a number, as the Size that it is, or as None."""
+    node, unknown = value.node, np.full(value.shape, None)
+    if node.op == "Const":
+        numbers = np.asarray(constant(value))
+        return np.where(numbers == numbers.astype(np.int32), numbers.astype(object), unknown)  # so that casts keep them
+    if node.op == "Size":
+        return np.full((), value, object)
+    if not depth or node.op not in _MOVES or value.dtype == bool or not all(map(is_shape_like, node.inputs)):
+        return unknown
+    parts = [_entries(given, depth - 1) for given in node.inputs]
+    if node.op in ("Gather", "Where"):
+        chooser = node.inputs[at := int(node.op == "Gather")]
+        if chooser.node.op != "Const":
+            return unknown
+        parts[at] = np.array(constant(chooser), ndmin=1)
+    moved = parts[0] if node.op == "Cast" else OPS[node.op].kernel(*parts, **node.attrs)  # type: ignore[misc]
+    return np.asarray(moved, object).reshape(value.shape)
+
+
+def settled(x: Any) -> Any:
+    """`x`, as a plain array if it only holds the fixed sizes of a shape that has dynamic ones too."""
+    if isinstance(x, Tracer) and x.value.node.op in _MOVES and is_shape_like(x.value):
+        entries = _entries(x.value)
+        if all(isinstance(n, int) for n in entries.flat):
+            return entries.astype(x.dtype)
+    return x
+
+
+def sizes_in(shape: Tracer) -> list[Any]:
+    """The entries of a value that `is_shape_like`: numbers where they are known, and else traced ones."""
+    return [
+        shape.ravel()[k].astype(INDEX) if n is None else Tracer(shape.recorder, n) if isinstance(n, Value) else int(n)
+        for k, n in enumerate(_entries(shape.value).flat)
+    ]
