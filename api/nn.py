@@ -13,9 +13,10 @@ from sparcel.graph.gradients import stop_gradient
 from sparcel.graph.ops.lookup import segment_max
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import refuse
-from sparcel.graph.tracer import bind, dims, operand
+from sparcel.graph.tracer import Tracer, bind, dims, operand
 from sparcel.graph.tracing import is_training
 from sparcel.graph.types import Array, fits
+from sparcel.handles import Handle
 
 __all__ = [
     "bag",
@@ -67,14 +68,17 @@ __all__ = [
 
 def lookup(table: Array, ids: Array, padding: int | None = None) -> Array:
     """`table[ids]`. An id equal to `padding` reads zeros, and touches no row."""
-    table, ids = operand(table), operand(ids)
+    ids = operand(ids)
+    table = table if isinstance(table, Handle) and not isinstance(ids, Tracer) else operand(table)
     if ids.dtype.kind not in "iu":
         raise refuse(f"ids must be integers, but these are {ids.dtype}")
     if not table.ndim:
         raise refuse("a table needs rows, and this is a scalar")
-    return bind(
-        "Gather", table, bind("CheckIds", ids, table.shape[0], padding=None if padding is None else int(padding))
-    )
+    ids = bind("CheckIds", ids, table.shape[0], padding=None if padding is None else int(padding))
+    if isinstance(table, Handle):  # it may be larger than this process's memory
+        wanted = np.unique(ids[ids >= 0])
+        table, ids = table[wanted], np.where(ids < 0, ids, np.searchsorted(wanted, ids))
+    return bind("Gather", table, ids)
 
 
 def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged | None = None) -> Array:

@@ -18,7 +18,7 @@ from sparcel.graph.ir import Graph, Node, Value, find_value, read_inputs, trunca
 from sparcel.graph.ops.elementwise import full_like
 from sparcel.graph.recorder import Recorder, active, recording, refuse, scope
 from sparcel.graph.registry import OPS
-from sparcel.graph.sparse import SparseRows, dense, flat_pairs, from_flat_pairs
+from sparcel.graph.sparse import GRADIENTS, SparseRows, dense, flat_pairs, from_flat_pairs
 from sparcel.graph.tracer import Tracer, asarray, bind, current, dims, lift, traced, with_dims
 from sparcel.graph.tracing import check_repeatable, tracing
 from sparcel.graph.types import Array, fits, type_of
@@ -186,7 +186,7 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False) -> Callable[...
         floats = [x for x in xs.values() if x.dtype.kind == "f"]
         if xs and not floats:
             raise refuse("only floats have gradients, and the first argument holds none")
-        with scope(prefix="gradients/"):
+        with scope(prefix=GRADIENTS):
             seeds = [(y, asarray(np.ones((), y.dtype)))]
             found = dict(zip(floats, backpropagate(current().graph.nodes[first:], seeds, floats), strict=True))
         return result, tree.unflatten(params, {path: _or_empty(found.get(x), x) for path, x in xs.items()})

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from sparcel.graph import tree
-from sparcel.graph.recorder import Recorder, active
+from sparcel.graph.recorder import Recorder, active, scope
 from sparcel.graph.tracer import bind, dims, operand
 from sparcel.graph.types import Array, Shape
 
 Pair = tuple[Array, Array]
+GRADIENTS = "gradients/"  # the names of their nodes start with this
 
 
 class SparseRows(NDArrayOperatorsMixin):
@@ -125,7 +126,8 @@ def map_rows(linear: Callable[[Array], Array], x: SparseRows) -> SparseRows:
 def dense(x: Any) -> Array:
     if not isinstance(x, SparseRows):
         return x
-    return reduce(np.add, [bind("Scatter", x._like, ids, rows) for ids, rows in x._pairs])
+    with scope(prefix=GRADIENTS):
+        return reduce(np.add, [bind("Scatter", x._like, ids, rows) for ids, rows in x._pairs])
 
 
 def stored_values(x: Array) -> Array:

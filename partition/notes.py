@@ -10,6 +10,7 @@ from sparcel.graph.ir import Graph, Node, Value, computed, read_inputs
 from sparcel.graph.memory import applied_in_place
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.registry import OPS
+from sparcel.graph.sparse import GRADIENTS
 from sparcel.partition.row_picking import SCATTERS, row_inputs
 
 _JOINING = ("Add", "Sub", "Where", "Maximum", "Minimum")
@@ -36,7 +37,7 @@ def _dense(graph: Graph) -> Iterator[str]:
 def _writes_in(node: Node) -> Iterator[Node]:
     """The scatters that a node joins to the very arrays that they were made for."""
     given = [*map(_unwrapped, node.inputs)]
-    scatters = (x.node for x in given if x.node.op in SCATTERS)
+    scatters = (x.node for x in given if x.node.op in SCATTERS and GRADIENTS not in x.name)
     return (scatter for scatter in scatters if _unwrapped(scatter.inputs[0]) in given)
 
 

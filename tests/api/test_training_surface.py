@@ -73,3 +73,12 @@ def test_rows_written_through_a_handle_reach_every_replica(plan, tmp_path):
         with pytest.raises(sp.StepError, match="7 is out of range"):
             handle[[0, 7]] = 0
         assert_array_equal(handle, table)
+
+
+def test_a_lookup_through_a_handle_fetches_only_its_rows(monkeypatch):
+    with sp.Trainer(loss, {"table": TABLE}, sp.optim.SGD(0), devices=sp.Cluster.inline(2)) as trainer:
+        handle = trainer.params["table"]
+        monkeypatch.setattr(type(handle), "__array__", lambda *_, **__: pytest.fail("the whole table was fetched"))
+        assert_array_equal(sp.nn.lookup(handle, [[5, 0], [-1, 5]], padding=0), [[TABLE[5], [0, 0]], TABLE[[-1, 5]]])
+        bags = sp.Ragged(np.array([3, 1, 3]), np.array([0, 2, 2, 3]))
+        assert_allclose(sp.nn.bag(handle, bags), [TABLE[3] + TABLE[1], [0, 0], TABLE[3]])

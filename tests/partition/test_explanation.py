@@ -44,6 +44,15 @@ def test_a_lookup_in_a_computed_table_is_noted(lookup):
     assert "turns dense" in str(planned(model, 2))
 
 
+def test_a_gradient_is_not_called_a_write():
+    def step(t, ids):
+        return t - 0.1 * (t + sp.grad(lambda t: (t[ids] ** 2).sum())(t)), ()
+
+    with sp.Job(step, np.zeros((9, 9))) as job:
+        job.step(np.arange(4))
+        assert "the gradient of 'state' turns dense" in str(job.plan) and "writing" not in str(job.plan)
+
+
 @pytest.mark.parametrize("write", ["t[ids] = 1", "np.minimum.at(t, ids, 1)", "np.add.at(t, (ids, ids[::-1]), 1)"])
 def test_a_write_is_not_called_a_gradient(write):
     def step(t, ids):
