@@ -4,13 +4,14 @@ Each such size is what the sizes of its origins broadcast to. An origin is a tot
 """
 
 from collections.abc import Hashable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Node, Value, computation
 from sparcel.graph.recorder import Recorder
 from sparcel.graph.registry import OPS
-from sparcel.graph.tracer import bind, current, dims, lift
+from sparcel.graph.tracer import Tracer, bind, current, dims, lift
 from sparcel.graph.types import Array
 
 Origins = frozenset[Hashable]
@@ -80,6 +81,19 @@ def extents(x: Array) -> tuple[int | Origins, ...]:
     value, known = lift(x), _TRACES.setdefault(current().root, _Known())
     known.catch_up(current())
     return tuple(known.of.get((value, axis), size) for axis, size in enumerate(value.shape))
+
+
+def measured(size: Any) -> tuple[Array, int] | None:
+    """The array and the axis, if `size` is the traced size of one."""
+    if not isinstance(size, Tracer) or (node := size.value.node).op != "Size":
+        return None
+    return Tracer(size.recorder, node.inputs[0]), node.attrs["axis"]
+
+
+def is_size_of(size: Any, x: Array, axis: int) -> bool:
+    """Whether a traced size is known to be that of this axis in every step."""
+    source = measured(size)
+    return source is not None and extents(source[0])[source[1]] == extents(x)[axis]
 
 
 def sized_like(x: Array, like: Array, message: str, first: int = 0) -> Array:

@@ -1,5 +1,6 @@
 """Imported graphs compute with shapes as vectors. One dynamic size in such a vector leaves the others known."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from sparcel.graph.tracer import Tracer
 from sparcel.graph.types import INDEX, size_of
 
 _LONGEST, _DEEPEST = 64, 12
-_MOVES = {"Concat", "Slice", "Reshape", "Transpose", "Cast", "Broadcast", "Gather", "Where"}
+_CHOOSERS = {"Gather": 1, "Where": 0}  # which input says where the entries come from
+_MOVES = {"Concat", "Slice", "Reshape", "Transpose", "Cast", "Broadcast", *_CHOOSERS}
 
 
 def is_shape_like(value: Value) -> bool:
@@ -19,24 +21,30 @@ def is_shape_like(value: Value) -> bool:
     return count is not None and count <= _LONGEST and value.dtype in (np.int32, INDEX, bool)
 
 
-def _entries(value: Value, depth: int = _DEEPEST) -> np.ndarray:
+def _entries(root: Value) -> np.ndarray:
     """Each entry as a number, as the Size that it is, or as None."""
-    node, unknown = value.node, np.full(value.shape, None)
-    if node.op == "Const":
-        numbers = np.asarray(constant(value))
-        return np.where(numbers == numbers.astype(np.int32), numbers.astype(object), unknown)  # so that casts keep them
-    if node.op == "Size":
-        return np.full((), value, object)
-    if not depth or node.op not in _MOVES or value.dtype == bool or not all(map(is_shape_like, node.inputs)):
-        return unknown
-    parts = [_entries(given, depth - 1) for given in node.inputs]
-    if node.op in ("Gather", "Where"):
-        chooser = node.inputs[at := int(node.op == "Gather")]
-        if chooser.node.op != "Const":
+
+    @cache
+    def of(value: Value, depth: int) -> np.ndarray:
+        node, unknown = value.node, np.full(value.shape, None)
+        if node.op == "Const":  # a larger number might not come through a cast
+            numbers = np.asarray(constant(value))
+            return np.where(numbers == numbers.astype(np.int32), numbers.astype(object), unknown)
+        if node.op == "Size":
+            return np.full((), value, object)
+        if not depth or node.op not in _MOVES or value.dtype == bool or not all(map(is_shape_like, node.inputs)):
             return unknown
-        parts[at] = np.array(constant(chooser), ndmin=1)
-    moved = parts[0] if node.op == "Cast" else OPS[node.op].kernel(*parts, **node.attrs)  # type: ignore[misc]
-    return np.asarray(moved, object).reshape(value.shape)
+        if node.op in ("Cast", "Broadcast"):
+            return np.broadcast_to(of(node.inputs[0], depth - 1), value.shape)
+        parts = [of(given, depth - 1) for given in node.inputs]
+        if (at := _CHOOSERS.get(node.op)) is not None:
+            if node.inputs[at].node.op != "Const":
+                return unknown
+            parts[at] = np.array(constant(node.inputs[at]), ndmin=1)
+        moved = OPS[node.op].kernel(*parts, **node.attrs)  # type: ignore[misc]
+        return np.reshape(moved, value.shape)
+
+    return of(root, _DEEPEST)
 
 
 def settled(x: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph.dispatch.table import axes_of, fixed_size, implements, view
-from sparcel.graph.origins import extents
+from sparcel.graph.origins import extents, is_size_of, measured
 from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand, with_dims
 from sparcel.graph.types import Array, Shape, broadcast_shapes, size_of
 
@@ -23,24 +23,10 @@ def _requested(shape: Any) -> list[Any]:
     return [None if n is None or isinstance(n, Tracer) else operator.index(n) for n in _listed(shape)]
 
 
-def _measured(size: Any) -> tuple[Array, int] | None:
-    """The array and the axis, if `size` is the traced size of one."""
-    if not isinstance(size, Tracer) or (node := size.value.node).op != "Size":
-        return None
-    return Tracer(size.recorder, node.inputs[0]), node.attrs["axis"]
-
-
-def _may_differ(size: Any, x: Array, axis: int) -> bool:
-    """Whether `size` is traced, and not known to be that of this axis."""
-    if measured := _measured(size):
-        return extents(measured[0])[measured[1]] != extents(x)[axis]
-    return isinstance(size, Tracer)
-
-
 def _as_requested(x: Array, shape: Any) -> Array:
     """A traced size is worked out from the array, so the step checks that it is the one that was asked for."""
     for k, size in enumerate(_listed(shape)):
-        if _may_differ(size, x, k):
+        if isinstance(size, Tracer) and not is_size_of(size, x, k):
             message = "a traced size in a shape is not the one that follows from the array and the fixed sizes"
             x = bind("Require", x, (x.shape[k] == size) | (size == -1), message=message)
     return x
@@ -134,8 +120,8 @@ def _broadcast_to(array: Array, shape: Any) -> Array:
         raise ValueError(f"an array of shape {dims(array)} cannot be broadcast to {sizes}")
     result = bind("Broadcast", array, like)
     for k, size in enumerate(_listed(shape)):
-        if (measured := _measured(size)) and _may_differ(size, result, k):
-            other, axis = measured
+        if (source := measured(size)) and not is_size_of(size, result, k):
+            other, axis = source
             line = np.zeros_like(other, bool).any(tuple(j for j in range(other.ndim) if j != axis))
             result = bind("Broadcast", result, np.expand_dims(line, [j for j in range(len(sizes)) if j != k]))
     return view(_as_requested(result, shape), array)

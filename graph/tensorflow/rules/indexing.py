@@ -10,7 +10,7 @@ from sparcel.graph.ops.lookup import NO_ROW
 from sparcel.graph.origins import sized_like
 from sparcel.graph.tensorflow.rules.arithmetic import divide
 from sparcel.graph.tensorflow.rules.segments import combined
-from sparcel.graph.tensorflow.rules.sizes import entries, filled, ints, known, one, sizes, sizing
+from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, ints, known, one, sizes, sizing
 from sparcel.graph.tensorflow.rules.table import flat, positions, rule, rules, take, widened
 from sparcel.graph.tracer import Tracer, asarray, bind
 from sparcel.graph.types import INDEX, Array
@@ -83,7 +83,7 @@ def as_rows(x: Array, indices: Array) -> tuple[Array, Array]:
 
 def _writers(ids: Array, size: Any) -> Array:
     """For each of `size` rows, the last place in `ids` that names it, or NO_ROW."""
-    return np.maximum(bind("ScatterMax", filled([size], 0, INDEX), ids, np.cumsum(np.ones_like(ids)) - 1), NO_ROW)
+    return np.maximum(bind("ScatterMax", filled([size], 0, INDEX), ids, counting(ids.shape[0])), NO_ROW)
 
 
 def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparcel.graph.origins import sized_like
-from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, ints, is_size_of, known, one, sizes
+from sparcel.graph.origins import is_size_of, sized_like
+from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, ints, known, one, sizes
 from sparcel.graph.tensorflow.rules.table import INT32, pulled_back, rule, rules, take
 from sparcel.graph.tracer import Tracer, bind, dims, operand, with_dims
 from sparcel.graph.types import Array, with_size
@@ -25,7 +25,7 @@ def _reshape(x: Array, shape: Array) -> Array:
     wanted = [-1 if isinstance(n, Tracer) else n for n in given]
     if wanted.count(-1) > 1:
         dynamic = [k for k, n in enumerate(dims(x)) if n is None]
-        if len(traced) == len(dynamic) and all(map(is_size_of, traced, [x] * len(traced), dynamic)):
+        if len(traced) == len(dynamic) and all(is_size_of(n, x, k) for n, k in zip(traced, dynamic, strict=True)):
             return x.reshape(given)
         wanted = ints(shape)
     if min(wanted, default=0) < -1:

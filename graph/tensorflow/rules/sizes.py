@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.origins import extents
 from sparcel.graph.partial_shapes import is_shape_like, settled, sizes_in
 from sparcel.graph.tensorflow.rules.table import walk
-from sparcel.graph.tracer import Tracer, bind, dims
+from sparcel.graph.tracer import Tracer, bind
 from sparcel.graph.types import INDEX, Array
 
 _FROM_DATA = {"Size", "Sum", "Max", "Min"}
@@ -56,14 +55,6 @@ def entries(shape: Array) -> list[Any]:
 def sizes(shape: Array) -> list[Any]:
     """Like `entries`, but only those that vary with the data stay traced."""
     return [one(n) if isinstance(n, Tracer) and not (_varies(n) and sizing(n) is n) else n for n in entries(shape)]
-
-
-def is_size_of(size: Any, x: Array, axis: int) -> bool:
-    """Whether `size` is known to be that of this axis in every step."""
-    if not isinstance(size, Tracer):
-        return size == dims(x)[axis]
-    node = size.value.node
-    return node.op == "Size" and extents(Tracer(size.recorder, node.inputs[0]))[node.attrs["axis"]] == extents(x)[axis]
 
 
 def filled(shape: Sequence[Any], value: Any, dtype: Any = None) -> Array:

@@ -372,6 +372,7 @@ def dynamic_sizes():
     uses = {
         "times": lambda x, rows: rows * tf.boolean_mask(x, x[:, 1] < 9),
         "fill": lambda x, rows: tf.fill([2, tf.shape(rows)[0]], x[0, 0]) + tf.transpose(rows),
+        "square": lambda x, rows: tf.fill(tf.fill([2], tf.shape(rows)[0]), x[0, 0]),
         "tile": lambda x, rows: tf.tile(x, [tf.shape(rows)[0], 2]) * tf.tile(x[:1, :1], [1, 4]),
         "broadcast": lambda x, rows: tf.broadcast_to(x[0], tf.shape(rows)),
         "range": lambda x, rows: tf.gather(x, tf.range(1, tf.shape(rows)[0] + 1) - 1),
