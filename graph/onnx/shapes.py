@@ -17,12 +17,17 @@ LOWERINGS.update(
     Size=lambda x: operand(math.prod(x.shape)).astype(INDEX),
     Transpose=lambda x, *, perm=None: np.transpose(x, perm),
     Unsqueeze=lambda x, axes: np.expand_dims(x, tuple(ints(axes))),
-    Squeeze=lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(ints(axes)) or None),
     Flatten=lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
     Expand=lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(ints(shape)))),
     Tile=lambda x, repeats: np.tile(x, ints(repeats)),
     EyeLike=lambda x, *, dtype=0, k=0: np.eye(x.shape[0], x.shape[1], k, dtype_of(dtype) if dtype else x.dtype),
 )
+
+
+@op("Squeeze")
+def _squeeze(x: Array, axes: Any = None) -> Array:
+    given = [] if axes is None else ints(axes)
+    return np.squeeze(x, tuple(given or (k for k, size in enumerate(x.shape) if number(size) == 1)))
 
 
 @op("Reshape")

@@ -8,7 +8,7 @@ import sparcel as sp
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(30, 4)).astype(np.float32)
-POOLED = """g (int64[n] ids, float[batch, 4] x) => (float[batch, 4] y) {
+POOLED = """g (int64[n] ids, float[batch, 4] x, float[4] fixed) => (float[batch, 4] y) {
     rows = Gather (table, ids)
     best = ReduceMax <axes = [0]> (rows)
     y = Mul (x, best)
@@ -19,7 +19,7 @@ def plans_for(session, sizes):
     plans = []
     for count, batch in sizes:
         ids, x = RNG.integers(0, 30, count), RNG.normal(size=(batch, 4)).astype(np.float32)
-        np.testing.assert_allclose(session.run({"ids": ids, "x": x})[0], x * TABLE[ids].max(0), 1e-6)
+        np.testing.assert_allclose(session.run({"ids": ids, "x": x, "fixed": x[0]})[0], x * TABLE[ids].max(0), 1e-6)
         plans.append(session.plan)
     return plans
 
@@ -50,11 +50,14 @@ def test_the_batch_is_never_left_open(session):
     ("nodes", "wanted"),
     [
         ("y = MatMul (a, b)", np.matmul),  # which broadcasts a fixed size of 1, and not an open one
+        ("y = Squeeze (b)", lambda a, b: b.squeeze()),
         ("c, d = Split (a) y = Concat <axis = 0> (d, c)", lambda a, b: np.roll(a, len(a) // 2, 0)),
     ],
 )
 def test_what_needs_a_fixed_size_still_runs(nodes, wanted, tmp_path):
-    graph = loaded(model(f"g (float[n, 2, 2] a, float[m, 2, 2] b, float[1] k) => (float y) {{ {nodes} }}"), tmp_path)
+    graph = loaded(
+        model(f"g (float[n, 2, 2] a, float[m, 2, 2] b, float[batch] k) => (float y) {{ {nodes} }}"), tmp_path
+    )
     with sp.Session(graph, devices=sp.Cluster.inline(1)) as session:
         for sizes in [*((size, size) for size in range(2, 22, 2)), (4, 1)]:
             a, b = (RNG.normal(size=(n, 2, 2)).astype(np.float32) for n in sizes)

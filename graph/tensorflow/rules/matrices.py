@@ -1,13 +1,16 @@
 """Products, diagonals and linear algebra."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 
-from sparcel.graph.tensorflow.rules.sizes import ints, known, one
+from sparcel.graph.origins import extents
+from sparcel.graph.tensorflow.rules.sizes import filled, ints, known, one
 from sparcel.graph.tensorflow.rules.table import INT32, Opaque, rule, rules
-from sparcel.graph.types import Array
+from sparcel.graph.tracer import bind, dims
+from sparcel.graph.types import Array, with_size
 
 
 def _turned(x: Array, turn: bool = True) -> Array:
@@ -22,7 +25,26 @@ def _product(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool
 @rule("BatchMatMul BatchMatMulV2 BatchMatMulV3")
 def _products(a: Array, b: Array, *, adj_x: bool = False, adj_y: bool = False, Tout: Any = None) -> Array:
     a, b = (a, b) if Tout is None else (a.astype(Tout), b.astype(Tout))
+    a, b = _lined_up([a, b], [range(a.ndim - 2), range(b.ndim - 2)])
     return _turned(a, adj_x) @ _turned(b, adj_y)
+
+
+@rule("Einsum")
+def _einsum(*xs: Array, equation: str) -> Array:
+    terms = [term.partition("...") for term in equation.partition("->")[0].split(",")]
+    dots = [range(len(head), x.ndim - len(tail)) for x, (head, _, tail) in zip(xs, terms, strict=True)]
+    return np.einsum(equation, *_lined_up(xs, dots))
+
+
+def _lined_up(xs: Sequence[Array], shared: Sequence[range]) -> list[Array]:
+    """A product broadcasts only a fixed size of 1 along the `shared` axes, and a dynamic one may turn out to be 1."""
+    found = [*xs]
+    for i, j in permutations(range(len(xs)), 2):
+        for own, other in zip(shared[i][::-1], shared[j][::-1], strict=False):
+            if dims(xs[i])[own] is None and extents(xs[j])[other] not in (1, extents(xs[i])[own]):
+                line = filled(with_size((1,) * xs[i].ndim, own, xs[j].shape[other]), False)
+                found[i] = bind("Broadcast", found[i], line)
+    return found
 
 
 def _band(k: Array) -> tuple[int, int]:
@@ -87,7 +109,6 @@ def _diagonal_part(x: Array) -> Array:
 
 rules(
     {
-        "Einsum": lambda *xs, equation: np.einsum(equation, *xs),
         "Cross": lambda a, b: np.cross(a, b),
         "Diag": lambda x: _diagonal_matrix(x.reshape(-1)).reshape(x.shape * 2),
         "MatrixDiagV2": _from_diagonals,

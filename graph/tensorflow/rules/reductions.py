@@ -33,7 +33,7 @@ rules({kinds: partial(_reduce, kinds.split()[0]) for kinds in ("Max Any", "Min A
 @rule("Sum")
 def _sum(x: Array, axes: Any, *, keep_dims: bool = False) -> Array:
     if isinstance(axes, Stretched):
-        summed = unbroadcast(x, x, filled(axes.shape, False))
+        summed = unbroadcast(x, x, filled([*axes.leading, *x.shape[len(axes.leading) :]], False))
         return summed if keep_dims else np.squeeze(summed, tuple(axes.axes))
     return _reduce("Sum", x, axes, keep_dims=keep_dims)
 

@@ -25,11 +25,15 @@ def _product(
 @rule("SparseReshape", "output_indices output_shape")
 def _reshape(indices: Array, shape: Array, wanted: Array) -> list[Array]:
     old, given = entries(shape), entries(wanted)
-    total, rest = math.prod(old), math.prod(np.where(n < 0, 1, n) for n in given)
-    new = [np.where(n < 0, total // np.maximum(rest, 1), n) for n in given]
-    check(math.prod(new) == total, "a sparse tensor cannot take a shape of another size")
+    total, rest = math.prod(old), math.prod(np.where(n == -1, 1, n) for n in given)
+    new = [np.where(n == -1, total // np.maximum(rest, 1), n) for n in given]
+    wanted = np.stack(new).astype(INDEX)
+    check((wanted >= 0) & (math.prod(new) == total), "a sparse tensor cannot take a shape of another size")
     flat = sum(indices[:, axis] * math.prod(old[axis + 1 :]) for axis in range(len(old)))
-    return [np.stack(unraveled(flat, new), 1), np.stack(new).astype(INDEX)]
+    if len(old) != len(new):
+        return [np.stack(unraveled(flat, new), 1), wanted]
+    same = np.all(wanted == shape)  # then TensorFlow keeps even an index that is out of range
+    return [np.where(same, indices, np.stack(unraveled(np.where(same, 0, flat), new), 1)), wanted]
 
 
 @rule("SparseFillEmptyRows", "output_indices output_values empty_row_indicator reverse_index_map")

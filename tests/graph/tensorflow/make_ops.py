@@ -360,6 +360,7 @@ def sparse_tensors():
     indices, shape = np.int64([[3, 1], [0, 2], [3, 0], [1, 1]]), np.int64([6, 4])
     each("SparseReshape", indices, shape, np.int64([2, -1, 3]))
     each("SparseReshape", indices[:0], np.int64([0, 4]), np.int64([-1, 2]))
+    each("SparseReshape", indices, np.int64([4, 2]), np.int64([4, -1]))
     for count in (4, 0):
         each("SparseFillEmptyRows", indices[:count], f(count), shape, np.float32(7))
     each("SparseFillEmptyRowsGrad", np.int64([3, 0, 4]), f(6))
@@ -371,6 +372,8 @@ def dynamic_sizes():
     """Each case has as many rows as a mask keeps, and they may broadcast where it keeps one."""
     uses = {
         "times": lambda x, rows: rows * tf.boolean_mask(x, x[:, 1] < 9),
+        "products": lambda x, rows: rows[:, None] @ x[:, :, None] * tf.ones([1, 2, 3]),
+        "einsum": lambda x, rows: tf.einsum("...i,...j->...ij", rows, x),
         "fill": lambda x, rows: tf.fill([2, tf.shape(rows)[0]], x[0, 0]) + tf.transpose(rows),
         "square": lambda x, rows: tf.fill(tf.fill([2], tf.shape(rows)[0]), x[0, 0]),
         "tile": lambda x, rows: tf.tile(x, [tf.shape(rows)[0], 2]) * tf.tile(x[:1, :1], [1, 4]),
@@ -383,9 +386,10 @@ def dynamic_sizes():
     }
     for kept in ([1, 0, 0], [1, 1, 1], [0, 1, 1], [0, 0, 0]):
         for name, use in uses.items():
-            if name != "times" or sum(kept) % 2:
+            if name not in ("times", "products", "einsum") or sum(kept) % 2:
                 masked = lambda x, mask, use=use: use(x, tf.boolean_mask(x, mask))  # noqa: E731
-                with_gradients(f"dynamic_{name}", masked, f(3, 2), np.array(kept, bool))
+                make = case if name == "einsum" else with_gradients  # that gradient needs the sizes as numbers
+                make(f"dynamic_{name}", masked, f(3, 2), np.array(kept, bool))
 
 
 if __name__ == "__main__":
