@@ -53,3 +53,15 @@ def _fill_empty_rows(indices: Array, values: Array, shape: Array, default: Array
 def _fill_empty_rows_gradient(places: Array, g: Array) -> list[Array]:
     is_given = bind("Scatter", g, positions(places, g.shape[0]), np.ones_like(places)) > 0
     return [take(g, places), np.where(is_given, 0, g).sum()]
+
+
+@rule("DenseToDenseSetOperation", "result_indices result_values result_shape")
+def _set_operation(a: Array, b: Array, *, set_operation: str) -> list[Array]:
+    """Each set lies along the last axis. A loss with weights checks their shape by this."""
+    x = np.sort(np.concatenate([a, b], -1), -1)
+    in_a, in_b = ((x[..., None] == given[..., None, :]).any(-1) for given in (a, b))
+    wanted = {"a-b": ~in_b, "b-a": ~in_a, "intersection": in_a & in_b, "union": in_a | in_b}[set_operation]
+    kept = sizing(wanted & np.concatenate([np.ones_like(x[..., :1], bool), x[..., 1:] != x[..., :-1]], -1))
+    places, counts = np.nonzero(kept), np.cumsum(kept, -1)
+    indices = np.stack([*places[:-1], counts[places] - 1], 1)
+    return [indices, x[places], operand([*x.shape[:-1], np.max(counts, initial=0)]).astype(INDEX)]

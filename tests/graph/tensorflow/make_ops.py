@@ -364,6 +364,8 @@ def sparse_tensors():
     for count in (4, 0):
         each("SparseFillEmptyRows", indices[:count], f(count), shape, np.float32(7))
     each("SparseFillEmptyRowsGrad", np.int64([3, 0, 4]), f(6))
+    for how in ("a-b", "b-a", "intersection", "union"):
+        each("DenseToDenseSetOperation", i([4, 1, 4], [2, 2, 2]), i([1, 7], [2, 2]), set_operation=how)
     for how in ("Sum", "Mean", "SqrtN"):
         each(f"SparseSegment{how}GradV2", f(4, 2), i(5, 0, 5, 2), i(0, 0, 2, 3), np.int32(7))
 

@@ -61,7 +61,7 @@ def trained(model, batches):
         targets, bias = tf.placeholder(tf.float32, [None], "targets"), tf.Variable([0.1, 0.2, 0.3])
         features = tf.concat([tf.tanh(model() + bias), tf.sin(targets)[:, None]], 1)
         scores = features @ tf.Variable([[1.0], [-1.0], [0.5], [0.2]])
-        loss = tf.reduce_mean(tf.square(scores[:, 0] - targets), name="loss")
+        loss = tf.identity(tf.losses.mean_squared_error(targets, scores[:, 0], weights=tf.nn.relu(targets)), "loss")
         train = tf.train.AdagradOptimizer(0.3).minimize(loss, name="train")
         meta = tf.train.export_meta_graph(strip_default_attrs=True)
         meta.meta_info_def.ClearField("stripped_op_list")
