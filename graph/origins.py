@@ -3,7 +3,7 @@
 Each such size is what the sizes of its origins broadcast to. An origin is a total of counts, or an axis of a value.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -94,6 +94,14 @@ def is_size_of(size: Any, x: Array, axis: int) -> bool:
     """Whether a traced size is known to be that of this axis in every step."""
     source = measured(size)
     return source is not None and extents(source[0])[source[1]] == extents(x)[axis]
+
+
+def as_requested(x: Array, shape: Sequence[Any], message: str) -> Array:
+    """A traced size is worked out from the array, so the step checks that it is the one that was asked for."""
+    for k, size in enumerate(shape):
+        if isinstance(size, Tracer) and not is_size_of(size, x, k):
+            x = bind("Require", x, (x.shape[k] == size) | (size == -1), message=message)
+    return x
 
 
 def sized_like(x: Array, like: Array, message: str, first: int = 0) -> Array:

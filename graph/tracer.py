@@ -216,6 +216,10 @@ def traced(value: Value) -> Tracer:
     return Tracer(current(), value)
 
 
+def is_traced(*xs: Any) -> bool:
+    return any(isinstance(x, Tracer) for x in xs)
+
+
 def dims(x: Array) -> Shape:
     return x.dims if isinstance(x, Tracer) else np.shape(x)
 

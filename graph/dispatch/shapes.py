@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sparcel.graph.dispatch.table import axes_of, fixed_size, implements, view
-from sparcel.graph.origins import extents, is_size_of, measured
+from sparcel.graph.origins import as_requested, extents, is_size_of, measured
 from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand, with_dims
 from sparcel.graph.types import Array, Shape, broadcast_shapes, size_of
 
@@ -24,12 +24,8 @@ def _requested(shape: Any) -> list[Any]:
 
 
 def _as_requested(x: Array, shape: Any) -> Array:
-    """A traced size is worked out from the array, so the step checks that it is the one that was asked for."""
-    for k, size in enumerate(_listed(shape)):
-        if isinstance(size, Tracer) and not is_size_of(size, x, k):
-            message = "a traced size in a shape is not the one that follows from the array and the fixed sizes"
-            x = bind("Require", x, (x.shape[k] == size) | (size == -1), message=message)
-    return x
+    message = "a traced size in a shape is not the one that follows from the array and the fixed sizes"
+    return as_requested(x, _listed(shape), message)
 
 
 @implements(np.reshape)

@@ -9,9 +9,9 @@ import numpy as np
 
 from sparcel.graph.dispatch.table import relu, root
 from sparcel.graph.draws import draw
-from sparcel.graph.onnx.table import LOWERINGS, is_traced, number, one_of, op, widened
+from sparcel.graph.onnx.table import LOWERINGS, number, one_of, op, widened
 from sparcel.graph.onnx.tensors import dtype_of
-from sparcel.graph.tracer import bind
+from sparcel.graph.tracer import bind, is_traced
 from sparcel.graph.types import Array
 
 

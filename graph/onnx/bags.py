@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.ir import Graph, Value
-from sparcel.graph.onnx.table import LOWERINGS, is_traced, take
+from sparcel.graph.onnx.table import LOWERINGS, take
 from sparcel.graph.ops.lookup import run_positions, segment_max
-from sparcel.graph.tracer import bind, dims
+from sparcel.graph.tracer import bind, dims, is_traced
 from sparcel.graph.types import INDEX, Array
 
 

@@ -14,8 +14,9 @@ import numpy as np
 from sparcel.graph import control
 from sparcel.graph.errors import GraphError, TraceError
 from sparcel.graph.onnx.shapes import pieces
-from sparcel.graph.onnx.table import LOWERINGS, ints, is_traced, number, op, static
+from sparcel.graph.onnx.table import LOWERINGS, ints, number, op, static
 from sparcel.graph.recorder import active
+from sparcel.graph.tracer import is_traced
 from sparcel.graph.types import INDEX, Array
 
 Body = Callable[..., list[Any]]

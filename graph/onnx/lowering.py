@@ -11,10 +11,11 @@ from onnx import FunctionProto, TypeProto, helper, numpy_helper
 from sparcel.graph.ir import Graph, Node, Value, ancestors
 from sparcel.graph.onnx.bags import NoBags, pooled
 from sparcel.graph.onnx.reader import Model, Scope, opsets_of
-from sparcel.graph.onnx.table import LOWERINGS, bindings, is_traced, schema_of, with_context
+from sparcel.graph.onnx.table import LOWERINGS, bindings, schema_of, with_context
 from sparcel.graph.onnx.tensors import CODES, Unsupported
 from sparcel.graph.partial_shapes import settled
 from sparcel.graph.specialize import Bindings, lowering
+from sparcel.graph.tracer import is_traced
 from sparcel.graph.types import Array
 
 

@@ -17,7 +17,7 @@ from onnx import defs
 
 from sparcel.graph.dispatch.table import in_float32
 from sparcel.graph.specialize import Bindings
-from sparcel.graph.tracer import Tracer, asarray
+from sparcel.graph.tracer import asarray, is_traced
 from sparcel.graph.types import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,10 +64,6 @@ def ints(x: Any) -> list[int]:
 
 def number(x: Any) -> Any:
     return static(x).item()
-
-
-def is_traced(*xs: Any) -> bool:
-    return any(isinstance(x, Tracer) for x in xs)
 
 
 def indexable(x: Array, *others: Any) -> Array:

@@ -12,7 +12,7 @@ from sparcel.graph.tensorflow.rules.arithmetic import divide
 from sparcel.graph.tensorflow.rules.segments import combined
 from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, ints, known, one, sizes, sizing
 from sparcel.graph.tensorflow.rules.table import flat, positions, rule, rules, take, widened
-from sparcel.graph.tracer import Tracer, asarray, bind
+from sparcel.graph.tracer import asarray, bind
 from sparcel.graph.types import INDEX, Array
 
 
@@ -146,7 +146,7 @@ def _stitch(*inputs: Array) -> Array:
     rows = np.concatenate([flat(x, part.ndim) for part, x in zip(indices, data, strict=True)])
     size = sizing(np.max(ids, initial=-1) + 1)
     rows = sized_like(rows, ids, "there are not as many rows as indices")
-    return bind("Gather", rows, _writers(positions(ids, size), size if isinstance(size, Tracer) else int(size)))
+    return bind("Gather", rows, _writers(positions(ids, size), size))
 
 
 def unraveled(ids: Array, shape: list[Any]) -> list[Array]:

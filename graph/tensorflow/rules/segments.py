@@ -10,7 +10,7 @@ from sparcel.graph.ops.movement import positions as places_of
 from sparcel.graph.tensorflow.rules.arithmetic import divide
 from sparcel.graph.tensorflow.rules.sizes import filled, known, one, sizing
 from sparcel.graph.tensorflow.rules.table import INT32, flat, positions, rule, take, widened
-from sparcel.graph.tracer import Tracer, bind, dims, operand
+from sparcel.graph.tracer import Tracer, bind, dims
 from sparcel.graph.types import INDEX, Array
 
 _MERGES = {"Max": np.maximum, "Min": np.minimum, "Prod": np.multiply}
@@ -66,10 +66,18 @@ def segments(how: str, x: Array, ids: Array, count: Array, empty: Any = None) ->
         merged, touched = combined(_MERGES[how], rows, ids, size)
         first = np.asarray(start, x.dtype)
         return np.where(touched, _MERGES[how](merged, first) if empty is None else merged, first)
-    sums = bind("Scatter", filled([size, *rows.shape[1:]], 0, x.dtype), ids, rows)
+    return _scaled(how, bind("Scatter", filled([size, *rows.shape[1:]], 0, x.dtype), ids, rows), ids, size)
+
+
+def tallies(ids: Array, size: Any) -> Array:
+    """How often each of `size` checked ids comes."""
+    return bind("Scatter", filled([size], 0, INDEX), ids, np.ones_like(ids))
+
+
+def _scaled(how: str, sums: Array, ids: Array, size: Any) -> Array:
     if how == "Sum":
         return sums
-    counts = np.maximum(bind("Scatter", filled([size], 0, INDEX), ids, np.ones_like(ids)), 1).astype(x.dtype)
+    counts = np.maximum(tallies(ids, size), 1).astype(sums.dtype)
     return divide(sums, widened(counts if how == "Mean" else np.sqrt(counts), sums))
 
 
@@ -83,19 +91,17 @@ def _sparse_segments(how: str, x: Array, indices: Array, ids: Array, count: Arra
 
 def _shared(how: str, g: Array, ids: Array) -> Array:
     """What each row of a segment gets of the segment's gradient."""
-    if how == "Sum":
-        return g
-    counts = np.maximum(segments("Sum", np.ones_like(ids, g.dtype), ids, operand(g.shape[0])), 1)
-    return g / widened(counts if how == "Mean" else np.sqrt(counts), g)
+    ids = positions(ids, g.shape[0])
+    return _at(_scaled(how, g, ids, g.shape[0]), ids)
 
 
 def _sparse_segments_gradient(how: str, g: Array, indices: Array, ids: Array, count: Array) -> Array:
-    return segments("Sum", take(_shared(how, g, ids), ids), indices, count)
+    return segments("Sum", _shared(how, g, ids), indices, count)
 
 
 def _sparse_segments_rows(how: str, g: Array, indices: Array, ids: Array, count: Array) -> list[Array]:
     """The gradient for the distinct indices alone, and those in order."""
-    distinct, rows = bind("MergeRows", positions(sizing(indices), count.astype(INDEX)), take(_shared(how, g, ids), ids))
+    distinct, rows = bind("MergeRows", positions(sizing(indices), count.astype(INDEX)), _shared(how, g, ids))
     return [rows, distinct.astype(indices.dtype)]
 
 

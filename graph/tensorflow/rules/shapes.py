@@ -7,20 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.origins import is_size_of, sized_like
+from sparcel.graph.origins import as_requested, is_size_of, sized_like
 from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, ints, known, one, sizes
 from sparcel.graph.tensorflow.rules.table import INT32, pulled_back, required, rule, rules, take
-from sparcel.graph.tracer import Tracer, bind, dims, operand, with_dims
+from sparcel.graph.tracer import Tracer, bind, dims, is_traced, operand, with_dims
 from sparcel.graph.types import Array, with_size
 
 
 @rule("Shape VariableShape")
 def _shape(x: Array, *, out_type: np.dtype = INT32) -> Array:
     return operand(list(x.shape)).astype(out_type)
-
-
-def _any_traced(*numbers: Any) -> bool:
-    return any(isinstance(n, Tracer) for n in numbers)
 
 
 @rule("Reshape")
@@ -37,16 +33,12 @@ def _reshape(x: Array, shape: Array) -> Array:
         raise ValueError(f"{wanted} is not a shape")
     if 0 in wanted and -1 in wanted:  # NumPy cannot infer a size beside 0, and TensorFlow leaves the zeros out
         wanted[wanted.index(-1)] = int(np.prod([n for n in x.shape if n]) // np.prod([n for n in wanted if n > 0]))
-    x = x.reshape(wanted)
-    for axis, size in enumerate(given):
-        if isinstance(size, Tracer) and not is_size_of(size, x, axis):
-            x = required(x, (x.shape[axis] == size) | (size == -1), "an array cannot take a shape of another size")
-    return x
+    return as_requested(x.reshape(wanted), given, "an array cannot take a shape of another size")
 
 
 def _broadcast(x: Array, shape: Array) -> Array:
     wanted = sizes(shape)
-    if not _any_traced(*wanted) and None not in dims(x):
+    if not is_traced(*wanted) and None not in dims(x):
         return np.broadcast_to(x, wanted)
     like = filled(wanted, False)
     if x.ndim > like.ndim:
@@ -99,11 +91,11 @@ def _broadcast_axes(first: Array, second: Array) -> list[Any]:
     """The axes to sum over. Those of size 1 on both sides make no difference, and are listed as TensorFlow does."""
     shapes = [sizes(first), sizes(second)]
     padded = [[1] * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]
-    same = not _any_traced(*shapes[0], *shapes[1]) and shapes[0] == shapes[1]
+    same = not is_traced(*shapes[0], *shapes[1]) and shapes[0] == shapes[1]
     found: list[Any] = []
     for shape in padded:
         axes = np.array([k for k, n in enumerate(shape) if isinstance(n, int) and n == 1 and not same], first.dtype)
-        found.append(Stretched(axes, shape) if _any_traced(*shape) else axes)
+        found.append(Stretched(axes, shape) if is_traced(*shape) else axes)
     return found
 
 
@@ -132,13 +124,13 @@ def _split_by_sizes(x: Array, lengths: Array, axis: Array) -> list[Array]:
 @rule("Slice")
 def _slice(x: Array, begin: Array, size: Array) -> Array:
     for axis, (start, count, total) in enumerate(zip(sizes(begin), sizes(size), x.shape, strict=True)):
-        if not _any_traced(start) and not start and is_size_of(count, x, axis):
+        if not is_traced(start) and not start and is_size_of(count, x, axis):
             continue
         fits = (start >= 0) & (count >= -1) & (start + np.maximum(count, 0) <= total)
-        if not _any_traced(fits) and not fits:
+        if not is_traced(fits) and not fits:
             raise ValueError(f"{count} entries from {start} on do not fit a size of {total}")
         x = required(x, fits, "a slice does not fit the array")
-        if _any_traced(start, count):
+        if is_traced(start, count):
             x = take(x, start + counting(np.where(count == -1, total - start, count)), axis)
         else:
             x = x[(*[slice(None)] * axis, slice(start, None if count == -1 else start + count))]

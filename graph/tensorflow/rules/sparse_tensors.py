@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.tensorflow.rules.indexing import unraveled
-from sparcel.graph.tensorflow.rules.segments import inverted, segments
+from sparcel.graph.tensorflow.rules.segments import inverted, segments, tallies
 from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, known, sizing
 from sparcel.graph.tensorflow.rules.table import check, positions, rule, take
 from sparcel.graph.tracer import bind, operand
@@ -41,12 +41,13 @@ def _fill_empty_rows(indices: Array, values: Array, shape: Array, default: Array
     """The entries in a stable order by row, with `default` at the start of each row that has none."""
     count: Any = sizing(operand(entries(shape)[0]))
     rows = positions(indices[:, 0], count)
-    is_empty = sizing(segments("Sum", np.ones_like(rows), rows, count) == 0)
+    is_empty = sizing(tallies(rows, count) == 0)
     added = np.nonzero(is_empty)[0]
     starts = added[:, None] * (np.arange(indices.shape[1]) == 0)
     order = np.argsort(np.concatenate([rows, added]), kind="stable")
     joined = np.concatenate([indices, starts]), np.concatenate([values, filled(added.shape, default)])
-    return [*(bind("Gather", x, order) for x in joined), is_empty, take(inverted(order), counting(rows.shape[0]))]
+    places = bind("Gather", inverted(order), counting(rows.shape[0]))
+    return [*(bind("Gather", x, order) for x in joined), is_empty, places]
 
 
 @rule("SparseFillEmptyRowsGrad", "d_values d_default_value")
