@@ -17,18 +17,21 @@ def work(rank, count, store, requests, **options):
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=count)
     name, _, params, batches = chosen_workload()
     model = Model(name, params, Tables(tables_of(params), name == "bags"))
+    size = len(batches[0].get("rating", batches[0].get("clicked")))
+    mine = slice(rank * size // count, (rank + 1) * size // count)
+    if size % count:  # DDP averages the processes' gradients, so each must weigh its mean by its examples
+        model.register_forward_hook(lambda _, inputs, loss: loss * ((mine.stop - mine.start) * count / size))
     train = trainer(
         torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=name in ("dense", "classes")),
         optimizers(name, model),
     )
-    size = len(batches[0].get("rating", batches[0].get("clicked"))) // count
 
     def run(batches):
         loss = torch.tensor(train(batches))
         distributed.all_reduce(loss)
         return loss.item() / count
 
-    serve(run, [as_tensors(batch, slice(rank * size, (rank + 1) * size)) for batch in batches], requests, **options)
+    serve(run, [as_tensors(batch, mine) for batch in batches], requests, **options)
     distributed.destroy_process_group()
 
 
