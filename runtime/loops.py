@@ -6,7 +6,6 @@ LLVM's vectoriser gives up on rows that are short or updated in place. No text f
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.ops.reduction import LONG_SUM
 from sparcel.graph.tracing import trace
 from sparcel.runtime import native
+from sparcel.runtime.codegen import INT, WORD, at, counting, fields_of, load, new_function, store, word
 from sparcel.runtime.instructions import Kernel
 from sparcel.runtime.lanes import (
     Emitters,
@@ -32,7 +32,6 @@ from sparcel.runtime.lanes import (
 from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
 _LANES, _STACK_BYTES = 16, 1 << 17
-_WORD, _INT, _BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 _COMPILED: dict[Hashable, Callable[..., None]] = {}
 
 
@@ -62,14 +61,13 @@ class Loop(NamedTuple):
 def _compile(loop: Loop) -> Callable[..., None]:
     nodes, inputs, outputs, width, varies, is_wide, library, totals = loop
     arrays = len(inputs) + len(outputs)
-    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_WORD] * (1 + arrays)), native.NAME)
-    b, count = ir.IRBuilder(function.append_basic_block()), function.args[0]
-    kinds = map(varies, [*inputs, *outputs])
-    given, row = [_Array(b, *pair) for pair in zip(function.args[1:], kinds, strict=True)], _Row(b, width, library)
+    b, kinds = new_function(arrays), map(varies, [*inputs, *outputs])
+    count, *identities = b.function.args
+    given, row = [_Array(b, *pair) for pair in zip(identities, kinds, strict=True)], _Row(b, width, library)
     for value, array in zip(inputs, given, strict=False):
         if not varies(value):
             row.read(value, array.first, is_wide(value))
-    with _counting(b, count) as k:
+    with counting(b, count) as k:
         for value, array in zip(inputs, given, strict=False):
             if varies(value):
                 row.read(value, array.row(k, value.dtype.itemsize * (width if is_wide(value) else 1)), is_wide(value))
@@ -79,9 +77,9 @@ def _compile(loop: Loop) -> Callable[..., None]:
         row.write_wide([target for target in targets if is_wide(target[0])], totals)
         for value, address in targets:
             if not is_wide(value):
-                _store(b, row.narrow[value], address, _WORD(0), value.dtype)
+                store(b, row.narrow[value], address, WORD(0), value.dtype)
     b.ret_void()
-    return native.compiled(str(function.module), arrays)
+    return native.compiled(str(b.module), arrays)
 
 
 def loop_of(op: Callable[..., Any], dtypes: Sequence[np.dtype], width: int, library: Emitters) -> Kernel | None:
@@ -104,11 +102,11 @@ class _Array:
     """An operand, read from the fields that NumPy's ABI has for the array with this `identity`."""
 
     def __init__(self, b: ir.IRBuilder, identity: Any, varies: bool) -> None:
-        fields = b.add(identity, _WORD(native.DATA_OFFSET))
-        self.b, self.first, self.varies = b, _word(b, fields, _WORD(0)), varies
+        fields = fields_of(b, identity)
+        self.b, self.first, self.varies = b, word(b, fields, WORD(0)), varies
         if varies:
-            self.listed = b.icmp_signed("==", b.load(_at(b, fields, _WORD(1), 8, _INT)), _INT(1))
-            self.rows, self.stride = (_word(b, _word(b, fields, _WORD(k)), _WORD(0)) for k in (2, 3))
+            self.listed = b.icmp_signed("==", b.load(at(b, fields, WORD(1), 8, INT)), INT(1))
+            self.rows, self.stride = (word(b, word(b, fields, WORD(k)), WORD(0)) for k in (2, 3))
 
     def row(self, k: Any, fetched: int = 0) -> Any:
         """The address of row `k`. If rows are scattered, so many bytes of a later one start to load."""
@@ -117,13 +115,13 @@ class _Array:
         b = self.b
         before, in_matrix = b.block, b.add(self.first, b.mul(k, self.stride))
         with b.if_then(self.listed):
-            inside, listed = b.block, _word(b, self.first, k)
+            inside, listed = b.block, word(b, self.first, k)
             if span := min(fetched, 16 * LINE):  # the processor follows a longer row by itself
-                later = b.add(k, _WORD(look_ahead(span)))
-                ahead = _word(b, self.first, b.select(b.icmp_signed("<", later, self.rows), later, k))
+                later = b.add(k, WORD(look_ahead(span)))
+                ahead = word(b, self.first, b.select(b.icmp_signed("<", later, self.rows), later, k))
                 for offset in (*range(0, span, LINE), span - 1) if span > 8 else (0,):
-                    emit_prefetch(b, b.add(ahead, _WORD(offset)))
-        address = b.phi(_WORD)
+                    emit_prefetch(b, b.add(ahead, WORD(offset)))
+        address = b.phi(WORD)
         address.add_incoming(in_matrix, before)
         address.add_incoming(listed, inside)
         return address
@@ -141,7 +139,7 @@ class _Row:
         if is_wide:
             self.wide[value] = address
         else:
-            self.narrow[value] = _load(self.b, address, _WORD(0), value.dtype, 1)
+            self.narrow[value] = load(self.b, address, WORD(0), value.dtype, 1)
 
     def compute(self, node: Node, sums: bool) -> None:
         """If the node `sums` along the row, what it emits is one of the terms."""
@@ -163,8 +161,8 @@ class _Row:
             found = self._block([value for value, _ in targets], start, lanes)
             for (value, address), x in zip(targets, found, strict=True):
                 # With the total first, a maximum would become a masked store, which is slow on AMD.
-                so_far = [_load(self.b, address, start, value.dtype, lanes)] if value in totals else []
-                _store(self.b, reduced(self.b, value.node, x, *so_far), address, start, value.dtype)
+                so_far = [load(self.b, address, start, value.dtype, lanes)] if value in totals else []
+                store(self.b, reduced(self.b, value.node, x, *so_far), address, start, value.dtype)
 
     def _sum(self, value: Value) -> Lanes:
         drifts = self.width > LONG_SUM and value.node.op not in ("Max", "Min")
@@ -181,8 +179,8 @@ class _Row:
     def _gather(self, node: Node) -> Lanes:
         """Only the picked element is worked out. For the id of no row that is the first, which then does not match."""
         b, (x, ids) = self.b, node.inputs
-        wanted = b.extract_element(self.narrow[ids], _INT(0))
-        start = b.select(b.icmp_unsigned("<", wanted, _WORD(self.width)), wanted, _WORD(0))
+        wanted = b.extract_element(self.narrow[ids], INT(0))
+        start = b.select(b.icmp_unsigned("<", wanted, WORD(self.width)), wanted, WORD(0))
         return self._emit(node, _positions(b, start, 1), self.narrow[ids], *self._block([x], start, 1))
 
     def _keep_costly(self, value: Value) -> None:
@@ -193,10 +191,10 @@ class _Row:
                 return
             with self.b.goto_entry_block():
                 row = self.b.alloca(element(costly.dtype), self.width + _LANES)
-                row.align, address = LINE, self.b.ptrtoint(row, _WORD)
+                row.align, address = LINE, self.b.ptrtoint(row, WORD)
             for start, lanes in self._blocks():  # LLVM reads a whole vector back, and stray bits there are slow
                 x = shuffled(self.b, self._block([costly], start, lanes)[0], range(_LANES), 1)
-                _store(self.b, x, address, start, costly.dtype)
+                store(self.b, x, address, start, costly.dtype)
             self.wide[costly] = address
 
     def _needed(self, wanted: Sequence[Value]) -> list[Value]:
@@ -210,10 +208,10 @@ class _Row:
         """The start and the size of a full block, inside a loop over them, and then of what is left."""
         full, rest = divmod(self.width, _LANES)
         if full:
-            with _counting(self.b, _WORD(full)) as block:
-                yield self.b.mul(block, _WORD(_LANES)), _LANES
+            with counting(self.b, WORD(full)) as block:
+                yield self.b.mul(block, WORD(_LANES)), _LANES
         if rest:
-            yield _WORD(full * _LANES), rest
+            yield WORD(full * _LANES), rest
 
     def _block(self, wanted: Sequence[Value], start: Any, lanes: int) -> list[Lanes]:
         found: dict[Value, Lanes] = {}
@@ -226,7 +224,7 @@ class _Row:
                 positions = [_positions(self.b, start, lanes)] if value.node.op == "Scatter" else []
                 found[value] = self._emit(value.node, *positions, *map(operand, read_inputs(value.node)))
             else:
-                found[value] = _load(self.b, address, start, value.dtype, lanes)
+                found[value] = load(self.b, address, start, value.dtype, lanes)
         return [*map(operand, wanted)]
 
     def _emit(self, node: Node, *operands: Lanes) -> Lanes:
@@ -235,39 +233,5 @@ class _Row:
         return emit(self.b, *operands)
 
 
-@contextmanager
-def _counting(b: ir.IRBuilder, count: Any) -> Iterator[Any]:
-    """What is emitted inside runs for each number in `range(count)`."""
-    before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
-    b.cbranch(b.icmp_signed(">", count, _WORD(0)), body, after)
-    b.position_at_end(body)
-    number = b.phi(_WORD)
-    number.add_incoming(_WORD(0), before)
-    yield number
-    following = b.add(number, _WORD(1))
-    number.add_incoming(following, b.block)
-    b.cbranch(b.icmp_signed("<", following, count), body, after)
-    b.position_at_end(after)
-
-
 def _positions(b: ir.IRBuilder, start: Any, lanes: int) -> Lanes:
-    return b.add(spread(b, start, lanes), ir.VectorType(_WORD, lanes)([*range(lanes)]))
-
-
-def _at(b: ir.IRBuilder, address: Any, start: Any, size: int, kind: ir.Type) -> Any:
-    return b.inttoptr(b.add(address, b.mul(start, _WORD(size))), kind.as_pointer())
-
-
-def _word(b: ir.IRBuilder, address: Any, k: Any) -> Any:
-    return b.load(_at(b, address, k, 8, _WORD))
-
-
-def _load(b: ir.IRBuilder, address: Any, start: Any, dtype: np.dtype, lanes: int) -> Lanes:
-    kind = ir.VectorType(_BYTE if dtype.kind == "b" else element(dtype), lanes)
-    x = b.load(_at(b, address, start, dtype.itemsize, kind), align=1)
-    return b.icmp_unsigned("!=", x, kind(None)) if dtype.kind == "b" else x
-
-
-def _store(b: ir.IRBuilder, x: Lanes, address: Any, start: Any, dtype: np.dtype) -> None:
-    x = b.zext(x, ir.VectorType(_BYTE, x.type.count)) if dtype.kind == "b" else x
-    b.store(x, _at(b, address, start, dtype.itemsize, x.type), align=1)
+    return b.add(spread(b, start, lanes), ir.VectorType(WORD, lanes)([*range(lanes)]))

@@ -1,82 +1,77 @@
-"""Products of matrices with a short side, as a model's layers have, on one thread with AVX-512.
+"""Products that BLAS is slow at: many small matrices, operands that it would need copied, and a layer's short sides.
 
 BLAS copies both operands into panels and clears the result first, which pays only if all sides are long.
-Here the left operand is read where it lies, and only the right one is copied, a block at a time:
-
-    a[6 rows, deep] @ panel[deep, 4 vectors]  ->  a tile of the result, summed in registers
 """
 
-from collections.abc import Callable
-from functools import cache
-from math import ceil
+import math
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import binding
-from numba import from_dtype, types
 from threadpoolctl import ThreadpoolController
 
+from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Node
-from sparcel.graph.jit import jit_for
-from sparcel.graph.ops.contraction import as_matmul
+from sparcel.graph.ops.contraction import Labels, Product, as_matmul
 from sparcel.graph.types import FULL_FLOATS
+from sparcel.runtime import tiles
 from sparcel.runtime.instructions import Fast, Kernel
-from sparcel.runtime.native import address_of
-from sparcel.runtime.pointers import LINE
-from sparcel.runtime.tiles import TILE_ROWS, TILE_VECTORS, copy_square, multiply_tile
+from sparcel.runtime.nests import Nest, Operand, Registers, nest_of
 
-_FEWEST_TERMS, _FEWEST_COLUMNS, _SHORT_SIDE = 1 << 21, 16, 512  # past any of these, BLAS is as fast
+_FEWEST_TERMS, _CALL_TERMS = 1 << 18, 1 << 11  # that pay for compiling; and as long as one call of BLAS takes
+_SHORT_SIDE = 128  # in several calls, or with a copy, BLAS is as fast past this
+_UNTHREADED_TERMS = 1 << 18  # BLAS gives no more than one thread to so few
 _WIDEST_STRIDE = 8192  # bytes between a row's terms; those that are further apart may compete for a few cache sets
-_BLOCK_BYTES = 1 << 19  # it stays in the second cache while the left operand streams past
-_DEEP, _DEEP_IN_TRANSPOSE = 2048, 128  # there each term is in another line, and often in another page
+_WORTH_NESTING = 1 << 18  # elements of operands whose sizes change, so that each step works out a new nest
 
 
-def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return tiled(a, b) if a.ndim == b.ndim == 2 and len(a) * b.size >= _FEWEST_TERMS and _suits(a, b) else a @ b
+class Processor(NamedTuple):
+    """One call of BLAS is slower if the rows, terms and columns are each at least `least`, and one is `short`."""
+
+    registers: Registers
+    least: tuple[int, int, int]
+    short: tuple[int, int, int]
+    fewest_terms: int
 
 
-def _suits(a: np.ndarray, b: np.ndarray) -> bool:
-    is_thin = len(a) >= TILE_ROWS and b.shape[1] >= _FEWEST_COLUMNS and min(len(a), *b.shape) <= _SHORT_SIDE
-    return is_thin and b.itemsize in b.strides and abs(a.strides[1]) <= _WIDEST_STRIDE
+PROCESSORS = {
+    ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), (512, 512, 512), 1 << 21),
+    ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, 8), (0, 64, 32), _FEWEST_TERMS),
+}
 
 
-def tiled(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Neither is empty, and `b` is contiguous along an axis."""
-    out = np.empty((len(a), b.shape[1]), b.dtype)
-    _kernel(b.dtype)(a, b, out, _panels_for(b, _DEEP if a.strides[1] == a.itemsize else _DEEP_IN_TRANSPOSE))
-    return out
+def _suits(nest: Nest, processor: Processor, alone: bool) -> bool:
+    matrix, terms = np.array(nest.matrix), math.prod(nest.matrix)
+    if nest.is_one_matrix:
+        is_thin = all(matrix >= processor.least) and any(matrix <= processor.short)
+        return alone and is_thin and terms >= processor.fewest_terms and abs(nest.inner[0].x) <= _WIDEST_STRIDE
+    is_worth_it = nest.products * (terms + _CALL_TERMS) >= _FEWEST_TERMS
+    return is_worth_it and matrix[0] > 1 and min(matrix) <= _SHORT_SIDE and (alone or terms <= _UNTHREADED_TERMS)
 
 
-def _panels_for(b: np.ndarray, deepest: int) -> np.ndarray:
-    """Room for a block of `b`, as `count` panels of `deep` rows and a tile's `span`. It starts on a cache line."""
-    lanes = LINE // b.itemsize
-    deep, span = ceil(len(b) / ceil(len(b) / deepest) / lanes) * lanes, TILE_VECTORS * lanes
-    count = min(_BLOCK_BYTES // (deep * span * b.itemsize), ceil(b.shape[1] / span))
-    memory = np.empty(count * deep * span + lanes, b.dtype)
-    return np.ndarray((count, deep, span), b.dtype, memory, -address_of(memory) % LINE)
+@lru_cache(maxsize=4096)
+def _chosen(a: Operand, b: Operand, out: Labels, dtype: np.dtype, processor: Processor, alone: bool) -> Product:
+    sizes = dict(zip(a.labels + b.labels, a.shape + b.shape, strict=True))
+    is_valid = all(sizes.values()) and a.shape == tuple(map(sizes.get, a.labels))
+    nests = [nest_of(x, y, out, dtype.itemsize) for x, y in ((a, b), (b, a)) if is_valid]
+    nest = next((nest for nest in nests if nest and _suits(nest, processor, alone)), None)
+    if nest is None:
+        return as_matmul(a.labels, b.labels, out)
+    product = tiled(nest, [sizes[label] for label in out], dtype, processor.registers)
+    return product if nest is nests[0] else lambda a, b: product(b, a)
 
 
-@cache
-def _kernel(dtype: np.dtype) -> Callable[..., None]:
-    element, lanes = from_dtype(dtype), LINE // dtype.itemsize
-    operand, span = types.Array(element, 2, "A", readonly=True), TILE_VECTORS * lanes
+def tiled(nest: Nest, shape: list[int], dtype: np.dtype, registers: Registers) -> Product:
+    """For operands with the sizes and strides that the nest was made for."""
+    tiling, numbers, room = nest.tiled(dtype, registers)
+    run = tiles.compiled(tiling)
 
-    @jit_for(operand, operand, types.Array(element, 2, "C"), types.Array(element, 3, "C"))
-    def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, panels: np.ndarray) -> None:
-        deep, wide, turned = panels.shape[1], len(panels) * span, b.strides[1] != b.itemsize
-        for k in range(0, len(b), deep):
-            for start in range(0, b.shape[1], wide):
-                block = b[k : k + deep, start : start + wide]
-                source = block.T if turned else block
-                for row in range(0, source.shape[0], lanes):
-                    for column in range(0, source.shape[1], lanes):
-                        i, j = (column, row) if turned else (row, column)
-                        copy_square(source[row:, column:], panels[j // span, i:, j % span :], turned)
-                for i in range(0, len(a), TILE_ROWS):
-                    left = a[i:, k : k + deep]
-                    for j in range(0, block.shape[1], span):
-                        multiply_tile(left, panels[j // span], out[i:, start + j : start + j + span], k > 0)
+    def product(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        run(0, numbers, x, y, out := np.empty(shape, dtype), np.empty(room, np.uint8))
+        return out
 
-    return multiply
+    return product
 
 
 @cache
@@ -85,15 +80,27 @@ def _blas() -> ThreadpoolController:
 
 
 @cache
-def _has_avx512() -> bool:
-    return bool(binding.get_host_cpu_features().get("avx512f"))
+def _processor() -> Processor | None:
+    features = binding.get_host_cpu_features()
+    return next((processor for needs, processor in PROCESSORS.items() if all(map(features.get, needs))), None)
 
 
 def _contract(node: Node) -> Kernel | None:
-    if node.outputs[0].dtype not in FULL_FLOATS or not _has_avx512():
+    values, processor = (*node.inputs, *node.outputs), _processor()
+    shape, dtype = node.outputs[0].shape, node.outputs[0].dtype
+    if dtype not in FULL_FLOATS or not processor or not any(map(is_large, values)) or None in shape[-1:]:
         return None
     alone = any(library["num_threads"] == 1 for library in _blas().info())  # SciPy may bring its own after a limit
-    return as_matmul(**node.attrs, matmul=matmul) if alone else None
+    fewest = _WORTH_NESTING * any(None in value.shape for value in values)
+    left, right, out, plain = node.attrs["left"], node.attrs["right"], node.attrs["out"], as_matmul(**node.attrs)
+
+    def contract(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if a.size + b.size < fewest:
+            return plain(a, b)
+        operands = Operand(left, a.shape, a.strides), Operand(right, b.shape, b.strides)
+        return _chosen(*operands, out, dtype, processor, alone)(np.asarray(a), np.asarray(b))
+
+    return contract
 
 
 FAST = {"Contract": Fast(_contract)}

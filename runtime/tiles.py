@@ -1,116 +1,163 @@
-"""The vector code of `products.py`, for Numba. A vector is one of AVX-512's, and as long as a cache line."""
+"""The code of a nest of loops, as `nests.py` draws it.
 
-from itertools import product
+Nothing is masked. Where columns or terms do not fill a vector, the last one starts early and overlaps the one before.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, reduce
+from itertools import count, islice, product
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from sparcel.runtime.lanes import builtin, declared, spread
-from sparcel.runtime.pointers import LINE, emit_prefetch, intrinsic
+from sparcel.runtime import native
+from sparcel.runtime.codegen import INT, WORD, counting, fields_of, load, new_function, store, word
+from sparcel.runtime.lanes import Lanes, builtin, element, shuffled
+from sparcel.runtime.nests import Axis, Tiling
+from sparcel.runtime.pointers import LINE, emit_prefetch
 
-TILE_ROWS, TILE_VECTORS = 6, 4  # 24 sums, a row of the panel and a factor nearly fill the 32 registers
-_LONG_SUM = 512  # then a sum joins the tile's and starts anew, or it would drift far more than BLAS's
-_WORD, _INT = ir.IntType(64), ir.IntType(32)
-
-
-class _Matrix:
-    """An intrinsic's argument. A vector is named by its row and its number in that row, which is contiguous."""
-
-    def __init__(self, context: Any, b: ir.IRBuilder, kind: Any, value: Any) -> None:
-        array = context.make_array(kind)(context, b, value)
-        self.b, self.first = b, b.ptrtoint(array.data, _WORD)
-        self.rows, self.columns = cgutils.unpack_tuple(b, array.shape)
-        self.down, self.along = cgutils.unpack_tuple(b, array.strides)
-        self.lanes = 8 * LINE // kind.dtype.bitwidth
-        self.vector = ir.VectorType(context.get_value_type(kind.dtype), self.lanes)
-
-    def address(self, row: Any, count: Any, stride: Any) -> Any:
-        return self.b.add(self.b.add(self.first, self.b.mul(row, self.down)), self.b.mul(count, stride))
-
-    def pointer(self, row: Any, number: int) -> Any:
-        return self.b.inttoptr(self.address(row, _WORD(number), _WORD(LINE)), self.vector.as_pointer())
-
-    def factor(self, row: Any, column: Any) -> Any:
-        """One element, in every lane."""
-        place = self.b.inttoptr(self.address(row, column, self.along), self.vector.element.as_pointer())
-        return spread(self.b, self.b.load(place, align=1), self.lanes)
-
-    def load(self, row: Any, number: int, wanted: Any) -> Any:
-        """Zeros past the last column, and all zeros unless `wanted`."""
-        mask = self._mask(number, self.b.select(wanted, self.columns, _WORD(0)))
-        return self._masked("load", self.vector, self.pointer(row, number), _INT(1), mask, self.vector(None))
-
-    def store(self, row: Any, number: int, x: Any) -> None:
-        mask = self._mask(number, self.columns)
-        self._masked("store", ir.VoidType(), x, self.pointer(row, number), _INT(1), mask)
-
-    def _masked(self, access: str, result: ir.Type, *xs: Any) -> Any:
-        name = f"llvm.masked.{access}.v{self.lanes}{self.vector.element.intrinsic_name}.p0"
-        return self.b.call(declared(self.b, name, result, *(x.type for x in xs)), xs)
-
-    def _mask(self, number: int, columns: Any) -> Any:
-        places = ir.VectorType(_INT, self.lanes)([number * self.lanes + lane for lane in range(self.lanes)])
-        return self.b.icmp_signed("<", places, spread(self.b, self.b.trunc(columns, _INT), self.lanes))
+_ARRAYS = 5
+_ZERO = WORD(0)
+Place = Sequence[Any]  # as an Axis moves them: the addresses in x, y and the result, and the terms so far
 
 
-@intrinsic
-def copy_square(typing: Any, source: Any, target: Any, turned: Any) -> Any:
-    """Fill `target`, which is a vector high and wide, with `source` or its transpose, and with zeros beyond it."""
-
-    def emit(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
-        old, new = (_Matrix(context, b, *pair) for pair in zip((source, target), args, strict=False))
-        lanes, half = old.lanes, old.lanes // 2
-        rows = [old.load(i, 0, b.icmp_signed("<", i, old.rows)) for i in map(_WORD, range(lanes))]
-        # Zipping the upper rows with the lower ones moves a bit of the row's number into the column's.
-        zips = [ir.VectorType(_INT, lanes)([s + k // 2 + k % 2 * lanes for k in range(lanes)]) for s in (0, half)]
-        with b.if_else(args[2]) as branches:
-            for branch, rounds in zip(branches, (half.bit_length(), 0), strict=True):
-                with branch:
-                    xs = rows
-                    for _ in range(rounds):
-                        xs = [b.shuffle_vector(xs[i], xs[half + i], order) for i in range(half) for order in zips]
-                    for i, x in enumerate(xs):
-                        b.store(x, new.pointer(_WORD(i), 0), align=1)
-
-    return types.void(source, target, types.boolean), emit
+@cache
+def compiled(tiling: Tiling) -> Callable[..., None]:
+    """`run(0, numbers, x, y, out, room)`. The room holds the panels, from its first whole cache line on."""
+    return native.compiled(str(_Code(tiling).module()), _ARRAYS)
 
 
-@intrinsic
-def multiply_tile(typing: Any, left: Any, panel: Any, tile: Any, adds: Any) -> Any:
-    """`tile = left @ panel`, or `+=` if it `adds`. The panel's rows are padded to whole vectors."""
+class _Code:
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling, self.b = tiling, (b := new_function(_ARRAYS))
+        numbers, *self.starts, room = (word(b, fields_of(b, array), _ZERO) for array in b.function.args[1:])
+        given = (word(b, numbers, WORD(k)) for k in count())
+        self.terms_at_once, self.columns_at_once, self.panel_bytes = islice(given, 3)
+        self.outer, self.inner, self.rows, (self.columns,) = (
+            [Axis(*islice(given, len(Axis._fields))) for _ in range(depth)] for depth in (*tiling.depths, 1)
+        )
+        self.panels = b.add(b.and_(b.add(room, WORD(LINE - 1)), WORD(-LINE)), WORD(tiling.lanes * tiling.span))
 
-    def emit(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
-        x, y, out = (_Matrix(context, b, *pair) for pair in zip((left, panel, tile), args, strict=False))
-        last = b.udiv(b.sub(out.columns, _WORD(1)), _WORD(out.lanes))
-        with cgutils.for_range_slice(b, _WORD(0), x.columns, _WORD(_LONG_SUM)) as (start, _):
-            end, adds = b.add(start, _WORD(_LONG_SUM)), b.or_(args[3], b.icmp_signed(">", start, _WORD(0)))
-            stop = b.select(b.icmp_signed("<", end, x.columns), end, x.columns)
-            for number in range(TILE_VECTORS):
-                with b.if_then(b.icmp_signed("==", last, _WORD(number))):
-                    _emit_tile(x, y, out, range(number + 1), (start, stop), adds)
+    def module(self) -> ir.Module:
+        with (
+            self._over([*self.starts, _ZERO], self.outer) as matrix,
+            self._blocks(matrix, self.inner[0], self.terms_at_once) as (chunk, terms),
+            self._blocks(chunk, self.columns, self.columns_at_once) as (block, columns),
+        ):
+            inner = [terms, *self.inner[1:]]
+            self._multiply(block, self._pack(block[1], inner, columns) if self.tiling.packs else inner, columns)
+        self.b.ret_void()
+        return self.b.module
 
-    return types.void(left, panel, tile, types.boolean), emit
+    def _multiply(self, block: Place, inner: Sequence[Axis], columns: Axis) -> None:
+        b, tiling, rows = self.b, self.tiling, self.rows[-1]
+        with self._over(block, self.rows[:-1]) as matrix:
+            for _, strip, height in self._tiles(matrix, rows, tiling.heights):
+                for number, (x, y, *rest), width in self._tiles(strip, columns, tiling.widths):
+                    y = b.add(self.panels, b.mul(number, self.panel_bytes)) if tiling.packs else y
+                    self._tile([x, y, *rest], inner, height, width)
+
+    def _tile(self, corner: Place, inner: Sequence[Axis], height: int, width: int) -> None:
+        b, tiling, dtype, lanes = self.b, self.tiling, self.tiling.dtype, self.tiling.lanes
+        starts = {k: WORD(min(k, width - lanes)) for k in range(0, width, lanes)}
+        kind, rows = ir.VectorType(element(dtype), lanes), self.rows[-1]
+        down = [b.mul(rows.x, WORD(i)) for i in range(height)]
+        targets = [b.add(corner[2], b.mul(rows.out, WORD(i))) for i in range(height)]
+        with b.goto_entry_block():
+            sums = {place: b.alloca(kind) for place in product(range(height), starts)}
+        for total in sums.values():
+            b.store(kind(None), total)
+        if fetches := lanes * dtype.itemsize == LINE:  # with shorter vectors, the processor keeps up by itself
+            for target, k in product(targets, starts):
+                emit_prefetch(b, b.add(target, WORD(k * dtype.itemsize)))
+            corner, inner = self._with_coming_rows(corner, inner, height)
+        with self._over(corner, inner) as (x, y, coming, _):
+            if fetches:
+                emit_prefetch(b, coming)
+            across = {k: load(b, y, WORD(k) if tiling.packs else start, dtype, lanes) for k, start in starts.items()}
+            for i, row in enumerate(b.add(x, offset) for offset in down):
+                factor = None if tiling.x_has_columns else shuffled(b, load(b, row, _ZERO, dtype, 1), [0] * lanes)
+                for k, start in starts.items():
+                    terms = factor or load(b, row, start, dtype, lanes), across[k], b.load(sums[i, k])
+                    b.store(builtin("fma", b, *terms), sums[i, k])
+        for (i, k), total in sums.items():
+            new = min(lanes, width - k)
+            found = b.load(total) if new == lanes else shuffled(b, b.load(total), range(lanes - new, lanes))
+            if tiling.adds:
+                with_earlier = b.fadd(found, load(b, targets[i], WORD(k), dtype, new))
+                found = b.select(b.icmp_signed(">", corner[3], _ZERO), with_earlier, found)
+            store(b, found, targets[i], WORD(k), dtype)
+
+    def _with_coming_rows(self, corner: Place, inner: Sequence[Axis], height: int) -> tuple[Place, list[Axis]]:
+        """In place of the result, which stands still, they go over the rows of x that are two tiles further on.
+
+        Rows that lie end to end are fetched as one run. In a transpose each term is a line of its own.
+        """
+        b, (x, y, _, terms), run = self.b, corner, WORD(height * self.tiling.dtype.itemsize)
+        axes = [axis._replace(out=b.select(b.icmp_unsigned("<", axis.x, run), run, axis.x)) for axis in inner]
+        return [x, y, b.add(x, b.mul(self.rows[-1].x, WORD(2 * height))), terms], axes
+
+    def _pack(self, y: Any, inner: Sequence[Axis], columns: Axis) -> list[Axis]:
+        """Copy a block of `y` along its memory, with a panel for each tile's columns. Gives the terms' axes there."""
+        b, tiling = self.b, self.tiling
+        steps = [reduce(b.mul, [axis.size for axis in inner[k + 1 :]], WORD(tiling.span)) for k in range(len(inner))]
+        moves = [Axis(axis.size, axis.y, step) for axis, step in zip(inner, steps, strict=True)]
+        loops = [(moves[-1].size, WORD(tiling.turned or 1)), (columns.size, WORD(tiling.lanes))]
+        order = -1 if tiling.turned else 1
+        with self._over([y, self.panels], moves[:-1]) as place, ExitStack() as nested:
+            term, column = [nested.enter_context(counting(b, *loop)) for loop in loops[::order]][::order]
+            first_term, first_column = (
+                self._least(k, b.sub(size, step)) for k, (size, step) in zip((term, column), loops, strict=True)
+            )
+            source, target = self._moved(place, moves[-1], first_term)
+            width = WORD(tiling.vectors * tiling.lanes)
+            target = b.add(target, b.mul(b.udiv(column, width), self.panel_bytes))
+            self._copy(b.add(source, b.mul(first_column, columns.y)), target, b.urem(column, width))
+        return [axis._replace(y=step) for axis, step in zip(inner, steps, strict=True)]
+
+    def _copy(self, source: Any, target: Any, column: Any) -> None:
+        """A vector's columns, for one term or for as many as are turned together."""
+        b, (dtype, lanes, *_), terms = self.b, self.tiling, self.tiling.turned
+        if not terms:
+            return store(b, load(b, source, _ZERO, dtype, lanes), target, column, dtype)
+        parts = [load(b, b.add(source, b.mul(self.columns.y, WORD(k))), _ZERO, dtype, terms) for k in range(lanes)]
+        for k, part in enumerate(_transposed(b, parts)):
+            term, lane = divmod(k * terms, lanes)
+            store(b, part, b.add(target, WORD(term * self.tiling.span + lane * dtype.itemsize)), column, dtype)
+
+    def _tiles(self, place: Place, axis: Axis, sizes: Sequence[int]) -> Iterator[tuple[Any, Place, int]]:
+        """A tile's number, place and size: inside a loop over the full ones, and then for what is left."""
+        b, (size, *rest) = self.b, sizes
+        with counting(b, full := b.udiv(axis.size, WORD(size))) as number:
+            yield number, self._moved(place, axis, b.mul(number, WORD(size))), size
+        for last in rest:
+            with b.if_then(b.icmp_signed("<", done := b.mul(full, WORD(size)), axis.size)):
+                yield full, self._moved(place, axis, done), last
+
+    @contextmanager
+    def _blocks(self, place: Place, axis: Axis, size: Any) -> Iterator[tuple[Place, Axis]]:
+        with counting(self.b, axis.size, size) as start:
+            yield self._moved(place, axis, start), axis._replace(size=self._least(size, self.b.sub(axis.size, start)))
+
+    @contextmanager
+    def _over(self, place: Place, axes: Sequence[Axis]) -> Iterator[Place]:
+        with ExitStack() as nested:
+            for axis in axes:
+                place = self._moved(place, axis, nested.enter_context(counting(self.b, axis.size)))
+            yield place
+
+    def _moved(self, place: Place, axis: Axis, rounds: Any) -> Place:
+        return [self.b.add(here, self.b.mul(rounds, step)) for here, step in zip(place, axis[1:], strict=False)]
+
+    def _least(self, x: Any, y: Any) -> Any:
+        return self.b.select(self.b.icmp_signed("<", x, y), x, y)
 
 
-def _emit_tile(left: _Matrix, panel: _Matrix, tile: _Matrix, vectors: range, terms: tuple[Any, Any], adds: Any) -> None:
-    b, (start, stop) = tile.b, terms
-    # A short tile repeats its first row, which is then stored again with the same values.
-    rows = [b.select(b.icmp_signed("<", i, tile.rows), i, _WORD(0)) for i in map(_WORD, range(TILE_ROWS))]
-    sums = {place: cgutils.alloca_once_value(b, tile.vector(None)) for place in product(range(TILE_ROWS), vectors)}
-    for i, j in sums:
-        emit_prefetch(b, b.ptrtoint(tile.pointer(rows[i], j), _WORD))
-    # Rows that lie end to end are fetched as one run. In a transpose each column is a line of its own.
-    run = _WORD(TILE_ROWS * LINE // left.lanes)
-    stride = b.select(b.icmp_unsigned("<", left.along, run), run, left.along)
-    with cgutils.for_range(b, stop, start) as loop:
-        emit_prefetch(b, left.address(_WORD(2 * TILE_ROWS), loop.index, stride))
-        across = [b.load(panel.pointer(loop.index, j), align=1) for j in vectors]
-        for i, row in enumerate(rows):
-            factor = left.factor(row, loop.index)
-            for j in vectors:
-                b.store(builtin("fma", b, factor, across[j], b.load(sums[i, j])), sums[i, j])
-    totals = {(i, j): b.fadd(b.load(sums[i, j]), tile.load(rows[i], j, adds)) for i, j in sums}
-    for (i, j), total in totals.items():
-        tile.store(rows[i], j, total)
+def _transposed(b: ir.IRBuilder, rows: Sequence[Lanes]) -> Sequence[Lanes]:
+    """The entries of the transpose, in as many vectors. Each zip moves a bit of the row's number into the column's."""
+    size, half = rows[0].type.count, len(rows) // 2
+    zips = [ir.VectorType(INT, size)([start + k // 2 + k % 2 * size for k in range(size)]) for start in (0, size // 2)]
+    for _ in range(half.bit_length() if size > 1 else 0):
+        rows = [b.shuffle_vector(rows[k], rows[half + k], order) for k in range(half) for order in zips]
+    return rows

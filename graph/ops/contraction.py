@@ -47,13 +47,13 @@ def _as_matrices(x: np.ndarray, lead: int, cut: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=1024)
-def as_matmul(left: Labels, right: Labels, out: Labels, matmul: Product = np.matmul) -> Product:
+def as_matmul(left: Labels, right: Labels, out: Labels) -> Product:
     """The contraction as one batched matrix product."""
     batch = [k for k in out if k in left and k in right]
     rows, columns = [k for k in out if k not in right], [k for k in out if k not in left]
     inner = [k for k in left if k not in out]
     if rows and columns and out.index(columns[0]) < out.index(rows[0]):  # keeps the result contiguous
-        swapped = as_matmul(right, left, out, matmul)
+        swapped = as_matmul(right, left, out)
         return lambda a, b: swapped(b, a)
     a_order, b_order = [*map(left.index, batch + rows + inner)], [*map(right.index, batch + inner + columns)]
     out_order = [*map((batch + rows + columns).index, out)]
@@ -65,11 +65,11 @@ def as_matmul(left: Labels, right: Labels, out: Labels, matmul: Product = np.mat
             raise ValueError("the sizes of the operands differ along an axis that they share")
         shape, a, b = a.shape[:a_cut] + b.shape[b_cut:], _as_matrices(a, lead, a_cut), _as_matrices(b, lead, b_cut)
         b = b.copy() if lead and np.may_share_memory(a, b) else b  # BLAS is slow on small symmetric products
-        return (a * b if a.shape[-1] == 1 else matmul(a, b)).reshape(shape).transpose(out_order)
+        return (a * b if a.shape[-1] == 1 else a @ b).reshape(shape).transpose(out_order)
 
     def plain(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         x, y = a.transpose(a_order), b.transpose(b_order)
-        return matmul(x, y) if x.shape[-1] == len(y) > 1 else contract(a, b)
+        return x @ y if x.shape[-1] == len(y) > 1 else contract(a, b)
 
     return plain if not batch and len(inner) == 1 >= max(len(rows), len(columns)) else contract
 
