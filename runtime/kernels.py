@@ -8,7 +8,7 @@ from numba import types
 from numpy import uint64
 
 from sparcel.graph.jit import jit, jit_for
-from sparcel.runtime.pointers import add_lanes, array_at, copy_row, later_row, look_ahead, pointer, prefetch
+from sparcel.runtime.pointers import add_row, array_at, copy_row, later_row, look_ahead, pointer, prefetch
 
 Vector = np.ndarray
 INT, VECTOR = types.int64, types.Array(types.int64, 1, "C")
@@ -117,25 +117,21 @@ def _add_until_carry(
     first, width, size = np.int64(sums.ctypes.data), sums.shape[1], sums.shape[1] * sums.itemsize
     ahead = look_ahead(size)
     for k in range(done, len(addresses)):
-        target, later, start = targets[uint64(k)], later_row(k, ahead, len(addresses)), 0
+        target, later = targets[uint64(k)], later_row(k, ahead, len(addresses))
         if target < 0:
             continue
-        to, row = pointer(first + target * size, sums.dtype), pointer(addresses[uint64(k)], sums.dtype)
-        coming_row, coming_sum = addresses[later], first + targets[later] * size
-        weight = None if weights is None else weights[uint64(k)]
-        prefetch(coming_row + size - 1)
-        prefetch(coming_sum + size - 1)
-        while start + 8 <= width:
-            prefetch(coming_row + start * sums.itemsize)
-            prefetch(coming_sum + start * sums.itemsize)
-            add_lanes(to, row, weight, start, 8)
-            start += 8
-        if width & 4:
-            add_lanes(to, row, weight, start, 4)
-        if width & 2:
-            add_lanes(to, row, weight, width & -4, 2)
-        if width & 1:
-            add_lanes(to, row, weight, width - 1, 1)
+        weight, coming = (
+            None if weights is None else weights[uint64(k)],
+            (addresses[later], first + targets[later] * size),
+        )
+        add_row(
+            pointer(first + target * size, sums.dtype),
+            pointer(addresses[uint64(k)], sums.dtype),
+            weight,
+            width,
+            sums.itemsize,
+            coming,
+        )
         terms[uint64(target)] += 1
         if terms[uint64(target)] % CARRIED_AFTER == 0:
             return k
@@ -164,9 +160,17 @@ def add_rows(addresses: Vector, targets: Vector, sums: np.ndarray, weights: Vect
 
 
 @jit
-def add_at(sums: np.ndarray, ids: Vector, terms: np.ndarray) -> None:
-    """`sums[:, ids] += terms`, on three axes, with repeats and without the id of no row."""
+def sum_at(sums: np.ndarray, ids: Vector, terms: np.ndarray) -> None:
+    """Zeros with `sums[:, ids] += terms`, on three contiguous axes, with repeats and without the id of no row."""
+    width, size = sums.shape[2], sums.shape[2] * sums.itemsize
     for outer in range(len(sums)):
+        first, given = np.int64(sums[outer].ctypes.data), np.int64(terms[outer].ctypes.data)
+        totals, numbers = pointer(first, sums.dtype), pointer(given, sums.dtype)
+        for j in range(sums.shape[1] * width):
+            totals[j] = 0
         for k in range(len(ids)):
-            for inner in range(sums.shape[2] if ids[k] >= 0 else 0):
-                sums[outer, uint64(ids[k]), inner] += terms[outer, k, inner]
+            if ids[k] >= 0 and width == 1:
+                totals[ids[k]] += numbers[k]
+            elif ids[k] >= 0:
+                to, row = pointer(first + ids[k] * size, sums.dtype), pointer(given + k * size, sums.dtype)
+                add_row(to, row, None, width, sums.itemsize, None)

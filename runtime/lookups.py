@@ -176,8 +176,8 @@ def _added_where_they_lie(ids: np.ndarray, terms: np.ndarray, count: int) -> np.
     """The sums have the terms' order in memory, so that a transpose is not copied."""
     axis, row = axis_in_memory(terms), terms.shape[1:]
     outer, inner = math.prod(row[:axis]), math.prod(row[axis:])
-    sums = np.zeros((outer, count, inner), terms.dtype)
-    kernels.add_at(sums, ids, np.moveaxis(terms, 0, axis).reshape(outer, len(ids), inner))
+    sums, turned = np.empty((outer, count, inner), terms.dtype), np.ascontiguousarray(np.moveaxis(terms, 0, axis))
+    kernels.sum_at(sums, ids, turned.reshape(outer, len(ids), inner))
     return np.moveaxis(sums.reshape(*row[:axis], count, *row[axis:]), axis, 0)
 
 

@@ -118,3 +118,24 @@ def add_lanes(typing: Any, target: Any, source: Any, weight: Any, start: Any, la
         builder.store(builder.fadd(builder.load(to, align=1), term), to, align=1)
 
     return types.void(target, source, weight if weight == types.none else target.dtype, types.int64, lanes), emit
+
+
+@inlined
+def add_row(to: Any, row: Any, weight: Any, width: int, itemsize: int, coming: tuple[int, int] | None) -> None:
+    """`to[:width] += row[:width] * weight`, on pointers. Two rows that are `coming` start to load."""
+    start = 0
+    if coming is not None:
+        prefetch(coming[0] + width * itemsize - 1)
+        prefetch(coming[1] + width * itemsize - 1)
+    while start + 8 <= width:
+        if coming is not None:
+            prefetch(coming[0] + start * itemsize)
+            prefetch(coming[1] + start * itemsize)
+        add_lanes(to, row, weight, start, 8)
+        start += 8
+    if width & 4:
+        add_lanes(to, row, weight, start, 4)
+    if width & 2:
+        add_lanes(to, row, weight, width & -4, 2)
+    if width & 1:
+        add_lanes(to, row, weight, width - 1, 1)
