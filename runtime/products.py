@@ -20,6 +20,7 @@ from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.nests import Nest, Operand, Registers, nest_of
 
 _FEWEST_TERMS, _CALL_TERMS = 1 << 18, 1 << 11  # that pay for compiling; and as long as one call of BLAS takes
+_FEWEST_COLUMNS = 8  # that fill a vector
 _SHORT_SIDE = 128  # in several calls, or with a copy, BLAS is as fast past this
 _UNTHREADED_TERMS = 1 << 18  # BLAS gives no more than one thread to so few
 _WIDEST_STRIDE = 8192  # bytes between a row's terms; those that are further apart may compete for a few cache sets
@@ -37,17 +38,31 @@ class Processor(NamedTuple):
 
 PROCESSORS = {
     ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), (512, 512, 512), 1 << 21),
-    ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, 8), (0, 64, 32), _FEWEST_TERMS),
+    ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, _FEWEST_COLUMNS), (0, 64, 32), _FEWEST_TERMS),
 }
 
 
 def _suits(nest: Nest, processor: Processor, alone: bool) -> bool:
-    matrix, terms = np.array(nest.matrix), math.prod(nest.matrix)
-    if nest.is_one_matrix:
-        is_thin = all(matrix >= processor.least) and any(matrix <= processor.short)
-        return alone and is_thin and terms >= processor.fewest_terms and abs(nest.inner[0].x) <= _WIDEST_STRIDE
-    is_worth_it = nest.products * (terms + _CALL_TERMS) >= _FEWEST_TERMS
-    return is_worth_it and matrix[0] > 1 and min(matrix) <= _SHORT_SIDE and (alone or terms <= _UNTHREADED_TERMS)
+    return alone and _is_thin(nest, processor) if nest.is_one_matrix else _is_awkward(nest, alone)
+
+
+def _is_thin(nest: Nest, processor: Processor) -> bool:
+    matrix, is_near = np.array(nest.matrix), abs(nest.inner[0].x) <= _WIDEST_STRIDE
+    is_enough = math.prod(nest.matrix) >= processor.fewest_terms and all(matrix >= processor.least)
+    return is_enough and is_near and any(matrix <= processor.short)
+
+
+def _is_awkward(nest: Nest, alone: bool) -> bool:
+    """For BLAS. It takes the `shared` outer axes for more columns, and can lay its vectors along the rows too."""
+    (rows, terms, columns), each = nest.matrix, math.prod(nest.matrix)
+    shared = math.prod(axis.size for axis in nest.outer if not axis.x)
+    if rows == 1 or nest.products * (each + _CALL_TERMS) < _FEWEST_TERMS:
+        return False
+    if columns < _FEWEST_COLUMNS:
+        return shared == 1 and each <= _CALL_TERMS
+    if nest.columns.x:  # BLAS would have matrices for each column
+        return shared == 1 or terms == 1
+    return min(rows, terms, shared * columns) <= _SHORT_SIDE and (alone or shared * each <= _UNTHREADED_TERMS)
 
 
 @lru_cache(maxsize=4096)
