@@ -5,7 +5,7 @@ Sum   (B, K, D)            -> (B, K, 1)     along each row
       (B, K, D)            -> (B, 1, D)     across rows
 A product counts if one of its arrays has all of its axes: it is then a Mul, and perhaps one of these sums.
 So does a Gather of one element from each row, as a label picks its class, and the Scatter that is its gradient.
-A long vector is one row, and so is an array of very short rows where no op tells them apart.
+A long vector is one row, and so is a long column.
 """
 
 import math
@@ -25,7 +25,8 @@ FEWEST_ELEMENTS = 1 << 11  # below this, a loop saves too little to pay for its 
 _BY_ROW = (*REDUCTIONS, *PICKS, "Contract")
 _KNOWN: dict[Hashable, tuple[Shape, list[tuple[int, Shape]]]] = {}
 _MOST_KNOWN = 4096
-_NARROWEST, _SHORTEST_VECTOR = 8, 1 << 14
+FULL_ROW = 8  # entries, which fill a register
+_SHORTEST_VECTOR = 1 << 14
 ANY = (1 << 61) - 1  # stands for a first size that depends on data, which the loop learns when it runs
 
 
@@ -127,7 +128,7 @@ def _within(space: Sequence[Hashable], labels: Sequence[Hashable], shape: Shape)
 
 
 def _is_worth_a_loop(shape: Shape) -> bool:
-    return len(shape) > 1 and None not in shape and shape[-1] >= _NARROWEST and math.prod(shape) >= FEWEST_ELEMENTS
+    return len(shape) > 1 and None not in shape and shape[-1] > 1 and math.prod(shape) >= FEWEST_ELEMENTS
 
 
 def _has_fixed_rows(node: Node) -> bool:

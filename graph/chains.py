@@ -7,9 +7,19 @@ A total is a sum across rows, which is not known until the loop ends.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from sparcel.graph.alignment import ANY, TRANSCENDENTALS, Alignment, alignment, by_element, needs, padded, sized
+from sparcel.graph.alignment import (
+    ANY,
+    FULL_ROW,
+    TRANSCENDENTALS,
+    Alignment,
+    alignment,
+    by_element,
+    needs,
+    padded,
+    sized,
+)
 from sparcel.graph.ir import Graph, Node, Value, read_inputs
 from sparcel.graph.memory import gives_rows, may_lie_in_state
 from sparcel.graph.registry import OPS
@@ -86,8 +96,23 @@ class Chain:
 
     def closed(self) -> Sequence["Node | Chain"]:
         """Itself, if that beats NumPy; else its nodes."""
-        work = [node for node in self.nodes if not OPS[node.op].view]
-        return [self] if len(work) > 1 or any(map(self._is_slow_alone, work)) else self.nodes
+        work, best = [node for node in self.nodes if not OPS[node.op].view], self._with_longer_rows()
+        return [best] if len(work) > 1 or any(map(best._is_slow_alone, work)) else self.nodes
+
+    def _with_longer_rows(self) -> "Chain":
+        """Rows that do not fill a register take in the axes before them, as far as no op tells those apart."""
+        if not self.nodes or self.shape[-1] >= FULL_ROW:
+            return self
+
+        def is_one_row(axis: int) -> bool:
+            lengths = {math.prod(own[axis:]) for own in self.aligned.values()}
+            return self.shape[axis] != ANY and lengths <= {1, math.prod(self.shape[axis:])}
+
+        def merged(shape: Shape) -> Shape:
+            return (*shape[:first], math.prod(shape[first:]))
+
+        first = next(filter(is_one_row, range(len(self.shape))))
+        return replace(self, shape=merged(self.shape), aligned={v: merged(own) for v, own in self.aligned.items()})
 
     def _has_the_sizes(self, seen: Mapping[Value, Shape]) -> bool:
         """Two sizes that depend on data are taken to be equal only where a node has both."""

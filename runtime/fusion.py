@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from sparcel.graph.alignment import ANY, TRANSCENDENTALS, sized
+from sparcel.graph.alignment import TRANSCENDENTALS, sized
 from sparcel.graph.chains import Chain
 from sparcel.graph.interpreter import run_nodes
 from sparcel.graph.ir import Node, Value
@@ -15,9 +16,9 @@ from sparcel.graph.tracer import bind
 from sparcel.graph.types import Shape
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.lanes import neutral
-from sparcel.runtime.loops import Loop, loop_of, run_loop, uniform
+from sparcel.runtime.loops import Loop, Repeats, loop_of, run_loop, uniform
 from sparcel.runtime.reuse import donors
-from sparcel.runtime.rows import every_row, source, stretched
+from sparcel.runtime.rows import source
 from sparcel.runtime.transcendentals import by_vector
 
 _BLOCK = 16
@@ -92,30 +93,28 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
     def varies(value: Value) -> bool:
         return math.prod(chain.aligned[value][:-1]) > 1 or chain.is_full(value)
 
-    def reaching(value: Value) -> Callable[[Any, Shape, list[object]], np.ndarray]:
-        """What gives a row for each of the loop's, and notes in a list the memory that they lie in."""
-        aligned, shape = chain.aligned[value][:-1], sized(value)
-        axes = max(k for k in range(len(shape) + 1) if math.prod(shape[:k]) == math.prod(aligned))
-        own = [-1 if size == ANY else size for size in aligned]
+    def as_rows(value: Value) -> Callable[[Any], np.ndarray]:
+        shape, count = sized(value), math.prod(chain.aligned[value][:-1])
+        return partial(source, lead=max(k for k in range(len(shape) + 1) if math.prod(shape[:k]) == count))
 
-        def repeated(x: Any, lead: Shape, memory: list[object]) -> np.ndarray:
-            memory.append(found := source(x, axes))
-            return stretched(every_row([found]).reshape(own), lead)
-
-        return (lambda x, *_: source(x, axes)) if aligned == chain.shape[:-1] else repeated
-
-    loop = Loop(chain.nodes, inputs, outputs, width, varies, chain.is_wide, by_vector(), chain.totals).compiled()
-    reach = [
-        *(reaching(value) if varies(value) else lambda x, *_: uniform(x) for value in inputs),
-        *(reaching(value) if varies(value) else lambda x, *_: x for value in outputs),
-    ]
+    repeats = {value: _repeats(chain.aligned[value], chain.shape) for value in (*inputs, *outputs) if varies(value)}
+    loop = Loop(chain.nodes, inputs, outputs, width, varies, chain.is_wide, by_vector(), chain.totals, repeats)
+    compiled, reach = loop.compiled(), [as_rows(value) if varies(value) else uniform for value in inputs]
+    reach += [as_rows(value) if varies(value) else np.asarray for value in outputs]
 
     def prepare(lead: Shape, *xs: Any) -> Callable[[], None]:
-        memory: list[object] = [xs]
-        arguments = [rows(x, lead, memory) for rows, x in zip(reach, xs, strict=True)]
-        return partial(run_loop, loop, math.prod(lead), arguments, memory)
+        return partial(run_loop, compiled, math.prod(lead), [rows(x) for rows, x in zip(reach, xs, strict=True)], xs)
 
     return prepare
+
+
+def _repeats(aligned: Shape, shape: Shape) -> Repeats:
+    """Empty if it has all the rows. The first axis's size is left out, so that one loop serves any batch."""
+    axes = [k for k, size in enumerate(shape[:-1]) if size != 1]
+    runs = [[*run] for is_own, run in groupby(axes, lambda k: aligned[k] != 1) if is_own]
+    steps = [0 if run[0] == axes[0] else math.prod(shape[k] for k in run) for run in runs]
+    rows = [math.prod(shape[run[-1] + 1 : -1]) for run in runs]
+    return () if aligned[:-1] == shape[:-1] else tuple(zip(rows, steps, strict=True))
 
 
 FAST = dict.fromkeys(TRANSCENDENTALS, Fast(_function_kernel))

@@ -5,7 +5,7 @@ to row is passed as a `rows.source`; one that does not is contiguous. The vector
 LLVM's vectoriser gives up on rows that are short or updated in place. No text from a graph reaches the code.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,11 +32,12 @@ from sparcel.runtime.lanes import (
 from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
 _LANES, _STACK_BYTES = 16, 1 << 17
+Repeats = tuple[tuple[int, int], ...]  # for each run of axes: the rows that a step takes, and the steps or 0 for any
 _COMPILED: dict[Hashable, Callable[..., None]] = {}
 
 
 class Loop(NamedTuple):
-    """An output may have an input's rows. `totals` take in each row."""
+    """An output may have an input's rows. `totals` take in each row. An array with fewer rows `repeats` them."""
 
     nodes: Sequence[Node]
     inputs: Sequence[Value]
@@ -46,20 +47,21 @@ class Loop(NamedTuple):
     is_wide: Callable[[Value], bool]
     library: Emitters
     totals: Collection[Value] = ()
+    repeats: Mapping[Value, Repeats] = {}
 
     def compiled(self) -> Callable[..., None]:
         """`loop(count, *inputs, *outputs)`, on arrays. Equal loops, as layers and time steps have, share one."""
         numbers = {value: k for k, value in enumerate([*self.inputs, *(node.outputs[0] for node in self.nodes)])}
         form = (
             (self.width, id(self.library), *map(numbers.get, self.outputs)),
-            *((v.dtype, self.varies(v), self.is_wide(v), v in self.totals) for v in numbers),
+            *((v.dtype, self.varies(v), self.is_wide(v), v in self.totals, self.repeats.get(v)) for v in numbers),
             *((node.op, node.attrs.get("reducer"), *map(numbers.get, read_inputs(node))) for node in self.nodes),
         )
         return _COMPILED.get(form) or _COMPILED.setdefault(form, _compile(self))
 
 
 def _compile(loop: Loop) -> Callable[..., None]:
-    nodes, inputs, outputs, width, varies, is_wide, library, totals = loop
+    nodes, inputs, outputs, width, varies, is_wide, library, totals, repeats = loop
     arrays = len(inputs) + len(outputs)
     b, kinds = new_function(arrays), map(varies, [*inputs, *outputs])
     count, *identities = b.function.args
@@ -70,16 +72,27 @@ def _compile(loop: Loop) -> Callable[..., None]:
     with counting(b, count) as k:
         for value, array in zip(inputs, given, strict=False):
             if varies(value):
-                row.read(value, array.row(k, value.dtype.itemsize * (width if is_wide(value) else 1)), is_wide(value))
+                size = value.dtype.itemsize * (width if is_wide(value) else 1)
+                row.read(value, array.row(_own_row(b, k, repeats.get(value)), size), is_wide(value))
         for node in nodes:
             row.compute(node, sums=not is_wide(node.outputs[0]) and any(map(is_wide, read_inputs(node))))
-        targets = [(value, to.row(k)) for value, to in zip(outputs, given[len(inputs) :], strict=True)]
+        written = zip(outputs, given[len(inputs) :], strict=True)
+        targets = [(value, to.row(_own_row(b, k, repeats.get(value)))) for value, to in written]
         row.write_wide([target for target in targets if is_wide(target[0])], totals)
         for value, address in targets:
             if not is_wide(value):
                 store(b, row.narrow[value], address, WORD(0), value.dtype)
     b.ret_void()
     return native.compiled(str(b.module), arrays)
+
+
+def _own_row(b: ir.IRBuilder, k: Any, repeats: Repeats | None) -> Any:
+    """Dividing by a constant is quicker than reading a list of the rows, which may be larger than they are."""
+    own = WORD(0)
+    for rows, steps in repeats or ():
+        step = b.udiv(k, WORD(rows))
+        own = b.add(b.mul(own, WORD(steps)), b.urem(step, WORD(steps))) if steps else step
+    return own if repeats else k
 
 
 def loop_of(op: Callable[..., Any], dtypes: Sequence[np.dtype], width: int, library: Emitters) -> Kernel | None:
@@ -167,12 +180,13 @@ class _Row:
     def _sum(self, value: Value) -> Lanes:
         drifts = self.width > LONG_SUM and value.node.op not in ("Max", "Min")
         b, node, dtype = self.b, value.node, np.dtype(np.float64) if drifts else value.dtype
-        kind = ir.VectorType(element(dtype), _LANES)
+        count = min(_LANES, 1 << (self.width - 1).bit_length())
+        kind = ir.VectorType(element(dtype), count)
         with b.goto_entry_block():
             sums = b.alloca(kind)
-        b.store(kind([neutral(node)] * _LANES), sums)
+        b.store(kind([neutral(node)] * count), sums)
         for start, lanes in self._blocks():
-            terms = shuffled(b, self._block([value], start, lanes)[0], range(_LANES), neutral(node))
+            terms = shuffled(b, self._block([value], start, lanes)[0], range(count), neutral(node))
             b.store(reduced(b, node, cast(b, terms, value.dtype, dtype), b.load(sums)), sums)
         return cast(b, total(b, node, b.load(sums)), dtype, value.dtype)
 

@@ -80,6 +80,44 @@ def test_work_on_row_sums_stays_in_the_loop_and_equals_numpy(seed):
         np.testing.assert_allclose(ours, numpys, rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_any_broadcast_and_reduction_of_rows_of_any_width_equals_numpy(seed):
+    rng = np.random.default_rng(seed)
+    shape = (*rng.permutation([9, 10, 12, 1][: 3 + seed % 2]), [2, 3, 4, 7, 17][seed % 5])
+    arrays = [rng.normal(size=np.where(rng.random(len(shape)) < share, shape, 1)) for share in (1, 0.7, 0.5, 0.3)]
+    axes = [tuple(np.flatnonzero(rng.random(len(shape)) < 0.4).tolist()) for _ in range(3)]
+
+    def chain(x, a, b, c):
+        y = np.tanh(x * a) - b
+        z = np.where(c > 0, y, x) / (1 + abs(y).max(axes[0], keepdims=True))
+        return y.sum(axes[1]), z, (z * c).min(axes[2])
+
+    graph = sp.trace(chain, *arrays)
+    assert any(isinstance(item, Chain) for item in chained(simplify(graph).nodes))
+    with sp.Session(graph) as session:
+        found = session.run(dict(zip("xabc", arrays, strict=True)))
+    for ours, numpys in zip(found, chain(*arrays), strict=True):
+        np.testing.assert_allclose(ours, numpys, atol=1e-10, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("other", "loop"),
+    [((), (7200,)), ((60, 1, 1), (60, 120)), ((30, 4), (60, 120)), ((30, 1), (60, 30, 4)), ((4,), (60, 30, 4))],
+)
+def test_short_rows_are_joined_as_far_as_no_op_tells_them_apart(other, loop):
+    graph = simplify(sp.trace(lambda x, y: np.tanh(x * y), np.ones((60, 30, 4)), np.ones(other)))
+    assert [item.shape for item in chained(graph.nodes) if isinstance(item, Chain)] == [loop]
+
+
+def test_an_operand_that_repeats_takes_no_memory_for_each_row():
+    x, y = RNG.normal(size=(2, 1000, 50, 2)).astype(np.float32)
+    program = Program(simplify(sp.trace(lambda x, y: (x[:, None] * y[:, :, None]).sum(1), x, y)), Mock())
+    with allocations() as seen:
+        (found,) = program(x, y)
+    np.testing.assert_allclose(found, x * y.sum(1, keepdims=True), atol=1e-4)
+    assert seen.peak < 2 * x.nbytes
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_product_of_looked_up_rows_and_its_gradient_equal_numpy(seed):
     rng = np.random.default_rng(seed)
