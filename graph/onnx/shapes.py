@@ -10,7 +10,7 @@ from sparcel.graph import windows
 from sparcel.graph.onnx.table import LOWERINGS, cut, ints, number, one_of, op, take
 from sparcel.graph.onnx.tensors import dtype_of
 from sparcel.graph.tracer import dims, operand
-from sparcel.graph.types import INDEX, Array
+from sparcel.graph.types import INDEX, Array, size_of
 
 LOWERINGS.update(
     Shape=lambda x, *, start=0, end=None: operand(list(x.shape[start:end])).astype(INDEX),
@@ -32,7 +32,12 @@ def _squeeze(x: Array, axes: Any = None) -> Array:
 
 @op("Reshape")
 def _reshape(x: Array, shape: Any, *, allowzero: int = 0) -> Array:
-    return x.reshape([x.shape[k] if n == 0 and not allowzero else n for k, n in enumerate(ints(shape))])
+    wanted = ints(shape)
+    copied = [k for k, n in enumerate(wanted) if n == 0 and not allowzero]
+    rest = size_of(tuple(n for k, n in enumerate(dims(x)) if k not in copied))
+    if -1 in wanted and rest and 0 in dims(x):  # an empty batch says nothing about the size that is left open
+        wanted[wanted.index(-1)] = rest // math.prod(n for n in wanted if n > 0)
+    return x.reshape([x.shape[k] if k in copied else n for k, n in enumerate(wanted)])
 
 
 @op("ConstantOfShape")

@@ -14,7 +14,7 @@ import numpy as np
 from sparcel.graph.tensorflow.rules.sizes import filled, ints, one
 from sparcel.graph.tensorflow.rules.table import Either, Opaque, positions, rule, rules, take, widened
 from sparcel.graph.tracer import Tracer, dims
-from sparcel.graph.types import INDEX, Array
+from sparcel.graph.types import INDEX, Array, fits
 
 MAX_LENGTH = 1 << 20
 
@@ -170,7 +170,11 @@ def _sum(a: Any, b: Any) -> Any:
     return b if a is None else a if b is None else a + b
 
 
-rule("AddN AccumulateNV2")(lambda *xs: reduce(_sum, xs))
+@rule("AddN AccumulateNV2")
+def _sum_of_all(*xs: Any, T: Any = None) -> Any:
+    if isinstance(T, np.dtype) and not all(fits(dims(x), dims(xs[0])) for x in xs):
+        raise ValueError(f"its terms must have one shape, and have {' and '.join(str(dims(x)) for x in xs)}")
+    return reduce(_sum, xs)
 
 
 @rule("TensorListElementShape")

@@ -115,10 +115,17 @@ def _concat(axis: Array, *xs: Array) -> Array:
 @rule("SplitV", counted_by="num_split")
 def _split_by_sizes(x: Array, lengths: Array, axis: Array) -> list[Array]:
     total, given = x.shape[one(axis)], ints(lengths)
-    ends = list(accumulate(total - sum(given) - 1 if size == -1 else size for size in given))
-    if ends[-1] != total:
+    parts = [total - sum(given) - 1 if size == -1 else size for size in given]
+    if sum(parts) != total or min(parts) < 0 or given.count(-1) > 1:
         raise ValueError(f"sizes {given} do not add up to {total}")
-    return list(np.split(x, ends[:-1], one(axis)))
+    return list(np.split(x, [*accumulate(parts[:-1])], one(axis)))
+
+
+@rule("Unpack", counted_by="num")
+def _unpack(x: Array, *, num: int, axis: int = 0) -> list[Array]:
+    if len(parts := list(np.moveaxis(x, axis, 0))) != num:
+        raise ValueError(f"axis {axis} of an array of shape {dims(x)} does not have {num} entries")
+    return parts
 
 
 @rule("Slice")
@@ -152,7 +159,14 @@ def pad(x: Array, paddings: Array, value: Array = 0) -> Array:
 
 @rule("MirrorPad")
 def _mirrored(x: Array, paddings: Array, *, mode: str) -> Array:
-    return np.pad(x, known(paddings), mode.lower()) if x.ndim else x  # type: ignore[call-overload]
+    pads = known(paddings)
+    if any(
+        n is not None and max(pair) > n - (mode == "REFLECT")
+        for n, pair in zip(dims(x), pads, strict=True)
+        if any(pair)
+    ):
+        raise ValueError(f"an array of shape {dims(x)} is too small to mirror {pads.tolist()} entries")
+    return np.pad(x, pads, mode.lower()) if x.ndim else x  # type: ignore[call-overload]
 
 
 @rule("MirrorPadGrad")
@@ -222,7 +236,6 @@ def _ensured(x: Array, *, shape: Any) -> Array:
 
 
 rule("ShapeN", counted_by="N")(lambda *xs, out_type=INT32: [_shape(x, out_type=out_type) for x in xs])
-rule("Unpack", counted_by="num")(lambda x, *, axis=0: list(np.moveaxis(x, axis, 0)))
 rule("Split", counted_by="num_split")(lambda axis, x, *, num_split: list(np.split(x, num_split, one(axis))))
 rules(
     {

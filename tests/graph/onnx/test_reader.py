@@ -27,6 +27,12 @@ def test_one_graph_serves_every_batch_and_sequence_size(tmp_path):
         assert len(joins) == 2  # one for each output, so nothing fell back
 
 
+def test_an_empty_batch_keeps_the_size_that_a_reshape_leaves_open(tmp_path):
+    text = "g (float[batch, 2, 3] x) => (float[batch, 6] y) { y = Reshape (x, shape) }"
+    with sp.Session(loaded(model(text, shape=[0, -1]), tmp_path)) as session:
+        assert [session.run({"x": np.ones((n, 2, 3), np.float32)})[0].shape for n in (0, 4)] == [(0, 6), (4, 6)]
+
+
 def test_a_model_runs_on_actors(tmp_path, actors):
     with sp.Session(loaded(encoder(), tmp_path), devices=actors, strategy=sp.Strategy(replicas=2)) as session:
         np.testing.assert_allclose(session.run(tokens()), ReferenceEvaluator(encoder()).run(None, tokens()), atol=1e-4)
