@@ -26,7 +26,7 @@ _BY_ROW = (*REDUCTIONS, *PICKS, "Contract")
 _KNOWN: dict[Hashable, tuple[Shape, list[tuple[int, Shape]]]] = {}
 _MOST_KNOWN = 4096
 FULL_ROW = 8  # entries, which fill a register
-_SHORTEST_VECTOR = 1 << 14
+SHORTEST_VECTOR = 1 << 14
 ANY = (1 << 61) - 1  # stands for a first size that depends on data, which the loop learns when it runs
 
 
@@ -53,10 +53,10 @@ def _aligned(node: Node) -> Alignment | None:
     if node.op in PICKS:
         return _picking(node)
     if node.op in (*REDUCTIONS, "Contract"):
-        return (_summing(node) or _as_vector(node)) if node.outputs[0].dtype.kind == "f" else None
+        return (_summing(node) or as_vector(node)) if node.outputs[0].dtype.kind == "f" else None
     shape = sized(node.outputs[0])
-    if not _is_worth_a_loop(shape):
-        return _as_vector(node)
+    if not _is_worth_a_loop(shape) or (node.op in TRANSCENDENTALS and 2 * shape[-1] < FULL_ROW):
+        return as_vector(node)  # the library takes as long for a few entries as for a whole register
     return Alignment(shape, {value: padded(sized(value), shape) for value in (*needs(node), *node.outputs)})
 
 
@@ -84,10 +84,11 @@ def padded(shape: Shape, like: Shape) -> Shape:
     return (1,) * (len(like) - len(shape)) + shape
 
 
-def _as_vector(node: Node) -> Alignment | None:
+def as_vector(node: Node) -> Alignment | None:
+    """For a node that tells no axes apart."""
     sizes = {value: size_of(value.shape) or 0 for value in (*needs(node), *node.outputs)}  # 0 fits no length
     length, is_whole_sum = max(sizes.values()), node.op in REDUCTIONS and sizes[node.outputs[0]] == 1
-    if length < _SHORTEST_VECTOR or not {1, length} >= {*sizes.values()} or not (is_whole_sum or by_element(node)):
+    if length < SHORTEST_VECTOR or not {1, length} >= {*sizes.values()} or not (is_whole_sum or by_element(node)):
         return None
     return Alignment((length,), {value: (size,) for value, size in sizes.items()})
 

@@ -12,9 +12,11 @@ from dataclasses import dataclass, field, replace
 from sparcel.graph.alignment import (
     ANY,
     FULL_ROW,
+    SHORTEST_VECTOR,
     TRANSCENDENTALS,
     Alignment,
     alignment,
+    as_vector,
     by_element,
     needs,
     padded,
@@ -77,6 +79,10 @@ class Chain:
 
     def add(self, node: Node, alone: Alignment | None) -> bool:
         """False if the node does not fit."""
+        if alone and alone.shape != self.shape and (len(alone.shape) == 1 or alone.shape[-1] < FULL_ROW):
+            whole = self._with_longer_rows()  # both may go on as one long row
+            if len(whole.shape) == 1 and (flat := as_vector(node)) and flat.shape == whole.shape:
+                self.shape, self.aligned, alone = whole.shape, whole.aligned, flat
         own = alone is not None and alone.shape == self.shape
         seen, result = alone.values if alone and own else self._narrow(node), node.outputs[0]
         if not seen or any(self.aligned.get(v, shape) != shape or v in self.totals for v, shape in seen.items()):
@@ -97,6 +103,8 @@ class Chain:
     def closed(self) -> Sequence["Node | Chain"]:
         """Itself, if that beats NumPy; else its nodes."""
         work, best = [node for node in self.nodes if not OPS[node.op].view], self._with_longer_rows()
+        if work and self.shape[-1] < FULL_ROW and any(map(_has_gaps, self.reads())):  # NumPy goes along the long axis
+            return self.nodes
         return [best] if len(work) > 1 or any(map(best._is_slow_alone, work)) else self.nodes
 
     def _with_longer_rows(self) -> "Chain":
@@ -106,7 +114,9 @@ class Chain:
 
         def is_one_row(axis: int) -> bool:
             lengths = {math.prod(own[axis:]) for own in self.aligned.values()}
-            return self.shape[axis] != ANY and lengths <= {1, math.prod(self.shape[axis:])}
+            # With the first axis, each batch size has a loop of its own to compile.
+            is_worth_it = axis or (self.shape[0] != ANY and math.prod(self.shape) >= SHORTEST_VECTOR)
+            return bool(is_worth_it) and lengths <= {1, math.prod(self.shape[axis:])}
 
         def merged(shape: Shape) -> Shape:
             return (*shape[:first], math.prod(shape[first:]))

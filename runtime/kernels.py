@@ -120,18 +120,9 @@ def _add_until_carry(
         target, later = targets[uint64(k)], later_row(k, ahead, len(addresses))
         if target < 0:
             continue
-        weight, coming = (
-            None if weights is None else weights[uint64(k)],
-            (addresses[later], first + targets[later] * size),
-        )
-        add_row(
-            pointer(first + target * size, sums.dtype),
-            pointer(addresses[uint64(k)], sums.dtype),
-            weight,
-            width,
-            sums.itemsize,
-            coming,
-        )
+        to, row = pointer(first + target * size, sums.dtype), pointer(addresses[uint64(k)], sums.dtype)
+        weight = None if weights is None else weights[uint64(k)]
+        add_row(to, row, weight, width, sums.itemsize, (addresses[later], first + targets[later] * size))
         terms[uint64(target)] += 1
         if terms[uint64(target)] % CARRIED_AFTER == 0:
             return k

@@ -83,7 +83,7 @@ def test_work_on_row_sums_stays_in_the_loop_and_equals_numpy(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_broadcast_and_reduction_of_rows_of_any_width_equals_numpy(seed):
     rng = np.random.default_rng(seed)
-    shape = (*rng.permutation([9, 10, 12, 1][: 3 + seed % 2]), [2, 3, 4, 7, 17][seed % 5])
+    shape = (*rng.permutation([9, 10, [12, 100][seed // 20], 1][: 3 + seed % 2]), [2, 3, 4, 7, 17][seed % 5])
     arrays = [rng.normal(size=np.where(rng.random(len(shape)) < share, shape, 1)) for share in (1, 0.7, 0.5, 0.3)]
     axes = [tuple(np.flatnonzero(rng.random(len(shape)) < 0.4).tolist()) for _ in range(3)]
 
@@ -101,12 +101,27 @@ def test_any_broadcast_and_reduction_of_rows_of_any_width_equals_numpy(seed):
 
 
 @pytest.mark.parametrize(
-    ("other", "loop"),
-    [((), (7200,)), ((60, 1, 1), (60, 120)), ((30, 4), (60, 120)), ((30, 1), (60, 30, 4)), ((4,), (60, 30, 4))],
+    ("function", "shapes", "loops"),
+    [
+        (lambda x, y: np.tanh(x * y), [(600, 30, 4), ()], [(72_000,)]),
+        (lambda x, y: np.tanh(x * y), [(60, 30, 4), ()], [(60, 120)]),  # so that one loop serves every small batch
+        (lambda x, y: np.tanh(x * y), [(600, 30, 4), (600, 1, 1)], [(600, 120)]),
+        (lambda x, y: np.tanh(x * y), [(600, 30, 4), (30, 4)], [(600, 120)]),
+        (lambda x, y: np.tanh(x * y), [(600, 30, 4), (30, 1)], [(600, 30, 4)]),
+        (lambda x, y: np.tanh(x * y), [(600, 30, 2), (30, 1)], [(600, 30, 2), (36_000,)]),
+        (lambda x, y: (((x - y) ** 2).sum(), (x - y) * 2), [(9000, 4), ()], [(36_000,)]),
+        (lambda x, y: ((x.T - y) ** 2).sum(-1), [(4, 9000), (4,)], []),
+    ],
 )
-def test_short_rows_are_joined_as_far_as_no_op_tells_them_apart(other, loop):
-    graph = simplify(sp.trace(lambda x, y: np.tanh(x * y), np.ones((60, 30, 4)), np.ones(other)))
-    assert [item.shape for item in chained(graph.nodes) if isinstance(item, Chain)] == [loop]
+def test_short_rows_are_joined_as_far_as_no_op_tells_them_apart(function, shapes, loops):
+    arrays = [RNG.normal(size=shape) for shape in shapes]
+    graph = simplify(sp.trace(function, *arrays))
+    assert [item.shape for item in chained(graph.nodes) if isinstance(item, Chain)] == loops
+    wanted = function(*arrays)
+    for ours, numpys in zip(
+        Program(graph, Mock())(*arrays), wanted if type(wanted) is tuple else [wanted], strict=True
+    ):
+        np.testing.assert_allclose(ours, numpys)
 
 
 def test_an_operand_that_repeats_takes_no_memory_for_each_row():
@@ -168,9 +183,10 @@ def test_an_array_can_be_both_sides_of_an_outer_product():
         np.testing.assert_allclose(job.step(x), x[:, :, None] * x[:, None] * 2)
 
 
-def test_a_long_sum_across_rows_does_not_drift():
+@pytest.mark.parametrize("width", [2, 8])
+def test_a_long_sum_across_rows_does_not_drift(width):
     with sp.Job(lambda s, x: (s, (x * 2).sum(0)), ()) as job:
-        np.testing.assert_allclose(job.step(np.full((500_000, 8), 0.1, np.float32)), 100_000, rtol=2e-6)
+        np.testing.assert_allclose(job.step(np.full((500_000, width), 0.1, np.float32)), 100_000, rtol=2e-6)
 
 
 REUSES = {
