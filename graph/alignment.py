@@ -34,6 +34,11 @@ class Alignment(NamedTuple):
     shape: Shape
     values: dict[Value, Shape]
 
+    @property
+    def has_full_rows(self) -> bool:
+        """Whether there are rows, and each fills a register."""
+        return len(self.shape) > 1 and self.shape[-1] >= FULL_ROW
+
 
 def alignment(node: Node) -> Alignment | None:
     """The loop that a node could start. Layers and replicas repeat, so each form of node is worked out once."""

@@ -79,7 +79,7 @@ class Chain:
 
     def add(self, node: Node, alone: Alignment | None) -> bool:
         """False if the node does not fit."""
-        if alone and alone.shape != self.shape and (len(alone.shape) == 1 or alone.shape[-1] < FULL_ROW):
+        if alone and alone.shape != self.shape and not alone.has_full_rows:
             whole = self._with_longer_rows()  # both may go on as one long row
             if len(whole.shape) == 1 and (flat := as_vector(node)) and flat.shape == whole.shape:
                 self.shape, self.aligned, alone = whole.shape, whole.aligned, flat
@@ -102,9 +102,10 @@ class Chain:
 
     def closed(self) -> Sequence["Node | Chain"]:
         """Itself, if that beats NumPy; else its nodes."""
-        work, best = [node for node in self.nodes if not OPS[node.op].view], self._with_longer_rows()
+        work = [node for node in self.nodes if not OPS[node.op].view]
         if work and self.shape[-1] < FULL_ROW and any(map(_has_gaps, self.reads())):  # NumPy goes along the long axis
             return self.nodes
+        best = self._with_longer_rows()
         return [best] if len(work) > 1 or any(map(best._is_slow_alone, work)) else self.nodes
 
     def _with_longer_rows(self) -> "Chain":

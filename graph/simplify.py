@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from sparcel.graph.alignment import FULL_ROW, alignment
+from sparcel.graph.alignment import alignment
 from sparcel.graph.errors import StepError
 from sparcel.graph.ir import Graph, Node, Value, computation, copy_node, rebuild, unused
 from sparcel.graph.ops.movement import bounds_along
@@ -80,7 +80,7 @@ def _is_summed_by_row(node: Node, inputs: Sequence[Value]) -> bool:
     if node.op != "Sum" or len(node.attrs["axes"]) < 2 or node.attrs["axes"][-1] != len(inputs[0].shape) - 1:
         return False
     loop = alignment(inputs[0].node) if inputs[0].dtype in FULL_FLOATS else None
-    return loop is not None and len(loop.shape) > 1 and loop.shape[-1] >= FULL_ROW
+    return loop is not None and loop.has_full_rows
 
 
 def _before_pastes(x: Value, wanted: Sequence[range]) -> tuple[Value, bool]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from sparcel.graph.alignment import FULL_ROW, alignment, sized
+from sparcel.graph.alignment import alignment, sized
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.memory import gradient_of
 from sparcel.graph.types import FULL_FLOATS, Shape, size_of
@@ -51,7 +51,7 @@ def _summed_by(node: Node, uses: Mapping[Value, int]) -> Iterator[tuple[Value, i
 def _weighting(node: Node, is_merged: bool) -> Weighting | None:
     is_product = node.op in ("Mul", "Contract") and node.outputs[0].dtype in FULL_FLOATS
     loop = alignment(node) if is_product else None
-    if loop is None or len(loop.shape) < 2 or loop.shape[-1] < FULL_ROW or sized(node.outputs[0]) != loop.shape:
+    if loop is None or not loop.has_full_rows or sized(node.outputs[0]) != loop.shape:
         return None
     weights, rows = sorted(node.inputs, key=lambda value: loop.values[value][-1])
     if math.prod(loop.values[weights]) == 1 or loop.values[weights][-1] > 1 or rows.dtype != weights.dtype:

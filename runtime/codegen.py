@@ -8,9 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from sparcel.runtime import native
-from sparcel.runtime.lanes import Lanes, element
-
-WORD, INT, BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
+from sparcel.runtime.lanes import BYTE, WORD, Lanes, element
 
 
 def new_function(arrays: int) -> ir.IRBuilder:

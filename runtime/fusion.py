@@ -93,14 +93,14 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
     def varies(value: Value) -> bool:
         return math.prod(chain.aligned[value][:-1]) > 1 or chain.is_full(value)
 
-    def as_rows(value: Value) -> Callable[[Any], np.ndarray]:
+    def reaching(value: Value) -> Callable[[Any], np.ndarray]:
         shape, count = sized(value), math.prod(chain.aligned[value][:-1])
         return partial(source, lead=max(k for k in range(len(shape) + 1) if math.prod(shape[:k]) == count))
 
     repeats = {value: _repeats(chain.aligned[value], chain.shape) for value in (*inputs, *outputs) if varies(value)}
     loop = Loop(chain.nodes, inputs, outputs, width, varies, chain.is_wide, by_vector(), chain.totals, repeats)
-    compiled, reach = loop.compiled(), [as_rows(value) if varies(value) else uniform for value in inputs]
-    reach += [as_rows(value) if varies(value) else np.asarray for value in outputs]
+    compiled, reach = loop.compiled(), [reaching(value) if varies(value) else uniform for value in inputs]
+    reach += [reaching(value) if varies(value) else np.asarray for value in outputs]
 
     def prepare(lead: Shape, *xs: Any) -> Callable[[], None]:
         return partial(run_loop, compiled, math.prod(lead), [rows(x) for rows, x in zip(reach, xs, strict=True)], xs)
@@ -110,11 +110,13 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
 
 def _repeats(aligned: Shape, shape: Shape) -> Repeats:
     """Empty if it has all the rows. The first axis's size is left out, so that one loop serves any batch."""
+    if aligned[:-1] == shape[:-1]:
+        return ()
     axes = [k for k, size in enumerate(shape[:-1]) if size != 1]
     runs = [[*run] for is_own, run in groupby(axes, lambda k: aligned[k] != 1) if is_own]
     steps = [0 if run[0] == axes[0] else math.prod(shape[k] for k in run) for run in runs]
     rows = [math.prod(shape[run[-1] + 1 : -1]) for run in runs]
-    return () if aligned[:-1] == shape[:-1] else tuple(zip(rows, steps, strict=True))
+    return tuple(zip(rows, steps, strict=True))
 
 
 FAST = dict.fromkeys(TRANSCENDENTALS, Fast(_function_kernel))

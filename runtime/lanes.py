@@ -14,7 +14,7 @@ Lanes = Any  # an LLVM value of a vector type
 Emitters = Mapping[str, Callable[..., Lanes]]  # for each op, from a builder and the operands that it reads
 HALF, SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _FLOATS = {SINGLE: ir.FloatType(), np.dtype(np.float64): ir.DoubleType()}
-_INT = ir.IntType(32)
+WORD, INT, BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 
 
 def element(dtype: np.dtype) -> ir.Type:
@@ -25,12 +25,12 @@ def element(dtype: np.dtype) -> ir.Type:
 def shuffled(b: ir.IRBuilder, x: Lanes, positions: Sequence[int], beyond: float = 0) -> Lanes:
     """A position past the end gives `beyond`."""
     chosen = [min(position, x.type.count) for position in positions]
-    return b.shuffle_vector(x, x.type([beyond] * x.type.count), ir.VectorType(_INT, len(chosen))(chosen))
+    return b.shuffle_vector(x, x.type([beyond] * x.type.count), ir.VectorType(INT, len(chosen))(chosen))
 
 
 def spread(b: ir.IRBuilder, x: Any, lanes: int) -> Lanes:
     """A scalar in every lane."""
-    return shuffled(b, b.insert_element(ir.VectorType(x.type, 1)(None), x, _INT(0)), [0] * lanes)
+    return shuffled(b, b.insert_element(ir.VectorType(x.type, 1)(None), x, INT(0)), [0] * lanes)
 
 
 def reduced(b: ir.IRBuilder, node: Node, *terms: Lanes) -> Lanes:

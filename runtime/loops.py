@@ -15,9 +15,11 @@ from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.ops.reduction import LONG_SUM
 from sparcel.graph.tracing import trace
 from sparcel.runtime import native
-from sparcel.runtime.codegen import INT, WORD, at, counting, fields_of, load, new_function, store, word
+from sparcel.runtime.codegen import at, counting, fields_of, load, new_function, store, word
 from sparcel.runtime.instructions import Kernel
 from sparcel.runtime.lanes import (
+    INT,
+    WORD,
     Emitters,
     Lanes,
     cast,

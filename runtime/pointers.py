@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from sparcel.runtime.lanes import spread
+from sparcel.runtime.lanes import BYTE, INT, spread
 from sparcel.runtime.native import DATA_OFFSET
 
 intrinsic: Callable[..., Any] = extending.intrinsic  # callers leave out the first parameter, which Numba fills
@@ -16,7 +16,6 @@ inlined: Callable[..., Any] = extending.register_jitable(forceinline=True)  # a 
 
 LINE = 64  # bytes in a cache line
 _LINES_AHEAD = 64  # fewer leave a recent processor waiting; those of all operands must fit its first cache
-_BYTE, _INT = ir.IntType(8), ir.IntType(32)
 
 
 @extending.register_jitable
@@ -32,9 +31,9 @@ def later_row(k: int, ahead: int, count: int) -> np.uint64:
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
+    kind = ir.FunctionType(ir.VoidType(), [BYTE.as_pointer(), INT, INT, INT])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.inttoptr(address, _BYTE.as_pointer()), _INT(0), _INT(3), _INT(1)])
+    builder.call(function, [builder.inttoptr(address, BYTE.as_pointer()), INT(0), INT(3), INT(1)])
 
 
 @intrinsic
@@ -73,7 +72,7 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     """With a constant count, this is a few moves and no call."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, start = (builder.inttoptr(arg, _BYTE.as_pointer()) for arg in args[:2])
+        to, start = (builder.inttoptr(arg, BYTE.as_pointer()) for arg in args[:2])
         cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import binding
 from threadpoolctl import ThreadpoolController
 
-from sparcel.graph.alignment import is_large
+from sparcel.graph.alignment import FULL_ROW, is_large
 from sparcel.graph.ir import Node
 from sparcel.graph.ops.contraction import Labels, Product, as_matmul
 from sparcel.graph.types import FULL_FLOATS
@@ -20,7 +20,6 @@ from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.nests import Nest, Operand, Registers, nest_of
 
 _FEWEST_TERMS, _CALL_TERMS = 1 << 18, 1 << 11  # that pay for compiling; and as long as one call of BLAS takes
-_FEWEST_COLUMNS = 8  # that fill a vector
 _SHORT_SIDE = 128  # in several calls, or with a copy, BLAS is as fast past this
 _UNTHREADED_TERMS = 1 << 18  # BLAS gives no more than one thread to so few
 _WIDEST_STRIDE = 8192  # bytes between a row's terms; those that are further apart may compete for a few cache sets
@@ -38,7 +37,7 @@ class Processor(NamedTuple):
 
 PROCESSORS = {
     ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), (512, 512, 512), 1 << 21),
-    ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, _FEWEST_COLUMNS), (0, 64, 32), _FEWEST_TERMS),
+    ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, FULL_ROW), (0, 64, 32), _FEWEST_TERMS),
 }
 
 
@@ -58,7 +57,7 @@ def _is_awkward(nest: Nest, alone: bool) -> bool:
     shared = math.prod(axis.size for axis in nest.outer if not axis.x)
     if rows == 1 or nest.products * (each + _CALL_TERMS) < _FEWEST_TERMS:
         return False
-    if columns < _FEWEST_COLUMNS:
+    if columns < FULL_ROW:
         return shared == 1 and each <= _CALL_TERMS
     if nest.columns.x:  # BLAS would have matrices for each column
         return shared == 1 or terms == 1

@@ -12,8 +12,8 @@ from typing import Any
 from llvmlite import ir
 
 from sparcel.runtime import native
-from sparcel.runtime.codegen import INT, WORD, counting, fields_of, load, new_function, store, word
-from sparcel.runtime.lanes import Lanes, builtin, element, shuffled
+from sparcel.runtime.codegen import counting, fields_of, load, new_function, store, word
+from sparcel.runtime.lanes import INT, WORD, Lanes, builtin, element, shuffled
 from sparcel.runtime.nests import Axis, Tiling
 from sparcel.runtime.pointers import LINE, emit_prefetch
 
