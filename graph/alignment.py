@@ -18,7 +18,7 @@ from sparcel.graph.ops.reduction import LONG_SUM
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape, size_of
 
-REDUCTIONS = ("Sum", "Max", "Min")
+REDUCTIONS = ("Sum", "Prod", "Max", "Min")
 PICKS = ("Gather", "Scatter")
 TRANSCENDENTALS = ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Expit", "LogAddExp")  # those that loops take
 FEWEST_ELEMENTS = 1 << 11  # below this, a loop saves too little to pay for its compilation
@@ -59,10 +59,10 @@ def _aligned(node: Node) -> Alignment | None:
         return _picking(node)
     if node.op in (*REDUCTIONS, "Contract"):
         return (_summing(node) or as_vector(node)) if node.outputs[0].dtype.kind == "f" else None
-    shape = sized(node.outputs[0])
+    shape = trimmed(sized(node.outputs[0]))
     if not _is_worth_a_loop(shape) or (node.op in TRANSCENDENTALS and 2 * shape[-1] < FULL_ROW):
         return as_vector(node)  # the library takes as long for a few entries as for a whole register
-    return Alignment(shape, {value: padded(sized(value), shape) for value in (*needs(node), *node.outputs)})
+    return Alignment(shape, broadcast_within(node, len(shape)))
 
 
 def by_element(node: Node) -> bool:
@@ -89,6 +89,17 @@ def padded(shape: Shape, like: Shape) -> Shape:
     return (1,) * (len(like) - len(shape)) + shape
 
 
+def trimmed(shape: Shape) -> Shape:
+    """Without its last axes of size 1, which `keepdims` leaves, or a layer with one output."""
+    return trimmed(shape[:-1]) if shape[-1:] == (1,) else shape
+
+
+def broadcast_within(node: Node, rank: int) -> dict[Value, Shape]:
+    """The values of an element-wise node, with last axes of size 1 added or dropped to give that `rank`."""
+    like = node.outputs[0].shape
+    return {value: (padded(sized(value), like) + (1,) * rank)[:rank] for value in (*needs(node), *node.outputs)}
+
+
 def as_vector(node: Node) -> Alignment | None:
     """For a node that tells no axes apart."""
     sizes = {value: size_of(value.shape) or 0 for value in (*needs(node), *node.outputs)}  # 0 fits no length
@@ -100,18 +111,19 @@ def as_vector(node: Node) -> Alignment | None:
 
 def _summing(node: Node) -> Alignment | None:
     values = (*node.inputs, *node.outputs)
-    if not (_has_fixed_rows(node) and any(_is_worth_a_loop(sized(value)) for value in values)):
+    if not (_has_fixed_rows(node) and any(_is_worth_a_loop(trimmed(sized(value))) for value in values)):
         return None
     rule = OPS[node.op].axes
     assert rule
     axes, aligned = rule(*node.inputs, **node.attrs), dict[Value, Shape]()
     labelled = list(zip(values, (*axes.inputs, *axes.outputs), strict=True))
-    largest, space = max(labelled, key=lambda pair: math.prod(sized(pair[0])))
+    largest, every_label = max(labelled, key=lambda pair: math.prod(sized(pair[0])))
+    space = every_label[: len(trimmed(largest.shape))]
     for value, labels in labelled:
         shape = _within(space, labels, sized(value))
         if shape is None or aligned.setdefault(value, shape) != shape:
             return None
-    shape, result = sized(largest), aligned[values[-1]]
+    shape, result = aligned[largest], aligned[values[-1]]
     across = result[-1] == shape[-1] and math.prod(shape) <= LONG_SUM * math.prod(result)
     return Alignment(shape, aligned) if (across or result[:-1] == shape[:-1]) and _is_worth_a_loop(shape) else None
 

@@ -17,10 +17,11 @@ from sparcel.graph.alignment import (
     Alignment,
     alignment,
     as_vector,
+    broadcast_within,
     by_element,
     needs,
-    padded,
     sized,
+    trimmed,
 )
 from sparcel.graph.ir import Graph, Node, Value, read_inputs
 from sparcel.graph.memory import gives_rows, may_lie_in_state
@@ -76,6 +77,11 @@ class Chain:
         """Whether a node that needs none of the results shares a large operand, or has none."""
         large = [value for value in read_inputs(node) if math.prod(sized(value)) == math.prod(self.shape)]
         return not large or any(value in self.aligned for value in large)
+
+    def may_go_on_with(self, node: Node, alone: Alignment) -> bool:
+        """Whether the node only makes an entry for each row, which is no reason to end the loop."""
+        is_column = sized(node.outputs[0]) == (*self.shape[:-1], 1) and by_element(node)
+        return is_column or alone.shape == (math.prod(self.shape[:-1]),)
 
     def add(self, node: Node, alone: Alignment | None) -> bool:
         """False if the node does not fit."""
@@ -143,12 +149,11 @@ class Chain:
     def _narrow(self, node: Node) -> Mapping[Value, Shape]:
         """The alignment of a node that goes on with narrow values."""
         result, narrow, reads = node.outputs[0], (*self.shape[:-1], 1), needs(node)
-        if sized(result) not in (narrow, narrow[:-1]) or self.made.isdisjoint(reads):
+        if trimmed(sized(result)) != trimmed(narrow) or self.made.isdisjoint(reads):
             return {}
         if node.op == "Reshape":
             return {reads[0]: narrow, result: narrow}
-        last = () if sized(result) == narrow else (1,)
-        return {value: padded(sized(value) + last, narrow) for value in (*reads, result)} if by_element(node) else {}
+        return broadcast_within(node, len(narrow)) if by_element(node) else {}
 
 
 def _has_gaps(value: Value) -> bool:
@@ -186,7 +191,7 @@ def chained(nodes: Sequence[Node], able: Callable[[Node], object] = bool) -> Ite
         gains = may_join and (used or not (put_off or chain.is_crowded()) or chain.saves_memory_traffic(node))
         if gains and chain.add(node, alone):
             continue
-        is_narrow = alone and alone.shape == (math.prod(chain.shape[:-1]),)  # the chain may well go on with it
+        is_narrow = alone and chain.may_go_on_with(node, alone)
         starts, waits = candidate and alone and not is_narrow, node.op in MAY_WAIT and (used or behind)
         if starts or waits or node.control or (any(map(chain.is_full, used)) and node.op not in _PLACING):
             yield from (*chain.closed(), *put_off)

@@ -14,6 +14,7 @@ Lanes = Any  # an LLVM value of a vector type
 Emitters = Mapping[str, Callable[..., Lanes]]  # for each op, from a builder and the operands that it reads
 HALF, SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _FLOATS = {SINGLE: ir.FloatType(), np.dtype(np.float64): ir.DoubleType()}
+_REDUCERS = {"Prod": "Mul", "Max": "Maximum", "Min": "Minimum"}
 WORD, INT, BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 
 
@@ -35,12 +36,12 @@ def spread(b: ir.IRBuilder, x: Any, lanes: int) -> Lanes:
 
 def reduced(b: ir.IRBuilder, node: Node, *terms: Lanes) -> Lanes:
     """Some of the node's terms as one."""
-    return reduce(partial(_ON_FLOATS[{"Max": "Maximum", "Min": "Minimum"}.get(node.op, "Add")], b), terms)
+    return reduce(partial(_ON_FLOATS[_REDUCERS.get(node.op, "Add")], b), terms)
 
 
 def neutral(node: Node) -> float:
     """What the node gives for no terms."""
-    return {"Max": -np.inf, "Min": np.inf}.get(node.op, 0.0)
+    return {"Prod": 1.0, "Max": -np.inf, "Min": np.inf}.get(node.op, 0.0)
 
 
 def total(b: ir.IRBuilder, node: Node, x: Lanes) -> Lanes:

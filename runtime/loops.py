@@ -180,16 +180,18 @@ class _Row:
                 store(self.b, reduced(self.b, value.node, x, *so_far), address, start, value.dtype)
 
     def _sum(self, value: Value) -> Lanes:
-        drifts = self.width > LONG_SUM and value.node.op not in ("Max", "Min")
+        """A `Prod` keeps NumPy's order: a lane's share of the factors could overflow where all of them do not."""
+        drifts = self.width > LONG_SUM and value.node.op in ("Sum", "Contract")
         b, node, dtype = self.b, value.node, np.dtype(np.float64) if drifts else value.dtype
-        count = min(_LANES, 1 << (self.width - 1).bit_length())
+        count = 1 if node.op == "Prod" else min(_LANES, 1 << (self.width - 1).bit_length())
         kind = ir.VectorType(element(dtype), count)
         with b.goto_entry_block():
             sums = b.alloca(kind)
         b.store(kind([neutral(node)] * count), sums)
         for start, lanes in self._blocks():
-            terms = shuffled(b, self._block([value], start, lanes)[0], range(count), neutral(node))
-            b.store(reduced(b, node, cast(b, terms, value.dtype, dtype), b.load(sums)), sums)
+            terms = cast(b, self._block([value], start, lanes)[0], value.dtype, dtype)
+            first, *others = (shuffled(b, terms, range(k, k + count), neutral(node)) for k in range(0, lanes, count))
+            b.store(reduced(b, node, first, b.load(sums), *others), sums)
         return cast(b, total(b, node, b.load(sums)), dtype, value.dtype)
 
     def _gather(self, node: Node) -> Lanes:

@@ -71,7 +71,8 @@ def _shared_by_ties(g: Array, y: Array, x: Array, axes: tuple[int, ...]) -> Arra
 def _product_of_others(g: Array, y: Array, x: Array, axes: tuple[int, ...]) -> Array:
     zero = x == 0
     safe = np.where(zero, 1, x)
-    zeros_elsewhere = zero.sum(axes, keepdims=True) - zero
+    counted = zero.astype(x.dtype)  # as floats, which a loop can add
+    zeros_elsewhere = counted.sum(axes, keepdims=True) - counted
     # This is 0, written so that second derivatives still see the one other factor that is zero.
     vanishing = np.where(zero, x, 0).sum(axes, keepdims=True) - np.where(zero, x, 0)
     factor = np.where(zeros_elsewhere == 0, 1, np.where(zeros_elsewhere == 1, vanishing, 0))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from allocations import allocations
 from numpy.testing import assert_allclose
+from scipy import special
 
 import sparcel as sp
 from sparcel.graph.chains import Chain, chained
@@ -110,3 +111,35 @@ def test_a_loop_reads_a_transpose_whose_stride_is_a_power_of_two(shape):
 
     with sp.Job(turned, 0) as job:
         np.testing.assert_array_equal(job.step(x), turned(0, x)[1])
+
+
+@pytest.mark.parametrize("shape", [(300, 50, 1), (300, 50, 1, 1)])
+def test_last_axes_of_size_one_do_not_keep_a_softmax_out_of_a_loop(shape):
+    x = RNG.normal(size=shape)
+    (loop,) = loops_in(lambda x: sp.nn.softmax(x, 1), x)
+    assert loop.shape == (300, 50)
+    assert {"Max", "Exp", "Sum", "Div"} <= {node.op for node in loop.nodes}
+    with sp.Job(lambda s, x: (s, sp.nn.softmax(x, 1)), ()) as job:
+        assert_allclose(job.step(x), special.softmax(x, 1), strict=True)
+
+
+def test_a_column_with_an_entry_for_each_row_does_not_end_their_loop():
+    def compute(x, y):
+        return x * ((x * x).sum(-1, keepdims=True) - np.sqrt(y) * 2)
+
+    assert len(loops_in(compute, np.ones((100, 50, 8)), np.ones((100, 50, 1)))) == 1
+
+
+def test_a_product_of_large_and_small_factors_in_turn_does_not_overflow():
+    x = np.tile(np.float32([1e15, 1e-15]), (30, 99))
+    assert loops_in(lambda x: x.prod(-1), x)
+    with sp.Job(lambda s, x: (s, x.prod(-1)), ()) as job:
+        np.testing.assert_array_equal(job.step(x), x.prod(-1), strict=True)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_products_gradient_is_the_product_of_the_others_with_any_number_of_zeros(axis):
+    x = RNG.normal(size=(200, 5, 9)) * (RNG.random((200, 5, 9)) < 0.85)
+    wanted = np.stack([np.delete(x, k, axis).prod(axis) for k in range(x.shape[axis])], axis)
+    with sp.Job(lambda s, x: (s, sp.grad(lambda x: x.prod(axis).sum())(x)), ()) as job:
+        assert_allclose(job.step(x), wanted, strict=True)

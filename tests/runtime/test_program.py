@@ -26,6 +26,7 @@ CHAINS = {
     "a sum across rows": lambda x, row, column: (x.sum(1), (x * x).sum((0, 1)), (x + column).mean(0)),
     "extremes of a row": lambda x, row, column: ((x - 9).max(-1), (x + 9).min(-1, keepdims=True) * row),
     "extremes across rows": lambda x, row, column: ((x - 9).max(1), (x + 9).min((0, 1)), (x * column).max(0)),
+    "products": lambda x, row, column: ((x * row).prod(-1), (x / 9 + 1).prod(1), (x / 99 + 1).prod((0, 1))),
     "a test for finite values": lambda x, row, column: np.where(np.isfinite(1e38 * x * 2), x, column),
     "a total used again": lambda x, row, column: (x[1:] - (x[1:] * 2).sum((0, 1)) / 99) * row,
     "a total of a broadcast": lambda x, row, column: np.broadcast_to(column, x.shape).sum(1) + 1,
@@ -84,13 +85,14 @@ def test_work_on_row_sums_stays_in_the_loop_and_equals_numpy(seed):
 def test_any_broadcast_and_reduction_of_rows_of_any_width_equals_numpy(seed):
     rng = np.random.default_rng(seed)
     shape = (*rng.permutation([9, 10, [12, 100][seed // 20], 1][: 3 + seed % 2]), [2, 3, 4, 7, 17][seed % 5])
+    shape += (1,) * (seed % 3)
     arrays = [rng.normal(size=np.where(rng.random(len(shape)) < share, shape, 1)) for share in (1, 0.7, 0.5, 0.3)]
     axes = [tuple(np.flatnonzero(rng.random(len(shape)) < 0.4).tolist()) for _ in range(3)]
 
     def chain(x, a, b, c):
         y = np.tanh(x * a) - b
         z = np.where(c > 0, y, x) / (1 + abs(y).max(axes[0], keepdims=True))
-        return y.sum(axes[1]), z, (z * c).min(axes[2])
+        return y.sum(axes[1]), z, (z * c).min(axes[2]), (1 + z / 999).prod(axes[0])
 
     graph = sp.trace(chain, *arrays)
     assert any(isinstance(item, Chain) for item in chained(simplify(graph).nodes))
