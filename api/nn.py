@@ -10,7 +10,6 @@ from sparcel import random
 from sparcel.graph.dispatch import reductions
 from sparcel.graph.dispatch.table import in_float32, relu, root
 from sparcel.graph.gradients import stop_gradient
-from sparcel.graph.ops.lookup import segment_max
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import refuse
 from sparcel.graph.tracer import Tracer, bind, dims, operand
@@ -100,7 +99,7 @@ def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged
     if mode == "sum":
         return bind("SegmentSum", rows, lengths)
     counts = np.expand_dims(lengths, tuple(range(1, rows.ndim)))
-    return np.where(counts > 0, segment_max(rows, lengths), 0)
+    return np.where(counts > 0, bind("SegmentMax", rows, lengths), 0)
 
 
 def dropout(x: Array, rate: float) -> Array:

@@ -51,7 +51,7 @@ class _Known:
         node, rule = value.node, OPS[value.node.op].axes
         if node.op == "Input" and "lengths" in node.attrs:
             return frozenset([node.attrs["lengths"]])
-        if node.op in ("Repeat", "SegmentSum") and axis == 0:
+        if node.op in ("Repeat", "SegmentSum", "SegmentMax") and axis == 0:
             return self._total(node.inputs[1]) if node.op == "Repeat" else self.of[node.inputs[1], 0]
         if (like := OPS[node.op].shaped_like) is not None:
             return self.of.get((node.inputs[like], axis))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.memory import MOST_IDS_AT_ONCE, copies_its_table, gives_rows, last_uses
+from sparcel.graph.ops.lookup import SEGMENTS
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
 from sparcel.partition.costs import Costs
@@ -21,7 +22,7 @@ _MERGING_BYTES = 60  # for each id of the gradients that are merged together
 _TOY_BYTES = 4 << 20  # no process is this small, so a lower limit is a trial, and is meant for the arrays alone
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
-_TAKES_ROWS = ("Send", "Concat", "Scatter", "ScatterMax", "SegmentSum", "SparseApply", "Carry", "Leave", "Choose")
+_TAKES_ROWS = ("Send", "Concat", "Scatter", "ScatterMax", *SEGMENTS, "SparseApply", "Carry", "Leave", "Choose")
 _HELD_ELSEWHERE = ("Variable", "Const", "Input", "Recv")
 
 

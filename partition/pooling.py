@@ -13,13 +13,14 @@ from typing import NamedTuple
 from sparcel.graph.alignment import REDUCTIONS
 from sparcel.graph.ir import Graph, Node, Value, needed_inputs, results
 from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.ops.lookup import SEGMENTS
 from sparcel.graph.ops.update import merged_for
 from sparcel.graph.registry import OPS
 from sparcel.partition.emitter import Duplicated
 from sparcel.partition.sizes import Sizes
 
 _WORTH_MOVING = 2  # how many times fewer bytes must travel, since the table's device then works for every replica
-_LIGHT = (*REDUCTIONS, "SegmentSum", "Repeat", "Reshape", "Broadcast")
+_LIGHT = (*REDUCTIONS, *SEGMENTS, "Repeat", "Reshape", "Broadcast")
 _Way = Iterator[tuple[Node, Value, Sequence[Value]]]  # each node, the value beyond it, and its other operands
 
 

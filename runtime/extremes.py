@@ -80,7 +80,7 @@ def _top_k(node: Node) -> Kernel | None:
 
 
 @jit
-def _raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
+def raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
     first, size = np.int64(largest.ctypes.data), largest.shape[1] * largest.itemsize
     ahead = look_ahead(size)
     for k in range(len(addresses)):
@@ -96,7 +96,7 @@ def _scatter_max(node: Node) -> Kernel | None:
     def scatter_max(like: Any, ids: np.ndarray, rows: Any) -> np.ndarray:
         flat, count, row = scatter_targets(like, ids, rows, node.attrs.get("batch", 0))
         given, largest = as_rows(rows, ids.ndim), np.full((count, math.prod(row)), -np.inf, rows.dtype)
-        _raise_to(given.addresses, flat, largest)
+        raise_to(given.addresses, flat, largest)
         return largest.reshape(like.shape)
 
     return for_dtype(node.outputs[0].dtype, scatter_max, slice(2, None)) if is_large(node.inputs[2]) else None

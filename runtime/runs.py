@@ -1,4 +1,4 @@
-"""Runs of rows, such as bags: each run's sum, and a row repeated over its run. One call serves many tables."""
+"""Runs of rows, such as bags: the sum or maximum of each, and a row repeated over its run. Tables share calls."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,12 @@ import numpy as np
 
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
-from sparcel.graph.ops.lookup import MOST_ROWS, repeat, segment_sum
+from sparcel.graph.ops.lookup import MOST_ROWS, repeat, segment_max, segment_sum
+from sparcel.runtime.extremes import raise_to
 from sparcel.runtime.halves import for_dtype
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.kernels import Vector, add_rows, joined
-from sparcel.runtime.rows import Rows, every_row, identities, source, split, write_rows
+from sparcel.runtime.rows import Rows, as_rows, every_row, identities, source, split, write_rows
 from sparcel.runtime.weighted import unweighted
 
 _ROWS = slice(0, None, 2)  # each is followed by its counts
@@ -82,6 +83,19 @@ def _segment_sum(node: Node) -> Kernel | None:
     return for_dtype(node.inputs[0].dtype, add_runs, _ROWS)
 
 
+def _segment_max(node: Node) -> Kernel | None:
+    def largest_of_runs(x: Any, counts: np.ndarray) -> np.ndarray:
+        if _totals(identities([counts]), MOST_ROWS)[0] != x.shape[0]:
+            return segment_max(np.asarray(x), counts)  # which says what is wrong
+        rows, targets = as_rows(x, 1), np.zeros(x.shape[0] + 1, np.int64)
+        largest = np.full((len(counts), math.prod(rows.row)), -np.inf, x.dtype)
+        _repeat_into(targets, np.arange(len(counts)), every_row([counts]))
+        raise_to(rows.addresses, targets, largest)
+        return largest.reshape(len(counts), *rows.row)
+
+    return for_dtype(node.inputs[0].dtype, largest_of_runs, _ROWS)
+
+
 def _shares(*xs: Any) -> list[np.ndarray]:
     """Each row divided by its count."""
     sources, counts, row = [source(x, 1) for x in xs[0::2]], every_row(xs[1::2]), xs[0].shape[1:]
@@ -111,4 +125,8 @@ def _by_numpy(kernel: Kernel, xs: Sequence[Any], mean: bool) -> list[np.ndarray]
     return [kernel(np.asarray(x), counts, mean=mean) for x, counts in zip(xs[0::2], xs[1::2], strict=True)]
 
 
-FAST = {"SegmentSum": Fast(_segment_sum, _ROWS, batches=True), "Repeat": Fast(_repeat, _ROWS, _ROWS, True)}
+FAST = {
+    "SegmentSum": Fast(_segment_sum, _ROWS, batches=True),
+    "SegmentMax": Fast(_segment_max, _ROWS),
+    "Repeat": Fast(_repeat, _ROWS, _ROWS, True),
+}

@@ -11,7 +11,7 @@ import numpy as np
 
 from sparcel.graph.ir import Graph, Value
 from sparcel.graph.onnx.table import LOWERINGS, take
-from sparcel.graph.ops.lookup import run_positions, segment_max
+from sparcel.graph.ops.lookup import run_positions
 from sparcel.graph.tracer import bind, dims, is_traced
 from sparcel.graph.types import INDEX, Array
 
@@ -90,7 +90,7 @@ def _reduced(kind: str, table: Array, ids: Array, weights: Array | None, starts:
         return LOWERINGS[kind](rows_at(lambda x: x.reshape(len(starts), lengths[0])), np.array([1]), keepdims=0)
     rows = rows_at(partial(take, ids=run_positions(starts, lengths)))
     if kind == "ReduceMax":
-        return segment_max(rows, lengths)
+        return bind("SegmentMax", rows, lengths)
     return bind("SegmentSum", rows, lengths, mean=kind == "ReduceMean")
 
 

@@ -5,7 +5,9 @@ it reads zeros and takes no gradient, which serves both padding and rows that an
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from sparcel.graph.tracer import asarray, bind, dims
 from sparcel.graph.types import INDEX, Array, Shape, Type, Typed, common_size, fits, type_of
 
 NO_ROW = -1
+SEGMENTS = ("SegmentSum", "SegmentMax")
 MOST_ROWS = 1 << 56  # more would overflow a sum of counts, and NumPy would then write past its result
 
 
@@ -149,16 +152,22 @@ def _scatter_max(like: np.ndarray, ids: np.ndarray, rows: np.ndarray, *, batch: 
     return result
 
 
-def _to_largest(g: Array, y: Array, like: Array, ids: Array, rows: Array, batch: int = 0) -> Array:
-    best = (rows == bind("Gather", y, ids, batch=batch)).astype(rows.dtype)
-    return best * bind("Gather", g / np.maximum(bind("Scatter", like, ids, best, batch=batch), 1), ids, batch=batch)
+def _to_largest(g: Array, y: Array, rows: Array, spread: Callable[..., Array], add: Callable[..., Array]) -> Array:
+    """Ties share a group's gradient. `spread` gives each row its group's entry, and `add` sums each group."""
+    best = (rows == spread(y)).astype(rows.dtype)
+    return best * spread(g / np.maximum(add(best), 1))
+
+
+def _scatter_max_gradient(g: Array, y: Array, like: Array, ids: Array, rows: Array, batch: int = 0) -> Array:
+    add = partial(bind, "Scatter", like, ids, batch=batch)
+    return _to_largest(g, y, rows, lambda groups: bind("Gather", groups, ids, batch=batch), add)
 
 
 define(
     "ScatterMax",
     _scatter_type,
     _scatter_max,
-    gradient=each(None, None, _to_largest),
+    gradient=each(None, None, _scatter_max_gradient),
     axes=lambda *inputs, batch=0: replace(_scatter_axes(*inputs, batch=batch), reducer="Maximum"),
     shape_only=(0,),
 )
@@ -166,14 +175,24 @@ define(
 
 def segment_sum(x: np.ndarray, counts: np.ndarray, *, mean: bool = False) -> np.ndarray:
     """The sum or the mean of each run of `counts[k]` rows. An empty run gives zeros."""
-    if counts.sum() != len(x) or (counts < 0).any():
-        raise StepError(f"runs of {counts.sum()} rows in all do not cover {len(x)} rows")
-    sums = np.zeros((len(counts), *x.shape[1:]), _runs_dtype(x, mean))
-    filled = counts > 0
+    sums, filled = np.zeros((len(counts), *x.shape[1:]), _runs_dtype(x, mean)), counts > 0
     wide = np.float64 if sums.dtype.kind == "f" else x.dtype  # a long float32 sum drifts
-    totals = np.add.reduceat(x, (np.cumsum(counts) - counts)[filled], 0, wide)
+    totals = np.add.reduceat(x, _starts(x, counts)[filled], 0, wide)
     sums[filled] = _shares(totals, counts[filled]) if mean else totals
     return sums
+
+
+def segment_max(x: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The largest of each run of `counts[k]` rows. An empty run gives the lowest value."""
+    largest, filled = np.full((len(counts), *x.shape[1:]), limits(x.dtype)[0], x.dtype), counts > 0
+    largest[filled] = np.maximum.reduceat(x, _starts(x, counts)[filled])
+    return largest
+
+
+def _starts(x: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    if counts.sum() != len(x) or (counts < 0).any():
+        raise StepError(f"runs of {counts.sum()} rows in all do not cover {len(x)} rows")
+    return np.cumsum(counts) - counts
 
 
 def repeat(x: np.ndarray, counts: np.ndarray, *, mean: bool = False) -> np.ndarray:
@@ -206,9 +225,24 @@ def _runs_axes(x: Typed, counts: Typed, **_: bool) -> Axes:
     return Axes([all_but(x), [0]], [all_but(x)], counts=1)
 
 
+def _segment_type(x: Typed, counts: Typed, **attrs: bool) -> Type:
+    return _runs_type(x, counts, counts.shape[0], **attrs)
+
+
+def _segment_max_gradient(g: Array, y: Array, x: Array, counts: Array) -> Array:
+    return _to_largest(g, y, x, lambda runs: bind("Repeat", runs, counts), lambda x: bind("SegmentSum", x, counts))
+
+
+define(
+    "SegmentMax",
+    lambda x, counts: _segment_type(x, counts),
+    segment_max,
+    gradient=each(_segment_max_gradient, None),
+    axes=_runs_axes,
+)
 define(
     "SegmentSum",
-    lambda x, counts, **attrs: _runs_type(x, counts, counts.shape[0], **attrs),
+    _segment_type,
     segment_sum,
     gradient=each(lambda g, y, x, counts, **attrs: bind("Repeat", g, counts, **attrs), None),
     axes=_runs_axes,
@@ -226,11 +260,6 @@ def run_positions(starts: Array, counts: Array) -> Array:
     """Those of `counts[k]` rows from `starts[k]` on, run after run."""
     shifts = bind("Repeat", starts - (np.cumsum(counts) - counts), counts)
     return shifts + positions(asarray(shifts))
-
-
-def segment_max(x: Array, counts: Array) -> Array:
-    """The largest of each run of `counts[k]` rows. An empty run gives the lowest value."""
-    return bind("ScatterMax", bind("SegmentSum", x, counts), bind("Repeat", np.arange(len(counts)), counts), x)
 
 
 def merged_types(*pairs: Typed, ordered: bool = True) -> list[Type]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparcel.graph.errors import printable
 from sparcel.graph.ir import Graph, Node
+from sparcel.graph.ops.lookup import SEGMENTS
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import type_of
 from sparcel.partition import insight
@@ -20,7 +21,7 @@ Timeline = Mapping[str, Sequence[Span]]
 
 _KINDS = {"Send": "send", "Report": "send", "Recv": "receive", "Feed": "receive"}
 _KINDS |= {"SparseApply": "update", "Commit": "update"} | dict.fromkeys(["Input", "Const", "Variable"], "source")
-_KINDS |= dict.fromkeys(["Gather", "Scatter", "SegmentSum", "MergeRows", "Route", "Serve", "Stitch", "Deal"], "lookup")
+_KINDS |= dict.fromkeys(["Gather", "Scatter", *SEGMENTS, "MergeRows", "Route", "Serve", "Stitch", "Deal"], "lookup")
 _SHOWN_TYPES = 4
 
 

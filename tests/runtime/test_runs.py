@@ -49,6 +49,35 @@ def test_bags_of_many_tables_train_as_their_matrices_do(plan, row, dtype, tolera
     assert "Repeat" in shared
 
 
+@every_plan
+@pytest.mark.parametrize(("row", "dtype"), [((9,), "f8"), ((), "f4"), ((2, 3), "f4"), ((8,), "f2")])
+def test_ties_share_the_gradient_of_a_bags_maximum_which_each_replica_finds_alone(plan, row, dtype):
+    def loss(table, bag):
+        return sp.nn.bag(table, bag, "max").astype(float).sum()
+
+    rng = np.random.default_rng(0)
+    table, bag = rng.integers(-4, 2, size=(ROWS, *row)).astype(dtype), make_bag(rng, 5)
+    filled, wanted = [ids for ids in map(bag.__getitem__, range(EXAMPLES)) if len(ids)], table.astype(float)
+    assert len(filled) < EXAMPLES
+    for ids in filled:
+        best = table[ids] == table[ids].max(0)
+        np.subtract.at(wanted, ids, best / best.sum(0))
+    with sp.Trainer(loss, table, sp.optim.SGD(1), **on(plan)) as trainer:
+        assert trainer.step(bag) == sum(table[ids].max(0).sum() for ids in filled)
+        np.testing.assert_allclose(fetched(trainer.params), wanted, atol=9 * np.finfo(dtype).eps)
+        assert not [node for node in trainer.plan.graph.nodes if node.attrs.get("reducer") == "Maximum"]
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u8", "?", "f4"])
+def test_the_maximum_of_a_bag_takes_any_dtype_and_keeps_nan(dtype):
+    table = np.array([[0, 1], [1, np.nan if dtype == "f4" else 0]], dtype)
+    bag = sp.Ragged.from_lists([[], [0], [1, 0], []])
+    wanted = np.array([table[0] * 0, table[0], table.max(0), table[0] * 0])
+    with sp.Job(lambda table, bag: (table, sp.nn.bag(table, bag, "max")), table) as job:
+        np.testing.assert_array_equal(job.step(bag), wanted)
+    np.testing.assert_array_equal(sp.nn.bag(table, bag, "max"), wanted)
+
+
 @pytest.mark.parametrize("mode", ["sum", "mean"])
 def test_each_table_of_a_shared_call_has_its_own_weights(mode):
     def pooled(tables, batch):
@@ -116,6 +145,8 @@ def test_the_mean_of_integers_is_a_float():
     [
         ("SegmentSum", [1, 1, 2], "runs of 4 rows in all do not cover 3"),
         ("SegmentSum", [4, -1, 0], "do not cover"),
+        ("SegmentMax", [1, 1, 2], "runs of 4 rows in all do not cover 3"),
+        ("SegmentMax", [4, -1, 0], "do not cover"),
         ("Repeat", [4, -1, 0], "negative"),
         ("Repeat", [2**63 - 1, 2**63 - 1, 3], "more rows than any memory"),
     ],
