@@ -71,6 +71,11 @@ def by_element(node: Node) -> bool:
     return able and node.outputs[0].dtype.kind in "fb" and _has_fixed_rows(node)
 
 
+def drifts(node: Node, terms: int) -> bool:
+    """Whether a reduction of so many terms must be taken in float64."""
+    return terms > LONG_SUM and node.op in ("Sum", "Contract")
+
+
 def is_large(value: Value) -> bool:
     """Whether it may be worth compiled code."""
     return None in value.shape or math.prod(value.shape) >= FEWEST_ELEMENTS
@@ -124,7 +129,8 @@ def _summing(node: Node) -> Alignment | None:
         if shape is None or aligned.setdefault(value, shape) != shape:
             return None
     shape, result = aligned[largest], aligned[values[-1]]
-    across = result[-1] == shape[-1] and math.prod(shape) <= LONG_SUM * math.prod(result)
+    is_quicker_by_column = shape[-1] < FULL_ROW and drifts(node, math.prod(shape) // max(1, math.prod(result)))
+    across = result[-1] == shape[-1] and not is_quicker_by_column
     return Alignment(shape, aligned) if (across or result[:-1] == shape[:-1]) and _is_worth_a_loop(shape) else None
 
 

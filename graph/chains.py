@@ -143,8 +143,9 @@ class Chain:
         uneven = any(1 < math.prod(shape) < math.prod(self.shape) for shape in self.aligned.values())
         looked_up = any(gives_rows(value.node) for value in self.reads())
         by_row = uneven and self.shape[-1] <= _SHORT_ROW and not any(map(_has_gaps, self.reads()))
+        is_for_blas = node.op == "Contract" and len(self.shape) == 2 and bool(self.totals)  # a vector times a matrix
         has_halves = any(value.dtype.name == "float16" for value in (*node.inputs, *node.outputs))
-        return node.op in _SLOW_IN_NUMPY or has_halves or looked_up or by_row
+        return node.op in _SLOW_IN_NUMPY or has_halves or looked_up or (by_row and not is_for_blas)
 
     def _narrow(self, node: Node) -> Mapping[Value, Shape]:
         """The alignment of a node that goes on with narrow values."""

@@ -16,7 +16,7 @@ from sparcel.graph.tracer import bind
 from sparcel.graph.types import Shape
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.lanes import neutral
-from sparcel.runtime.loops import Loop, Repeats, loop_of, run_loop, uniform
+from sparcel.runtime.loops import Loop, Repeats, loop_of, run_loop, summed_in, uniform
 from sparcel.runtime.reuse import donors
 from sparcel.runtime.rows import source
 from sparcel.runtime.transcendentals import by_vector
@@ -29,21 +29,25 @@ def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value])
     reads, prepare = chain.reads(), _preparing(chain, outputs)
     rooms, shapes = donors(reads, outputs, [*filter(chain.is_full, spare)]), [value.shape for value in outputs]
     fresh = [partial(np.full, fill_value=neutral(v.node)) if v in chain.totals else np.empty for v in outputs]
+    dtypes = [_totals(chain).get(value, value.dtype) for value in outputs]
+    widened = [k for k, value in enumerate(outputs) if dtypes[k] != value.dtype]
     unknown = [k for k, value in enumerate(reads) if None in value.shape]
 
-    def run(lead: Shape, shapes: Sequence[Shape], *xs: Any) -> list[np.ndarray]:
+    def run(lead: Shape, shapes: Sequence[Sequence[int]], *xs: Any) -> list[np.ndarray]:
         made = [
-            xs[k] if k is not None and xs[k].flags.c_contiguous else new(shape, dtype=value.dtype)
-            for value, shape, k, new in zip(outputs, shapes, rooms, fresh, strict=True)
+            xs[k] if k is not None and xs[k].flags.c_contiguous else new(shape, dtype=dtype)
+            for dtype, shape, k, new in zip(dtypes, shapes, rooms, fresh, strict=True)
         ]
         prepare(lead, *xs, *made)()
+        for k in widened:
+            made[k] = made[k].astype(outputs[k].dtype)
         return made
 
     def measured(*xs: Any) -> list[np.ndarray]:
         size, *others = {xs[k].shape[0] for k in unknown}
         if others:  # NumPy stretches a size of 1, and refuses the rest
             return run_nodes(chain.nodes, dict(zip(reads, map(np.asarray, xs), strict=True)), outputs)
-        return run((size, *chain.shape[1:-1]), [(size, *shape[1:]) for shape in shapes], *xs)
+        return run((size, *chain.shape[1:-1]), [[size if n is None else n for n in shape] for shape in shapes], *xs)
 
     return measured if unknown else partial(run, chain.shape[:-1], shapes)
 
@@ -98,7 +102,7 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
         return partial(source, lead=max(k for k in range(len(shape) + 1) if math.prod(shape[:k]) == count))
 
     repeats = {value: _repeats(chain.aligned[value], chain.shape) for value in (*inputs, *outputs) if varies(value)}
-    loop = Loop(chain.nodes, inputs, outputs, width, varies, chain.is_wide, by_vector(), chain.totals, repeats)
+    loop = Loop(chain.nodes, inputs, outputs, width, varies, chain.is_wide, by_vector(), _totals(chain), repeats)
     compiled, reach = loop.compiled(), [reaching(value) if varies(value) else uniform for value in inputs]
     reach += [reaching(value) if varies(value) else np.asarray for value in outputs]
 
@@ -106,6 +110,10 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
         return partial(run_loop, compiled, math.prod(lead), [rows(x) for rows, x in zip(reach, xs, strict=True)], xs)
 
     return prepare
+
+
+def _totals(chain: Chain) -> dict[Value, np.dtype]:
+    return {v: summed_in(v, math.prod(chain.shape) // math.prod(chain.aligned[v])) for v in chain.totals}
 
 
 def _repeats(aligned: Shape, shape: Shape) -> Repeats:

@@ -5,14 +5,14 @@ to row is passed as a `rows.source`; one that does not is contiguous. The vector
 LLVM's vectoriser gives up on rows that are short or updated in place. No text from a graph reaches the code.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
+from sparcel.graph.alignment import drifts
 from sparcel.graph.ir import Node, Value, read_inputs
-from sparcel.graph.ops.reduction import LONG_SUM
 from sparcel.graph.tracing import trace
 from sparcel.runtime import native
 from sparcel.runtime.codegen import at, counting, fields_of, load, new_function, store, word
@@ -48,7 +48,7 @@ class Loop(NamedTuple):
     varies: Callable[[Value], bool]
     is_wide: Callable[[Value], bool]
     library: Emitters
-    totals: Collection[Value] = ()
+    totals: Mapping[Value, np.dtype] = {}  # the dtype of each one's array
     repeats: Mapping[Value, Repeats] = {}
 
     def compiled(self) -> Callable[..., None]:
@@ -56,7 +56,7 @@ class Loop(NamedTuple):
         numbers = {value: k for k, value in enumerate([*self.inputs, *(node.outputs[0] for node in self.nodes)])}
         form = (
             (self.width, id(self.library), *map(numbers.get, self.outputs)),
-            *((v.dtype, self.varies(v), self.is_wide(v), v in self.totals, self.repeats.get(v)) for v in numbers),
+            *((v.dtype, self.varies(v), self.is_wide(v), self.totals.get(v), self.repeats.get(v)) for v in numbers),
             *((node.op, node.attrs.get("reducer"), *map(numbers.get, read_inputs(node))) for node in self.nodes),
         )
         return _COMPILED.get(form) or _COMPILED.setdefault(form, _compile(self))
@@ -95,6 +95,10 @@ def _own_row(b: ir.IRBuilder, k: Any, repeats: Repeats | None) -> Any:
         step = b.udiv(k, WORD(rows))
         own = b.add(b.mul(own, WORD(steps)), b.urem(step, WORD(steps))) if steps else step
     return own if repeats else k
+
+
+def summed_in(value: Value, terms: int) -> np.dtype:
+    return np.dtype(np.float64) if drifts(value.node, terms) else value.dtype
 
 
 def loop_of(op: Callable[..., Any], dtypes: Sequence[np.dtype], width: int, library: Emitters) -> Kernel | None:
@@ -171,18 +175,19 @@ class _Row:
             self.narrow[result] = self._sum(result)
             self.wide.pop(result, None)
 
-    def write_wide(self, targets: Sequence[tuple[Value, Any]], totals: Collection[Value]) -> None:
+    def write_wide(self, targets: Sequence[tuple[Value, Any]], totals: Mapping[Value, np.dtype]) -> None:
+        b = self.b
         for start, lanes in self._blocks() if targets else ():
             found = self._block([value for value, _ in targets], start, lanes)
             for (value, address), x in zip(targets, found, strict=True):
                 # With the total first, a maximum would become a masked store, which is slow on AMD.
-                so_far = [load(self.b, address, start, value.dtype, lanes)] if value in totals else []
-                store(self.b, reduced(self.b, value.node, x, *so_far), address, start, value.dtype)
+                dtype = totals.get(value, value.dtype)
+                so_far = [load(b, address, start, dtype, lanes)] if value in totals else []
+                store(b, reduced(b, value.node, cast(b, x, value.dtype, dtype), *so_far), address, start, dtype)
 
     def _sum(self, value: Value) -> Lanes:
         """A `Prod` keeps NumPy's order: a lane's share of the factors could overflow where all of them do not."""
-        drifts = self.width > LONG_SUM and value.node.op in ("Sum", "Contract")
-        b, node, dtype = self.b, value.node, np.dtype(np.float64) if drifts else value.dtype
+        b, node, dtype = self.b, value.node, summed_in(value, self.width)
         count = 1 if node.op == "Prod" else min(_LANES, 1 << (self.width - 1).bit_length())
         kind = ir.VectorType(element(dtype), count)
         with b.goto_entry_block():

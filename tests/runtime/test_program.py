@@ -185,10 +185,23 @@ def test_an_array_can_be_both_sides_of_an_outer_product():
         np.testing.assert_allclose(job.step(x), x[:, :, None] * x[:, None] * 2)
 
 
-@pytest.mark.parametrize("width", [2, 8])
-def test_a_long_sum_across_rows_does_not_drift(width):
-    with sp.Job(lambda s, x: (s, (x * 2).sum(0)), ()) as job:
-        np.testing.assert_allclose(job.step(np.full((500_000, width), 0.1, np.float32)), 100_000, rtol=2e-6)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("width", [2, 8, 19])
+def test_a_long_sum_across_rows_does_not_drift(width, masked):
+    with sp.Job(lambda s, x: (s, ((x[x[:, 0] > 0] if masked else x) * 2).sum(0)), ()) as job:
+        total = job.step(np.full((500_000, width), 0.1, np.float32))
+    np.testing.assert_allclose(total, np.full(width, 100_000, np.float32), rtol=2e-6, strict=True)
+
+
+def test_the_gradient_of_a_bias_is_summed_in_its_loop_however_large_the_batch():
+    def compute(x, g):
+        return np.where(x > 0, g, 0).sum(0)
+
+    x, g = RNG.normal(size=(2, 20_000, 20)).astype(np.float32)
+    with sp.Job(lambda s, b: (s, compute(*b)), ()) as job:
+        np.testing.assert_allclose(job.step((x, g)), compute(x, g.astype(float)), rtol=1e-6)
+        (loop,) = [item for item in chained(job.plan.subgraphs["cpu:0"].nodes) if isinstance(item, Chain)]
+    assert [node.op for node in loop.nodes] == ["Greater", "Where", "Sum"]
 
 
 REUSES = {
