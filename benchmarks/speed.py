@@ -108,11 +108,11 @@ def main():
                 entries[name] = (args.peers, f"peers/{script}", workload, args.arguments, count)
         peers = race(entries, args.rounds)
         ours = peers.pop(SPARCEL, None) or sys.exit("there is nothing to compare with")
-        for name, peer in peers.items():
-            if abs(peer.loss / ours.loss - 1) > LOSS_TOLERANCE[workload]:
-                sys.exit(f"{name} did not reach the same loss")
+        apart = [name for name, peer in peers.items() if not abs(peer.loss / ours.loss - 1) <= LOSS_TOLERANCE[workload]]
         for name, peer in sorted(peers.items(), key=lambda item: ratio(item[1], ours)):
-            print(f"  {ratio(peer, ours):5.2f} times as fast as {name}")
+            print(f"  {ratio(peer, ours):5.2f} times as fast as {name}{', with another loss' * (name in apart)}")
+        if apart:
+            sys.exit(f"{' and '.join(apart)} did not reach the same loss")
 
 
 if __name__ == "__main__":
