@@ -28,6 +28,7 @@ from sparcel.partition.join import join
 from sparcel.partition.narrow import narrow
 from sparcel.partition.notes import notes
 from sparcel.partition.overflow import does_not_fit, overflow
+from sparcel.partition.owners import by_runs
 from sparcel.partition.place import Placement, Placer
 from sparcel.partition.plan import Plan, find_homes
 from sparcel.partition.pooling import pool
@@ -61,7 +62,7 @@ def make_plan(
             graph = open_regions(join_loops(graph))
         flat = simplify(graph)
         _check_pins(flat, hardware)
-        if (lighter := without_sorts(by_touched_rows(flat))) is not flat:
+        if (lighter := without_sorts(by_touched_rows(by_runs(flat)))) is not flat:
             with suppress(PlacementError):  # it does more on one device, and ties more lookups to their table
                 return _Planner(lighter, flat, variables, hardware, strategy, homes or {}).plan()
         return _Planner(flat, flat, variables, hardware, strategy, homes or {}).plan()

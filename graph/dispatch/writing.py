@@ -36,7 +36,7 @@ def _fitted(new: Any, like: Array, dtype: np.dtype) -> Array:
     new = cast(new, dtype)
     while new.ndim > like.ndim and dims(new)[0] == 1:
         new = new[0]
-    spread = new if dims(new) == dims(like) and None not in dims(new) else bind("Broadcast", new, like)
+    spread = new if extents(new) == extents(like) else bind("Broadcast", new, like)
     if not fits(dims(spread), dims(like)):
         raise ValueError(f"a value of shape {dims(new)} does not fit a place of shape {dims(like)}")
     return spread
