@@ -111,8 +111,8 @@ class Chain:
     def closed(self) -> Sequence["Node | Chain"]:
         """Itself, if that beats NumPy; else its nodes."""
         work = [node for node in self.nodes if not OPS[node.op].view]
-        if work and self.shape[-1] < FULL_ROW and any(map(_has_gaps, self.reads())):  # NumPy goes along the long axis
-            return self.nodes
+        if any(map(_has_gaps, self.reads())):  # NumPy goes along the long axis, and is quick to sum along it
+            work = [node for node in work if self.shape[-1] >= FULL_ROW and node.outputs[0] not in self.totals]
         best = self._with_longer_rows()
         return [best] if len(work) > 1 or any(map(best._is_slow_alone, work)) else self.nodes
 
@@ -145,7 +145,7 @@ class Chain:
         uneven = any(1 < math.prod(shape) < math.prod(self.shape) for shape in self.aligned.values())
         looked_up = any(gives_rows(value.node) for value in self.reads())
         by_row = uneven and self.shape[-1] <= _SHORT_ROW and not any(map(_has_gaps, self.reads()))
-        is_for_blas = node.op == "Contract" and len(self.shape) == 2 and bool(self.totals)  # a vector times a matrix
+        is_for_blas = len(self.shape) == 2 and bool(self.totals) and not all(map(self.is_wide, node.inputs))  # v @ x
         has_halves = any(value.dtype.name == "float16" for value in (*node.inputs, *node.outputs))
         return node.op in _SLOW_IN_NUMPY or has_halves or looked_up or (by_row and not is_for_blas)
 

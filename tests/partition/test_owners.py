@@ -59,3 +59,25 @@ def test_other_ids_are_taken_as_they_are(positions, rows, padding):
 
     with sp.Job(step, TABLE[:rows], **on((2, "mirrored", 1))) as job:
         assert_allclose(job.step(SEEN), step(TABLE[:rows], SEEN)[1])
+
+
+@pytest.mark.parametrize("inside", ["scan", "cond"])
+def test_a_loop_and_a_branch_sum_by_run_too(inside):
+    def loss(table, batch):
+        query, rows = table[batch["item"]], table[batch["seen"].values]
+        owners = np.repeat(sp.asarray(np.arange(EXAMPLES)), batch["seen"].lengths)
+
+        def hop(x):
+            sums = np.zeros_like(x)
+            np.add.at(sums, owners, rows * x[owners])
+            return np.tanh(sums + x)
+
+        if inside == "cond":
+            return sp.cond(query.sum() < 99, lambda: hop(query), lambda: query).sum()
+        return sp.scan(lambda x, _: (hop(x), None), query, np.arange(3))[0].sum()
+
+    batch = {"item": np.arange(EXAMPLES), "seen": SEEN}
+    with sp.Trainer(loss, TABLE, sp.optim.SGD(1), **on((2, "rows", 1))) as trainer:
+        assert trainer.step(batch) == pytest.approx(loss(TABLE, batch))
+        assert_allclose(fetched(trainer.params), TABLE - np.asarray(sp.grad(loss)(TABLE, batch)))
+        assert "Scatter" not in ops_in(trainer.plan)

@@ -179,6 +179,20 @@ def test_a_lone_op_is_left_to_numpy_if_a_loop_would_copy_its_operand(order, loop
     assert any(isinstance(item, Chain) for item in chained(graph.nodes)) == looped
 
 
+@pytest.mark.parametrize(
+    ("function", "looped"),
+    [
+        (lambda x, v: v @ x, False),
+        (lambda x, v: np.vecdot(x, x, axis=0), True),
+        (lambda x, v: (x.T * 2).sum(0), False),
+        (lambda x, v: np.tanh(x.T).sum(0), True),
+    ],
+)
+def test_a_sum_across_rows_is_left_to_numpy_only_where_that_is_quick(function, looped):
+    graph = simplify(sp.trace(function, np.ones((99, 99)), np.ones(99)))
+    assert any(isinstance(item, Chain) for item in chained(graph.nodes)) == looped
+
+
 def test_an_array_can_be_both_sides_of_an_outer_product():
     x = RNG.normal(size=(40, 40))
     with sp.Job(lambda s, x: (s, np.einsum("bi,bj->bij", x, x) * 2), ()) as job:
