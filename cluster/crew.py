@@ -36,10 +36,8 @@ class Dismissed:
 
 class ThreadCrew:
     def __init__(self, hardware: Hardware) -> None:
-        from sparcel.runtime import process
         from sparcel.runtime.worker import Worker
 
-        process.share()
         self.hardware, count = hardware, len(hardware.devices)
         queues = [queue.SimpleQueue[Message]() for _ in range(count + 1)]
         self.mailbox: Mailbox = ThreadMailbox(DRIVER, queues)

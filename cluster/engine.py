@@ -53,6 +53,14 @@ class _Flight:
         self.request, self.timed, self.ticket = request, timed, 0
 
 
+def _keep_freed_memory() -> None:
+    """Or glibc would return the larger batches and buffers after each step. The user's own settings still stand.
+
+    It keeps up to twice the largest block that it has seen freed, of those under 32 MiB. This one is never touched.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 class Engine:
     def __init__(
         self,
@@ -72,6 +80,7 @@ class Engine:
         self.resumable: deque[Position] = deque()  # of those that a checkpoint knows, and that are still to come
         self.recovery: Recovery | None = None
         self._computations: OrderedDict[Hashable, Computation] = OrderedDict()
+        _keep_freed_memory()
         with ExitStack() as held:
             if checkpoints is not None:
                 self.recovery = held.enter_context(closing(Recovery(checkpoints, first_sources(initial))))

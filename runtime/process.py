@@ -1,4 +1,4 @@
-"""Settings for a process that runs devices: an actor's own, or the user's."""
+"""Settings for a process that is one device and nothing else."""
 
 import ctypes
 import gc
@@ -15,14 +15,6 @@ from sparcel.runtime.lookups import merged
 from sparcel.runtime.program import Program
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
-
-
-def share() -> None:
-    """For the user's process, whose own settings must stand. Else glibc would return a step's buffers after each one.
-
-    It keeps up to twice the largest block that it has seen freed, of those under 32 MiB. This one is never touched.
-    """
-    np.empty(31 << 20, np.uint8)
 
 
 def dedicate(threads: int) -> None:

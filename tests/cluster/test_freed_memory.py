@@ -1,4 +1,4 @@
-"""What a device asks of its process."""
+"""What a job asks of the user's process."""
 
 import platform
 import subprocess
