@@ -23,12 +23,14 @@ _STOPPED = "it stopped"
 class SparcelDevice:
     """Its work arrives on channels, inside one call to `serve` that lasts until the job ends or recovers."""
 
-    def open(self, threads: int, sharing: int, channels: dict[str, Any]) -> tuple[int, Sequence[Any]]:
+    def open(
+        self, threads: int, memory: int | None, sharing: int, channels: dict[str, Any]
+    ) -> tuple[int, Sequence[Any]]:
         """`sharing` devices are on this machine. They wait awake only if each has a core."""
         with no_collection():
             from sparcel.runtime import process, socket_mailbox, worker  # noqa: F401 (which loads the kernels)
 
-            process.dedicate(threads)
+            process.dedicate(threads, memory)
         self._mailbox = socket_mailbox.SocketMailbox(**channels, spins=sharing <= cores())
         return os.getpid(), tuple(self._mailbox.address)
 

@@ -14,16 +14,19 @@ from sparcel.runtime.compiler import Peers
 from sparcel.runtime.lookups import merged
 from sparcel.runtime.program import Program
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPS = -1, -3, -4  # glibc's numbers for them
 
 
-def dedicate(threads: int) -> None:
+def dedicate(threads: int, memory: int | None = None) -> None:
     threadpool_limits(threads)
     # Freed buffers stay with the process, so the next step gets the same ones back, warm and with no page faults.
     with suppress(AttributeError, OSError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
+        if memory is None:  # the largest stay too, though the gaps among them raise the peak
+            libc.mallopt(_MOST_MAPS, 0)
+            libc.mallopt(_TRIM_THRESHOLD, -1)
     _warm_up()
     gc.freeze()  # the libraries' objects are not worth scanning again
 

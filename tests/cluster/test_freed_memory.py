@@ -1,10 +1,16 @@
-"""What a job asks of the user's process."""
+"""A step gets the last one's buffers back, so it faults few pages in."""
 
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+
+import sparcel as sp
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
 
 STEPS = """
 import resource
@@ -25,7 +31,17 @@ with sp.Job(step, np.ones(1 << 18)) as job:
 """
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
-def test_a_step_in_the_users_process_gets_its_buffers_back():
+def test_in_the_users_process():
     faults = int(subprocess.check_output([sys.executable, "-c", STEPS], timeout=120))
     assert faults < 512  # the pages of one array
+
+
+def test_in_an_actor_with_no_memory_limit_however_large(actors):
+    def faults():
+        return sum(int(Path(f"/proc/{d.pid}/stat").read_text().rpartition(")")[2].split()[7]) for d in actors.devices)
+
+    with sp.Job(lambda x, k: (x, np.floor(x + k).sum()), np.ones(5 << 20), devices=actors) as job:
+        list(job.run([0] * 3))
+        before = faults()
+        list(job.run([0] * 60))
+        assert faults() - before < 600  # half of what it would be with huge pages alone
