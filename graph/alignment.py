@@ -90,10 +90,6 @@ def needs(node: Node) -> list[Value]:
     return [*node.inputs] if None in node.outputs[0].shape else read_inputs(node)
 
 
-def padded(shape: Shape, like: Shape) -> Shape:
-    return (1,) * (len(like) - len(shape)) + shape
-
-
 def trimmed(shape: Shape) -> Shape:
     """Without its last axes of size 1, which `keepdims` leaves, or a layer with one output."""
     return trimmed(shape[:-1]) if shape[-1:] == (1,) else shape
@@ -101,8 +97,8 @@ def trimmed(shape: Shape) -> Shape:
 
 def broadcast_within(node: Node, rank: int) -> dict[Value, Shape]:
     """The values of an element-wise node, with last axes of size 1 added or dropped to give that `rank`."""
-    like = node.outputs[0].shape
-    return {value: (padded(sized(value), like) + (1,) * rank)[:rank] for value in (*needs(node), *node.outputs)}
+    own, values = len(node.outputs[0].shape), (*needs(node), *node.outputs)
+    return {value: ((1,) * (own - len(value.shape)) + sized(value) + (1,) * rank)[:rank] for value in values}
 
 
 def as_vector(node: Node) -> Alignment | None:

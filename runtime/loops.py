@@ -180,8 +180,8 @@ class _Row:
         for start, lanes in self._blocks() if targets else ():
             found = self._block([value for value, _ in targets], start, lanes)
             for (value, address), x in zip(targets, found, strict=True):
-                # With the total first, a maximum would become a masked store, which is slow on AMD.
                 dtype = totals.get(value, value.dtype)
+                # With the total first, a maximum would become a masked store, which is slow on AMD.
                 so_far = [load(b, address, start, dtype, lanes)] if value in totals else []
                 store(b, reduced(b, value.node, cast(b, x, value.dtype, dtype), *so_far), address, start, dtype)
 
