@@ -18,6 +18,7 @@ _LARGEST = 4
 _KEPT_ALIVE = 64  # more owners than this are not followed, so that a long chain of values takes linear time
 _ADDRESS_BYTES = 8
 _NODE_BYTES = 3 << 10  # its objects, its kernel and its share of compiled code
+_COMPILING_BYTES = 2 << 20  # for the code of a matrix product, which is made in the middle of the first step
 _MERGING_BYTES = 60  # for each id of the gradients that are merged together
 _TOY_BYTES = 4 << 20  # no process is this small, so a lower limit is a trial, and is meant for the arrays alone
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
@@ -72,7 +73,9 @@ def footprint(graph: Graph, costs: Costs, resident: Sequence[Item]) -> Footprint
     ids = [*map(costs.merged_ids, graph.nodes)]
     merging = _MERGING_BYTES * max([min(sum(ids), MOST_IDS_AT_ONCE), *ids])
     beyond_toy = max(0, sum(item.nbytes for item in items) + merging - _TOY_BYTES)
-    items.append(Item(min(_NODE_BYTES * len(graph.nodes), beyond_toy), "constants", "program"))
+    has_products = any(node.op == "Contract" and node not in costs.loops for node in graph.nodes)
+    program = _NODE_BYTES * len(graph.nodes) + _COMPILING_BYTES * has_products
+    items.append(Item(min(program, beyond_toy), "constants", "program"))
     items.append(Item(min(merging, beyond_toy), "buffers", "merging ids"))
     parts = dict.fromkeys(PARTS, 0)
     for item in items:

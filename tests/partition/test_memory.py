@@ -129,3 +129,11 @@ def test_the_estimate_of_live_values_is_near_what_a_step_allocates():
         peak = allocated_by_a_step(trainer, batch)
         (footprint,) = trainer.plan._forecast.footprints
     assert footprint.parts["values"] * 0.8 < peak < (footprint.parts["values"] + footprint.parts["buffers"]) * 1.2
+
+
+def test_compiling_a_product_is_counted_beside_the_same_arrays():
+    def estimated(function):
+        graph = sp.trace(function, np.ones((1024, 1024)))
+        return sp.plan(graph, sp.Cluster.inline(1)).estimate.memory["cpu:0"]
+
+    assert estimated(lambda x: x @ x) - estimated(lambda x: x * x) == 2 << 20
