@@ -80,7 +80,7 @@ def _top_k(node: Node) -> Kernel | None:
 
 
 @jit
-def raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
+def _raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
     first, size = np.int64(largest.ctypes.data), largest.shape[1] * largest.itemsize
     ahead = look_ahead(size)
     for k in range(len(addresses)):
@@ -92,12 +92,18 @@ def raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
             to[j] = np.maximum(row[j], to[j])  # a choice would become a masked store, which is slow on AMD
 
 
+def largest_at(x: Any, lead: int, targets: Vector, count: int) -> np.ndarray:
+    """For each of `count` targets, the largest of the rows that go there. The first `lead` axes span the rows."""
+    rows = as_rows(x, lead)
+    largest = np.full((count, math.prod(rows.row)), -np.inf, x.dtype)
+    _raise_to(rows.addresses, targets, largest)
+    return largest.reshape(count, *rows.row)
+
+
 def _scatter_max(node: Node) -> Kernel | None:
     def scatter_max(like: Any, ids: np.ndarray, rows: Any) -> np.ndarray:
-        flat, count, row = scatter_targets(like, ids, rows, node.attrs.get("batch", 0))
-        given, largest = as_rows(rows, ids.ndim), np.full((count, math.prod(row)), -np.inf, rows.dtype)
-        raise_to(given.addresses, flat, largest)
-        return largest.reshape(like.shape)
+        flat, count, _ = scatter_targets(like, ids, rows, node.attrs.get("batch", 0))
+        return largest_at(rows, ids.ndim, flat, count).reshape(like.shape)
 
     return for_dtype(node.outputs[0].dtype, scatter_max, slice(2, None)) if is_large(node.inputs[2]) else None
 

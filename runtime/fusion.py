@@ -26,10 +26,10 @@ _BLOCK = 16
 
 def chain_kernel(chain: Chain, outputs: Sequence[Value], spare: Sequence[Value]) -> Callable[..., list[np.ndarray]]:
     """A kernel from `chain.reads()` to some of its values. It may write over the `spare` operands."""
-    reads, prepare = chain.reads(), _preparing(chain, outputs)
+    reads, prepare, totals = chain.reads(), _preparing(chain, outputs), _totals(chain)
     rooms, shapes = donors(reads, outputs, [*filter(chain.is_full, spare)]), [value.shape for value in outputs]
     fresh = [partial(np.full, fill_value=neutral(v.node)) if v in chain.totals else np.empty for v in outputs]
-    dtypes = [_totals(chain).get(value, value.dtype) for value in outputs]
+    dtypes = [totals.get(value, value.dtype) for value in outputs]
     widened = [k for k, value in enumerate(outputs) if dtypes[k] != value.dtype]
     unknown = [k for k, value in enumerate(reads) if None in value.shape]
 

@@ -23,10 +23,9 @@ def dedicate(threads: int, memory: int | None = None) -> None:
     with suppress(AttributeError, OSError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, -1 if memory is None else 256 << 20)
         if memory is None:  # the largest stay too, though the gaps among them raise the peak
             libc.mallopt(_MOST_MAPS, 0)
-            libc.mallopt(_TRIM_THRESHOLD, -1)
     _warm_up()
     gc.freeze()  # the libraries' objects are not worth scanning again
 

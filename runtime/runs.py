@@ -10,11 +10,11 @@ import numpy as np
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
 from sparcel.graph.ops.lookup import MOST_ROWS, repeat, segment_max, segment_sum
-from sparcel.runtime.extremes import raise_to
+from sparcel.runtime.extremes import largest_at
 from sparcel.runtime.halves import for_dtype
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.kernels import Vector, add_rows, joined
-from sparcel.runtime.rows import Rows, as_rows, every_row, identities, source, split, write_rows
+from sparcel.runtime.rows import Rows, every_row, identities, source, split, write_rows
 from sparcel.runtime.weighted import unweighted
 
 _ROWS = slice(0, None, 2)  # each is followed by its counts
@@ -87,11 +87,9 @@ def _segment_max(node: Node) -> Kernel | None:
     def largest_of_runs(x: Any, counts: np.ndarray) -> np.ndarray:
         if _totals(identities([counts]), MOST_ROWS)[0] != x.shape[0]:
             return segment_max(np.asarray(x), counts)  # which says what is wrong
-        rows, targets = as_rows(x, 1), np.zeros(x.shape[0] + 1, np.int64)
-        largest = np.full((len(counts), math.prod(rows.row)), -np.inf, x.dtype)
+        targets = np.zeros(x.shape[0] + 1, np.int64)
         _repeat_into(targets, np.arange(len(counts)), every_row([counts]))
-        raise_to(rows.addresses, targets, largest)
-        return largest.reshape(len(counts), *rows.row)
+        return largest_at(x, 1, targets, len(counts))
 
     return for_dtype(node.inputs[0].dtype, largest_of_runs, _ROWS)
 

@@ -32,11 +32,15 @@ def _writable(x: Any) -> Tracer:
     return x
 
 
+def _stretched(x: Array, like: Array) -> Array:
+    return x if extents(x) == extents(like) else bind("Broadcast", x, like)
+
+
 def _fitted(new: Any, like: Array, dtype: np.dtype) -> Array:
     new = cast(new, dtype)
     while new.ndim > like.ndim and dims(new)[0] == 1:
         new = new[0]
-    spread = new if extents(new) == extents(like) else bind("Broadcast", new, like)
+    spread = _stretched(new, like)
     if not fits(dims(spread), dims(like)):
         raise ValueError(f"a value of shape {dims(new)} does not fit a place of shape {dims(like)}")
     return spread
@@ -46,9 +50,7 @@ def _stored(target: Tracer, result: Array) -> Array:
     """What `out=` or `+=` leaves in `target`."""
     if not np.can_cast(result.dtype, target.dtype, "same_kind"):
         raise refuse(f"a result of dtype {result.dtype} cannot be stored in an array of dtype {target.dtype}")
-    stored = result.astype(target.dtype)
-    if extents(stored) != extents(target):
-        stored = bind("Broadcast", stored, target)
+    stored = _stretched(result.astype(target.dtype), target)
     if not fits(dims(stored), target.dims):
         raise refuse(f"a result of shape {dims(result)} cannot be stored in an array of shape {target.dims}")
     return with_dims(sized_like(stored, target, "a result cannot be stored in an array of another size"), target.dims)

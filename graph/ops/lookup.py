@@ -225,24 +225,20 @@ def _runs_axes(x: Typed, counts: Typed, **_: bool) -> Axes:
     return Axes([all_but(x), [0]], [all_but(x)], counts=1)
 
 
-def _segment_type(x: Typed, counts: Typed, **attrs: bool) -> Type:
-    return _runs_type(x, counts, counts.shape[0], **attrs)
-
-
 def _segment_max_gradient(g: Array, y: Array, x: Array, counts: Array) -> Array:
     return _to_largest(g, y, x, lambda runs: bind("Repeat", runs, counts), lambda x: bind("SegmentSum", x, counts))
 
 
 define(
     "SegmentMax",
-    lambda x, counts: _segment_type(x, counts),
+    lambda x, counts: _runs_type(x, counts, counts.shape[0]),
     segment_max,
     gradient=each(_segment_max_gradient, None),
     axes=_runs_axes,
 )
 define(
     "SegmentSum",
-    _segment_type,
+    lambda x, counts, **attrs: _runs_type(x, counts, counts.shape[0], **attrs),
     segment_sum,
     gradient=each(lambda g, y, x, counts, **attrs: bind("Repeat", g, counts, **attrs), None),
     axes=_runs_axes,
