@@ -3,13 +3,16 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from sparcel.frames import as_arrays
 from sparcel.graph import tree
+from sparcel.graph.arguments import Arguments, take_apart
 from sparcel.graph.errors import TraceError
 from sparcel.graph.ragged import Ragged
 
@@ -37,8 +40,8 @@ class Batches:
             _check_takes_epoch(data)
         else:
             self._data = _in_memory(data)
-            self._size = self._size or example_count(self._data)
-            self.count = -(-example_count(self._data) // self._size)
+            self._size = self._size or _length(self._data)
+            self.count = -(-_length(self._data) // self._size)
 
     def epoch(self, number: int, start: int = 0, order: int | None = None) -> Iterable[Any]:
         """The epoch's batches, but for the first `start`. `order` seeds the shuffle, in place of `number`."""
@@ -49,14 +52,15 @@ class Batches:
             return map(as_arrays, islice(self._data(number), start, None))
         return _cut(self._data, self._size, rng, start)
 
+    def taken_apart(self, number: int, start: int = 0, order: int | None = None) -> Iterator[Arguments]:
+        """Like `epoch`, ready to be fed. A shuffled batch is a copy already."""
+        shared = callable(self._data) or not self._shuffle
+        return (take_apart(batch, "batch", shared) for batch in self.epoch(number, start, order))
 
-def example_count(batch: Any) -> int:
-    """The leading size that most leaves share, but for those with an entry for each value of a Ragged."""
-    leaves = tree.flatten(batch).values()
-    bags = [leaf for leaf in leaves if isinstance(leaf, Ragged)]
-    totals = {len(bag.values) for bag in bags} - {*map(len, bags)}
-    sizes = [len(leaf) for leaf in leaves if (isinstance(leaf, Ragged) or np.ndim(leaf)) and len(leaf) not in totals]
-    return max(set(sizes), key=lambda size: (sizes.count(size), size), default=1)
+
+def _length(data: Any) -> int:
+    """Of a tree whose leaves all have the same."""
+    return len(next(iter(tree.flatten(data).values())))
 
 
 def _check_takes_epoch(function: Callable[..., Any]) -> None:
@@ -83,10 +87,15 @@ def _in_memory(data: Any) -> Any:
 
 
 def _cut(data: Any, size: int, rng: np.random.Generator | None, start: int = 0) -> Iterator[Any]:
-    examples = example_count(data)
+    examples = _length(data)
     if rng is None:
-        return (_taken(data, slice(first, first + size)) for first in range(start * size, examples, size))
-    return (_taken(data, part) for part in _dealt(examples, min(size, examples), rng, start))
+        return (tree.map_leaves(itemgetter(slice(k, k + size)), data) for k in range(start * size, examples, size))
+    takers = tree.map_leaves(_taker, data)
+
+    def taken(positions: np.ndarray) -> Any:
+        return tree.map_leaves(lambda take: take(positions), takers)
+
+    return map(taken, _dealt(examples, min(size, examples), rng, start))
 
 
 def _dealt(examples: int, size: int, rng: np.random.Generator, start: int) -> Iterator[np.ndarray]:
@@ -107,18 +116,14 @@ def _dealt(examples: int, size: int, rng: np.random.Generator, start: int) -> It
         yield firsts[is_longer] + full
 
 
-def _taken(data: Any, examples: slice | np.ndarray) -> Any:
-    def take(leaf: Any) -> Any:
-        if isinstance(examples, slice):
-            return leaf[examples]
-        if isinstance(leaf, Ragged) or leaf.nbytes > _CACHED_BYTES:
-            from sparcel.runtime import shuffling  # not at the top, since it loads Numba
+def _taker(leaf: Any) -> Callable[[np.ndarray], Any]:
+    """From positions to a copy of those examples."""
+    if isinstance(leaf, Ragged) or leaf.nbytes > _CACHED_BYTES:
+        from sparcel.runtime import shuffling  # not at the top, since it loads Numba
 
-            return shuffling.take(leaf, examples)
-        # `take` is the faster, most of all in this mode, but first copies the whole of an array that has gaps.
-        return leaf.take(examples, 0, mode="wrap") if leaf.flags.c_contiguous else leaf[examples]
-
-    return tree.map_leaves(take, data)
+        return shuffling.taker(leaf)
+    # `take` is the faster, most of all in this mode, but first copies the whole of an array that has gaps.
+    return partial(leaf.take, axis=0, mode="wrap") if leaf.flags.c_contiguous else leaf.__getitem__
 
 
 def _is_dataset(data: Any) -> bool:

@@ -94,7 +94,7 @@ class Job(Runner):
         return {}
 
     def _request(self, fn: Callable[[Any, Any], Any], batch: Any, is_step: bool) -> Request:
-        arguments = take_apart(as_arrays(batch), "batch")
+        arguments = batch if isinstance(batch, Arguments) else take_apart(as_arrays(batch), "batch")
         try:
             return self._request_for(fn, arguments, is_step)
         except TraceError:  # sizes may be equal by chance, so more arrays may vary with a Ragged than it seems, or none

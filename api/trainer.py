@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.batches import Batches, example_count
+from sparcel.batches import Batches
 from sparcel.cluster.checkpoint_file import Position
 from sparcel.cluster.cluster import Cluster
 from sparcel.cluster.recovery import Checkpoints
 from sparcel.cluster.runner import Runner
 from sparcel.graph import tree
+from sparcel.graph.arguments import Arguments
 from sparcel.graph.errors import TraceError
 from sparcel.optim import Optimizer
 from sparcel.partition.strategy import Strategy
@@ -88,7 +89,7 @@ class Trainer(Runner):
 
     def predict(self, fn: Callable[..., Any], data: Any, *, batch_size: int | None) -> Any:
         """`apply` on each batch of `data`, joined along the first axis."""
-        results = list(self._applied(fn, Batches(data, batch_size).epoch(0)))
+        results = list(self._applied(fn, Batches(data, batch_size).taken_apart(0)))
         if not results:
             raise TraceError("the data has no batches to predict for")
         parts = [tree.flatten(result) for result in results]
@@ -120,11 +121,11 @@ class Trainer(Runner):
             with Progress(training.count and training.count * epochs, epochs, len(history.loss)) as progress:
                 for epoch in range(first, first if over else epochs):
                     # The step at which an epoch begins seeds its order, so that another call gets another.
-                    batches = training.epoch(epoch, position.batch, max(0, self.steps - position.batch))
+                    batches = training.taken_apart(epoch, position.batch, max(0, self.steps - position.batch))
                     for loss, examples in _counted(lambda given: self._tracked(given, position), batches):
                         history.loss.append(float(loss))
                         progress.advance(epoch, float(loss), examples)
-                    scores = [self._mean_loss(held_out.epoch(epoch))] if held_out else []
+                    scores = [self._mean_loss(held_out.taken_apart(epoch))] if held_out else []
                     history.validation += scores
                     progress.end_epoch(*scores)
                     position.epoch, position.batch, position.validation = epoch + 1, 0, position.validation + scores
@@ -134,7 +135,7 @@ class Trainer(Runner):
                         break
         return history
 
-    def _tracked(self, batches: Iterable[Any], position: Position) -> Iterator[Any]:
+    def _tracked(self, batches: Iterable[Arguments], position: Position) -> Iterator[Any]:
         """Like `run`, with a position that moves at each commit, so that any checkpoint holds the right one."""
 
         def applied(loss: Any) -> None:
@@ -144,24 +145,24 @@ class Trainer(Runner):
         requests = (self._job._request(self._model.step, batch, is_step=True) for batch in batches)
         return self._engine.stream(request._replace(applied=applied) for request in requests)
 
-    def _applied(self, fn: Callable[..., Any], batches: Iterable[Any]) -> Iterator[Any]:
+    def _applied(self, fn: Callable[..., Any], batches: Iterable[Arguments]) -> Iterator[Any]:
         reading = self._model.reading(fn)
         requests = (self._job._request(reading, batch, is_step=False) for batch in batches)
         return self._engine.stream(request._replace(part=k) for k, request in enumerate(requests))
 
-    def _mean_loss(self, batches: Iterable[Any]) -> float:
+    def _mean_loss(self, batches: Iterable[Arguments]) -> float:
         found = list(_counted(lambda given: self._applied(self._model.loss_only, given), batches))
         if not found:
             raise TraceError("the validation data has no batches")
         return float(np.average([float(loss) for loss, _ in found], weights=[examples for _, examples in found]))
 
 
-def _counted(run: Callable[[Iterable[Any]], Iterable[Any]], batches: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+def _counted(run: Callable[[Iterable[Any]], Iterable[Any]], batches: Iterable[Arguments]) -> Iterator[tuple[Any, int]]:
     """Each result with the size of its batch."""
     sizes: deque[int] = deque()
 
-    def noted(batch: Any) -> Any:
-        sizes.append(example_count(batch))
+    def noted(batch: Arguments) -> Arguments:
+        sizes.append(batch.example_count())
         return batch
 
     return ((result, sizes.popleft()) for result in run(map(noted, batches)))

@@ -21,7 +21,7 @@ import workloads
 from resident import peak, resident
 
 import sparcel as sp
-from sparcel.batches import Batches, example_count
+from sparcel.batches import Batches
 from sparcel.calibration import Probing
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -37,7 +37,7 @@ def workload(name):
 def example(name):
     """With batches of the example's own size that all differ, as they do in training."""
     module = import_module(name)
-    size = example_count(module.workload()[-1])
+    size = next(Batches(module.workload()[-1], None).taken_apart(0)).example_count()
     *model, data = module.workload(size * (WARM + STEPS))
     return *model, list(Batches(data, size).epoch(0))
 

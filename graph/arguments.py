@@ -26,6 +26,13 @@ class Arguments(NamedTuple):
         types = [(self.ragged.get(name) or x.shape[:1], x.shape[1:], x.dtype) for name, x in self.feeds.items()]
         return repr(self.structure), tuple(types), self.bags
 
+    def example_count(self) -> int:
+        """The leading size that most leaves share, but for those with an entry for each value of a Ragged."""
+        sizes = {name: len(x) for name, x in self.feeds.items() if x.ndim}
+        totals = {sizes[bag] for bag in self.bags} - {sizes[self.ragged[bag]] for bag in self.bags}
+        votes = [size for name, size in sizes.items() if name not in self.bags and size not in totals]
+        return max(set(votes), key=lambda size: (votes.count(size), size), default=1)
+
     def varying(self, bags: Collection[str]) -> "Arguments":
         """A plain array with an entry for each value of some of these, such as weights, varies with the first."""
         own = {name: lengths for name, lengths in self.ragged.items() if name in self.bags}
@@ -64,15 +71,15 @@ class Arguments(NamedTuple):
         return tree.map_leaves(leaf, self.structure)
 
 
-def take_apart(given: Any, name: str) -> Arguments:
-    """Copies the arrays, so that the caller may reuse its buffers."""
+def take_apart(given: Any, name: str, shared: bool = True) -> Arguments:
+    """Copies the arrays if they are `shared` with the user, who may reuse their buffers."""
     feeds: dict[str, np.ndarray] = {}
     ragged: dict[str, str] = {}
 
     def feed(path: str, leaf: Any) -> str:
         if path in feeds:
             raise TraceError(f"two leaves have the path {path!r}; rename one of their keys")
-        feeds[path] = as_leaf(leaf, path)
+        feeds[path] = as_leaf(leaf, path, shared)
         return path
 
     def keep(path: str, leaf: Any) -> str:  # if it called itself, the cycle would keep each batch alive
@@ -89,11 +96,11 @@ def take_apart(given: Any, name: str) -> Arguments:
     return arguments.varying({bag for bag, by in ragged.items() if len(feeds[bag]) not in (1, len(feeds[by]))})
 
 
-def as_leaf(leaf: Any, path: str) -> np.ndarray:
-    """A private copy of a leaf, as an array that a graph can hold."""
+def as_leaf(leaf: Any, path: str, shared: bool = True) -> np.ndarray:
+    """A leaf as a private array that a graph can hold."""
     if isinstance(leaf, np.ma.MaskedArray):
         raise TraceError(f"{path!r} is a masked array, whose mask would be lost; pass the values and the mask apart")
-    array = np.array(leaf, order="C")
+    array = (np.array if shared else np.asarray)(leaf, order="C")
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if not is_supported(array.dtype):

@@ -1,10 +1,14 @@
 """A shuffled batch of an array or a Ragged. NumPy would wait for memory at each example."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from sparcel.graph.jit import jit
 from sparcel.graph.ragged import Ragged
-from sparcel.graph.types import INDEX, is_supported
+from sparcel.graph.types import is_supported
 from sparcel.runtime.native import address_of
 from sparcel.runtime.pointers import copy_bytes, copy_row, later_row, look_ahead, prefetch
 
@@ -27,10 +31,11 @@ def _rows(first: int, rows: int, stride: int, size: int, examples: np.ndarray) -
 
 
 @jit
-def _joined_runs(first: int, rows: int, size: int, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The bytes of some runs, among so many `rows` of `size` bytes from the address `first`."""
-    total = 0
+def _joined_runs(first: int, rows: int, size: int, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes and lengths of the runs with these `bounds`, among `rows` of `size` bytes from the address `first`."""
+    starts, lengths, total = bounds[:, 0], np.empty(len(bounds), np.int64), 0
     for k in range(len(starts)):
+        lengths[k] = bounds[k, 1] - starts[k]
         if min(starts[k], lengths[k]) < 0 or starts[k] + lengths[k] > rows:
             raise IndexError("a Ragged's lengths do not fit its values")
         total += lengths[k]
@@ -43,29 +48,30 @@ def _joined_runs(first: int, rows: int, size: int, starts: np.ndarray, lengths: 
         prefetch(first + (starts[later] + lengths[later]) * size - 1)
         copy_bytes(to, first + starts[k] * size, lengths[k] * size)
         to += lengths[k] * size
-    return found
+    return found, lengths
 
 
-def take(x: np.ndarray | Ragged, examples: np.ndarray) -> np.ndarray | Ragged:
-    """`x[examples]`."""
-    return _take_runs(x, examples) if isinstance(x, Ragged) else _take_rows(x, examples)
+def taker(x: np.ndarray | Ragged) -> Callable[[np.ndarray], Any]:
+    """`x.__getitem__`, for arrays of positions."""
+    if not isinstance(x, Ragged):
+        return _row_taker(x) if _lies_by_row(x) else x.__getitem__
+    return _run_taker(x) if _lies_by_row(x.values) and x.values.flags.c_contiguous else x.__getitem__
 
 
-def _take_runs(x: Ragged, examples: np.ndarray) -> Ragged:
-    values = x.values
-    if not (_lies_by_row(values) and values.flags.c_contiguous):
-        return x[examples]
-    bounds = _rows(address_of(x._bounds), len(x._bounds) - 1, INDEX.itemsize, 2 * INDEX.itemsize, examples).view(INDEX)
-    starts, lengths = bounds[0::2], bounds[1::2] - bounds[0::2]
-    found = _joined_runs(address_of(values), len(values), values[:1].nbytes, starts, lengths)
-    return Ragged._of(found.view(values.dtype).reshape(-1, *values.shape[1:]), lengths)
+def _row_taker(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    size, shape = x[:1].nbytes, (-1, *x.shape[1:])
+    return lambda examples: _rows(address_of(x), len(x), x.strides[0], size, examples).view(x.dtype).reshape(shape)
 
 
-def _take_rows(x: np.ndarray, examples: np.ndarray) -> np.ndarray:
-    if not _lies_by_row(x):
-        return x[examples]
-    found = _rows(address_of(x), len(x), x.strides[0], x[:1].nbytes, examples)
-    return found.view(x.dtype).reshape(-1, *x.shape[1:])
+def _run_taker(x: Ragged) -> Callable[[np.ndarray], Ragged]:
+    values, take_bounds = x.values, _row_taker(sliding_window_view(x._bounds, 2))
+    size, shape = values[:1].nbytes, (-1, *values.shape[1:])
+
+    def take(examples: np.ndarray) -> Ragged:
+        found, lengths = _joined_runs(address_of(values), len(values), size, take_bounds(examples))
+        return Ragged._of(found.view(values.dtype).reshape(shape), lengths)
+
+    return take
 
 
 def _lies_by_row(x: np.ndarray) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.batches import Batches, example_count
+from sparcel.batches import Batches
 from sparcel.cluster.cluster import Cluster
 from sparcel.cluster.engine import Engine, Request
 from sparcel.cluster.programs import Computation
@@ -94,12 +94,12 @@ def workload(
     given = [as_arrays(data)] if is_batch else list(islice(Batches(data, batch_size).epoch(0), _KEPT_BATCHES))
     if not given:
         raise TraceError("the data has no batches")
-    examples = example_count(given[0])
-    if batch_size and examples < batch_size:
-        raise TraceError(f"batch_size is {batch_size}, but the data has only {examples} examples")
     if isinstance(runner, Session) and not isinstance(given[0], Mapping):
         raise TraceError("a graph's data is a dict from the names of its inputs to arrays")
     batches = [take_apart(batch, "" if isinstance(runner, Session) else "batch").sharing() for batch in given]
+    examples = batches[0].example_count()
+    if batch_size and examples < batch_size:
+        raise TraceError(f"batch_size is {batch_size}, but the data has only {examples} examples")
     strategy = strategy or runner._engine.strategy
     check_patterns(strategy, runner._engine.variables.all)
 

@@ -93,6 +93,17 @@ def test_lists_are_cut_by_the_lengths_that_they_have_now():
         assert sorted(x.tolist() for x in batch) == [[], [1, 2, 3], [4]]
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("by_function", [False, True])
+def test_what_is_fed_is_apart_from_the_users_arrays(shuffle, by_function):
+    data = {"small": np.arange(len(LARGE), dtype=np.int8), "large": LARGE}
+    data["lists"] = sp.Ragged(LARGE[:, 0].copy(), np.arange(len(LARGE) + 1))
+    (batch,) = Batches((lambda _: [data]) if by_function else data, None, shuffle).taken_apart(0)
+    theirs = data["small"], LARGE, data["lists"].values, data["lists"].lengths
+    assert batch.example_count() == len(LARGE)
+    assert not any(np.may_share_memory(fed, x) for fed in batch.feeds.values() for x in theirs)
+
+
 def test_lists_that_lost_their_values_are_refused():
     lists = sp.Ragged.from_lists([[1, 2], [3]])
     lists.values = lists.values[:2]
