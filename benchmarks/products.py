@@ -8,7 +8,7 @@ from overheads import seconds
 
 from sparcel.graph.ops.contraction import as_matmul
 from sparcel.graph.tracing import trace
-from sparcel.runtime.process import dedicate
+from sparcel.runtime.process import dedicate, keep_freed_memory
 from sparcel.runtime.products import FAST
 
 ROUNDS = 31
@@ -37,6 +37,7 @@ def work(spec, sizes):
 
 if __name__ == "__main__":
     dedicate(threads=1)
+    keep_freed_memory(everything=True)
     for name, product in PRODUCTS.items():
         ours, theirs = work(*product)
         ratios = [sum(map(seconds, theirs)) / sum(map(seconds, ours)) for _ in range(ROUNDS)]

@@ -83,7 +83,7 @@ class ActorCrew:
 
         self.mailbox = mailbox = SocketMailbox(**channels(self._host), spins=True)
         sharing = Counter(ips[device.host] for device in devices)
-        settings = [(d.threads, d.memory, sharing[ips[d.host]], channels(d.host)) for d in devices]
+        settings = [(d.threads, sharing[ips[d.host]], channels(d.host)) for d in devices]
         self.pids, addresses = zip(*self._call("start", self._job, settings), strict=True)
         peers = [*addresses, tuple(mailbox.address)]
         mailbox.meet(peers)

@@ -23,22 +23,21 @@ _STOPPED = "it stopped"
 class SparcelDevice:
     """Its work arrives on channels, inside one call to `serve` that lasts until the job ends or recovers."""
 
-    def open(
-        self, threads: int, memory: int | None, sharing: int, channels: dict[str, Any]
-    ) -> tuple[int, Sequence[Any]]:
+    def open(self, threads: int, sharing: int, channels: dict[str, Any]) -> tuple[int, Sequence[Any]]:
         """`sharing` devices are on this machine. They wait awake only if each has a core."""
         with no_collection():
             from sparcel.runtime import process, socket_mailbox, worker  # noqa: F401 (which loads the kernels)
 
-            process.dedicate(threads, memory)
+            process.dedicate(threads)
         self._mailbox = socket_mailbox.SocketMailbox(**channels, spins=sharing <= cores())
         return os.getpid(), tuple(self._mailbox.address)
 
     def serve(self, number: int, kind: str, peers: Sequence[Sequence[Any]]) -> None:
+        from sparcel.runtime.process import keep_freed_memory
         from sparcel.runtime.worker import Worker
 
         self._mailbox.meet(peers)
-        Worker(number, self._mailbox, kind).serve()
+        Worker(number, self._mailbox, kind, keep_freed_memory).serve()
         self._mailbox.close()
         del self._mailbox
         gc.collect()  # the worker's tables

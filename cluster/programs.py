@@ -17,7 +17,7 @@ from sparcel.graph.codec import encode_graph, pack
 from sparcel.graph.errors import PlacementError
 from sparcel.graph.feeds import fed_part
 from sparcel.graph.ir import Graph, Node
-from sparcel.partition.plan import Plan, following, homes_in
+from sparcel.partition.plan import Plan, following, homes_in, leaves_room
 from sparcel.partition.planner import make_plan
 from sparcel.partition.strategy import Home, Strategy
 
@@ -137,6 +137,9 @@ class Programs:
                 self.dispatcher.tell(device, ("unload", old.number))
 
     def _install(self, computation: Computation, plan: Plan) -> Loaded:
+        plans = [plan, *(loaded.plan for loaded in self.loaded.values())]
+        for device in range(len(self.dispatcher.names)):
+            self.dispatcher.tell(device, ("room", all(leaves_room(each, device) for each in plans)))
         self.variables.settle(homes_in(plan), [plan])
         number, busy = next(self._numbers), {k: graph for k, graph in enumerate(plan.subgraphs.values()) if graph.nodes}
         for device, graph in busy.items():

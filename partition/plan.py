@@ -75,6 +75,14 @@ def following(plan: Plan, first: Plan) -> Plan:
     return replace(plan, _rationale=own._replace(why=why, choices=choices, options=earlier.options))
 
 
+def leaves_room(plan: Plan, device: int) -> bool:
+    """Whether the device could hold the step's intermediate values twice."""
+    if (limit := plan._hardware.devices[device].memory) is None:
+        return True
+    held = plan._forecast.footprints[device]
+    return held.total + held.parts["values"] <= limit
+
+
 def homes_in(plan: Plan) -> dict[str, Home]:
     """Where the plan keeps each variable that it uses."""
     return find_homes(plan._candidate, plan.subgraphs.values())

@@ -17,17 +17,22 @@ from sparcel.runtime.program import Program
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPS = -1, -3, -4  # glibc's numbers for them
 
 
-def dedicate(threads: int, memory: int | None = None) -> None:
+def dedicate(threads: int) -> None:
     threadpool_limits(threads)
-    # Freed buffers stay with the process, so the next step gets the same ones back, warm and with no page faults.
+    keep_freed_memory(everything=False)
+    _warm_up()
+    gc.freeze()  # the libraries' objects are not worth scanning again
+
+
+def keep_freed_memory(everything: bool) -> None:
+    """So that the next step gets the same buffers, with no page faults. The gaps among large ones raise the peak."""
     with suppress(AttributeError, OSError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_TRIM_THRESHOLD, -1 if memory is None else 256 << 20)
-        if memory is None:  # the largest stay too, though the gaps among them raise the peak
-            libc.mallopt(_MOST_MAPS, 0)
-    _warm_up()
-    gc.freeze()  # the libraries' objects are not worth scanning again
+        libc.mallopt(_TRIM_THRESHOLD, -1 if everything else 256 << 20)
+        libc.mallopt(_MOST_MAPS, 0 if everything else 1 << 16)
+        if not everything:
+            libc.malloc_trim(0)
 
 
 def _warm_up() -> None:

@@ -30,8 +30,12 @@ class Cancelled(BaseException):
 
 
 class Worker:
-    def __init__(self, number: int, mailbox: Mailbox, kind: str = "cpu") -> None:
-        self._number, self._mailbox, self._compile = number, mailbox, COMPILERS[kind]
+    """`on_room` is told whether the plans leave this device memory to spare."""
+
+    def __init__(
+        self, number: int, mailbox: Mailbox, kind: str = "cpu", on_room: Callable[[bool], None] = lambda _: None
+    ) -> None:
+        self._number, self._mailbox, self._compile, self._on_room = number, mailbox, COMPILERS[kind], on_room
         self._store = Store()
         self._programs: dict[int, Program | np.ndarray] = {}  # packed, until a step first needs it
         self._commands: deque[Message] = deque()
@@ -91,6 +95,8 @@ class Worker:
                 self._ticket = ticket
                 self._step(program, updates, timed, arrays)
                 self._values = {key: waiting for key, waiting in self._values.items() if key[0] > ticket}
+            case "room", has_room:
+                self._on_room(has_room)
             case "load", program:
                 self._programs[program] = arrays[0].copy()
             case "unload", program:

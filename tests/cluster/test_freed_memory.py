@@ -36,12 +36,27 @@ def test_in_the_users_process():
     assert faults < 512  # the pages of one array
 
 
-def test_in_an_actor_with_no_memory_limit_however_large(actors):
-    def faults():
-        return sum(int(Path(f"/proc/{d.pid}/stat").read_text().rpartition(")")[2].split()[7]) for d in actors.devices)
+def faults(job, cluster, batch, steps):
+    def so_far():
+        return sum(int(Path(f"/proc/{d.pid}/stat").read_text().rpartition(")")[2].split()[7]) for d in cluster.devices)
 
-    with sp.Job(lambda x, k: (x, np.floor(x + k).sum()), np.ones(5 << 20), devices=actors) as job:
-        list(job.run([0] * 3))
-        before = faults()
-        list(job.run([0] * 60))
-        assert faults() - before < 600  # half of what it would be with huge pages alone
+    list(job.run([batch] * 3))
+    before = so_far()
+    list(job.run([batch] * steps))
+    return (so_far() - before) / steps
+
+
+def large_job(cluster):
+    """Each entry of its batch makes two arrays of 40 MiB."""
+    return sp.Job(lambda x, k: (x, np.cumsum(x + k[:, None], 1).max()), np.ones(5 << 20), devices=cluster)
+
+
+def test_in_an_actor_with_no_memory_limit_however_large(actors):
+    with large_job(actors) as job:
+        assert faults(job, actors, np.zeros(1), 60) < 10  # half of what it would be with huge pages alone
+
+
+def test_in_an_actor_with_a_limit_until_a_step_leaves_no_room():
+    with sp.Cluster.local(1, memory="400MiB") as cluster, large_job(cluster) as job:
+        assert faults(job, cluster, np.zeros(1), 60) < 10
+        assert faults(job, cluster, np.zeros(3), 3) > 30
