@@ -22,6 +22,7 @@ REDUCTIONS = ("Sum", "Prod", "Max", "Min")
 PICKS = ("Gather", "Scatter")
 TRANSCENDENTALS = ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Expit", "LogAddExp")  # those that loops take
 FEWEST_ELEMENTS = 1 << 11  # below this, a loop saves too little to pay for its compilation
+_DIVISIONS = ("Remainder", "Fmod", "FloorDivide")  # exact, but with no vector instruction
 _BY_ROW = (*REDUCTIONS, *PICKS, "Contract")
 _KNOWN: dict[Hashable, tuple[Shape, list[tuple[int, Shape]]]] = {}
 _MOST_KNOWN = 4096
@@ -68,7 +69,7 @@ def _aligned(node: Node) -> Alignment | None:
 def by_element(node: Node) -> bool:
     op = OPS[node.op]
     able = node.op == "Combine" or (op.axes is broadcast_axes and (op.exact or node.op in TRANSCENDENTALS))
-    return able and node.outputs[0].dtype.kind in "fb" and _has_fixed_rows(node)
+    return able and node.op not in _DIVISIONS and node.outputs[0].dtype.kind in "fb" and _has_fixed_rows(node)
 
 
 def drifts(node: Node, terms: int) -> bool:

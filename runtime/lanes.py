@@ -68,6 +68,10 @@ def _order(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
     return b.icmp_signed(relation, x, y)
 
 
+def _order_unsigned(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
+    return b.icmp_unsigned(relation, x, y)
+
+
 def _extreme(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
     """The inner choice is one instruction on x86."""
     return b.select(_compare("!=", b, x, x), x, b.select(_compare(relation, b, x, y), x, y))
@@ -104,20 +108,27 @@ _ON_FLOATS: dict[str, Callable[..., Lanes]] = {
     "Div": ir.IRBuilder.fdiv,
     "Neg": ir.IRBuilder.fneg,
     "Square": lambda b, x: b.fmul(x, x),
-    "Sqrt": partial(builtin, "sqrt"),
+    "Reciprocal": lambda b, x: b.fdiv(x.type([1] * x.type.count), x),
+    **{op: partial(builtin, op.lower()) for op in ("Sqrt", "Floor", "Ceil", "Trunc", "Rint", "Copysign")},
     "Abs": partial(builtin, "fabs"),
     "Sign": _sign,
     "Maximum": partial(_extreme, ">"),
     "Minimum": partial(_extreme, "<"),
     **{op: partial(_compare, relation) for op, relation in _RELATIONS.items()},
     "Isfinite": lambda b, x: _compare("==", b, b.fsub(x, x), x.type(None)),
+    "Isnan": lambda b, x: _compare("!=", b, x, x),
+    "Isinf": lambda b, x: _compare("==", b, builtin("fabs", b, x), x.type([np.inf] * x.type.count)),
+    "Signbit": lambda b, x: _compare("<", b, builtin("copysign", b, x.type([1] * x.type.count), x), x.type(None)),
     **dict.fromkeys(REDUCTIONS, lambda b, x: x),  # these and the next give one term, and loops reduce them
     "Contract": ir.IRBuilder.fmul,
 }
 _ON_INTEGERS: dict[str, Callable[..., Lanes]] = {op: partial(_order, relation) for op, relation in _RELATIONS.items()}
+_ON_UNSIGNED: dict[str, Callable[..., Lanes]] = {op: partial(_order_unsigned, how) for op, how in _RELATIONS.items()}
 _ON_BOOLEANS: dict[str, Callable[..., Lanes]] = {
-    **dict.fromkeys(("LogicalAnd", "BitwiseAnd"), ir.IRBuilder.and_),
-    **dict.fromkeys(("LogicalOr", "BitwiseOr"), ir.IRBuilder.or_),
+    **dict.fromkeys(("LogicalAnd", "BitwiseAnd", "Mul", "Minimum"), ir.IRBuilder.and_),
+    **dict.fromkeys(("LogicalOr", "BitwiseOr", "Add", "Maximum"), ir.IRBuilder.or_),
+    **dict.fromkeys(("LogicalXor", "BitwiseXor"), ir.IRBuilder.xor),
+    **_ON_UNSIGNED,
     **dict.fromkeys(("LogicalNot", "Invert"), lambda b, x: b.xor(x, x.type([1] * x.type.count))),
 }
 
@@ -136,7 +147,7 @@ def instructions_for(node: Node, library: Emitters) -> Callable[..., Lanes] | No
         return _picked if new in _FLOATS else None
     if node.op == "Where":
         return ir.IRBuilder.select if given == [np.dtype(bool), new, new] else None
-    table = {"f": _ON_FLOATS | dict(library), "b": _ON_BOOLEANS, "i": _ON_INTEGERS}.get(old.kind, {})
+    table = {"f": _ON_FLOATS | dict(library), "b": _ON_BOOLEANS, "i": _ON_INTEGERS, "u": _ON_UNSIGNED}.get(old.kind, {})
     if set(given) != {old} or not (emit := table.get(node.attrs["reducer"] if node.op == "Combine" else node.op)):
         return None
     emit = partial(_in_singles, emit, new) if old == HALF else emit

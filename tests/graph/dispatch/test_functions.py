@@ -70,6 +70,7 @@ def cases(text):
 
 ARITHMETIC = """
 x + v; 2 - x; x * u[:, None]; s / p; -x; +x; abs(x); x % 0.7; x // 0.7; divmod(x, p); fmod(x, p); square(x); conj(x)
+p ** 1.5; p ** -0.5; p ** -1.5; p ** -2; p ** float32(-0.5); p ** array(3)
 p ** x; 2 ** x; x ** 2; x ** 3; x ** 4; p ** 0.5; p ** -1; x ** 0; i ** 2; float_power(p, i[:, None]); reciprocal(p)
 sqrt(p); cbrt(x); exp(x); exp2(x); expm1(x); log(p); log2(p); log10(p); log1p(p); sign(x); fabs(x); fabs(i); sin(x)
 cos(x); tan(p); sinh(x); cosh(x); tanh(x); arcsin(p); arccos(p); arctan(x); arcsinh(x); arccosh(1 + p); arctanh(p)

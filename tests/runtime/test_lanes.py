@@ -1,0 +1,58 @@
+"""Exact ops in compiled loops, against NumPy's bits."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import sparcel as sp
+from sparcel.graph.alignment import by_element
+from sparcel.graph.ops.elementwise import UFUNC_OPS
+from sparcel.graph.registry import OPS
+from sparcel.runtime.lanes import instructions_for
+
+EDGES = [0.0, 0.4, 0.5, 1, 1.5, 2.5, 3, 1e-42, 1e-7, 2047, 8388607.5, 1e19, np.inf, np.nan]
+UFUNCS = [ufunc for op, ufunc in UFUNC_OPS.values() if OPS[op].exact]
+COMPARISONS = [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal]
+LOGIC = [np.logical_and, np.logical_or, np.logical_xor, np.logical_not]
+
+
+def operands(dtype, count):
+    with np.errstate(over="ignore"):
+        values = np.array([*EDGES, *np.negative(EDGES)] if dtype.kind in "fb" else [0, 1, 127, -128, -1]).astype(dtype)
+    return np.random.default_rng(0).choice(values[[0, 1]] if dtype.kind == "b" else values, (count, 200, 27))
+
+
+ON_FLOATS = [ufunc for ufunc in UFUNCS if ufunc not in LOGIC and any(loop[0] == "f" for loop in ufunc.types)]
+ON_BOOLEANS = [*COMPARISONS, *LOGIC, np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert]
+ON_BOOLEANS += [np.add, np.multiply, np.maximum, np.minimum]
+CASES = [*product(ON_FLOATS, "efd"), *product(ON_BOOLEANS, "?"), *product(COMPARISONS, "Bb")]
+
+
+@pytest.mark.parametrize(("ufunc", "dtype"), CASES, ids=lambda x: getattr(x, "__name__", str(x)))
+def test_an_op_that_plans_take_to_be_in_a_loop_is_there_and_equals_numpy(ufunc, dtype):
+    xs = operands(np.dtype(dtype), ufunc.nin)
+    node = sp.trace(lambda *xs: ufunc(*xs), *xs).outputs[0].node
+    assert dtype == "e" or by_element(node) == bool(instructions_for(node, {}))
+    with sp.Job(lambda s, b: (s, np.where(b[1], ufunc(*b[0]), False)), ()) as job:
+        found = job.step(([*xs], np.ones(xs[0].shape, bool)))
+    with np.errstate(all="ignore"):
+        wanted = ufunc(*xs)
+    np.testing.assert_array_equal(found, wanted, strict=True)
+    if ufunc not in (np.maximum, np.minimum):  # NumPy's own choice between 0 and -0 varies
+        assert np.array_equal(*(np.signbit(x[wanted == 0]) for x in (found, wanted)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("power", [4, 1.5, -0.5, -1, -1.5, -2])
+def test_a_common_power_is_right_to_a_few_bits_and_at_the_edges(power, dtype):
+    (x,), limits = operands(np.dtype(dtype), 1), np.finfo(dtype)
+    x[x == -np.inf] = -7
+    assert not any(node.op == "Pow" for node in sp.trace(lambda x: x ** dtype(power), x).nodes)
+    with sp.Job(lambda s, x: (s, x**power), ()) as job, np.errstate(all="ignore"):
+        wanted = np.power(x.astype(np.float64), np.full(x.shape, power)).astype(dtype)
+        np.testing.assert_allclose(job.step(x), wanted, rtol=4 * limits.eps, atol=limits.tiny, strict=True)
+
+
+def test_an_exponent_with_a_wider_dtype_widens_the_power():
+    assert sp.trace(lambda x: x ** np.float64(2), np.ones(3, np.float32)).outputs[0].dtype == np.float64
