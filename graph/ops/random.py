@@ -40,6 +40,13 @@ def row_seeds(key: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return mix(mix(rows.reshape(-1).astype(np.uint64) + GOLDEN) ^ key.astype(np.uint64))
 
 
+def box_muller(radii: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """Standard normal values from two uniform ones each. It writes over both, and gives the first."""
+    np.sqrt(np.multiply(np.log(radii, radii), -2, radii), radii)
+    radii *= np.cos(np.multiply(angles, 2 * math.pi, angles), angles)
+    return radii
+
+
 def random_rows(key: np.ndarray, rows: np.ndarray, *, row: Shape, dtype: np.dtype, normal: bool = False) -> np.ndarray:
     """A `row`-shaped draw for each of `rows`: uniform in [0, 1), standard normal, or for int64 any value."""
     bits = mix(row_seeds(key, rows)[:, None] + np.arange(1, math.prod(row) + 1, dtype=np.uint64) * GOLDEN)
@@ -47,8 +54,7 @@ def random_rows(key: np.ndarray, rows: np.ndarray, *, row: Shape, dtype: np.dtyp
         values = bits.view(INDEX)
     elif normal:
         work = np.promote_types(dtype, np.float32)
-        first, second = ((half.astype(np.uint32).astype(work) + 0.5) * 2.0**-32 for half in (bits >> 32, bits))
-        values = np.sqrt(-2 * np.log(first)) * np.cos(2 * math.pi * second)
+        values = box_muller(*((half.astype(np.uint32).astype(work) + 0.5) * 2.0**-32 for half in (bits >> 32, bits)))
     else:
         digits = np.finfo(dtype).nmant + 1
         values = (bits >> 64 - digits).view(INDEX) * 2.0**-digits

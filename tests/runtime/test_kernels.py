@@ -6,7 +6,7 @@ import pytest
 import sparcel as sp
 from sparcel.graph.ops.lookup import merge_rows
 from sparcel.graph.ops.random import random_rows
-from sparcel.runtime.draws import uniform_kernel
+from sparcel.runtime.draws import draw
 from sparcel.runtime.grouping import route
 from sparcel.runtime.lookups import merged
 from sparcel.runtime.rows import identities, look_up
@@ -94,11 +94,11 @@ def test_many_rows_are_joined_along_any_axis_as_numpy_does(axis, others):
 
 @pytest.mark.parametrize("shape", [(20_000,), (700, 33), (9, 50, 41)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_large_uniform_draw_has_the_references_bits(shape, dtype):
-    (draw,) = sp.trace(lambda: sp.random.uniform(shape, dtype=dtype)).outputs
+@pytest.mark.parametrize("normal", [False, True])
+def test_a_large_draw_has_the_references_bits(shape, dtype, normal):
     key, rows = np.array(-(2**62) - 7), np.arange(shape[0]) + 5
-    found = uniform_kernel(draw.node)(key, rows)
-    np.testing.assert_array_equal(found, random_rows(key, rows, **draw.node.attrs), strict=True)
+    attrs = {"row": shape[1:], "dtype": np.dtype(dtype), "normal": normal}
+    np.testing.assert_array_equal(draw(key, rows, **attrs), random_rows(key, rows, **attrs), strict=True)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.uint64])
