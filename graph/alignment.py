@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.ops.elementwise import broadcast_axes
-from sparcel.graph.ops.reduction import LONG_SUM
+from sparcel.graph.ops.reduction import FULL_ROW, LONG_SUM
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape, size_of
 
@@ -26,7 +26,6 @@ _DIVISIONS = ("Remainder", "Fmod", "FloorDivide")  # exact, but with no vector i
 _BY_ROW = (*REDUCTIONS, *PICKS, "Contract")
 _KNOWN: dict[Hashable, tuple[Shape, list[tuple[int, Shape]]]] = {}
 _MOST_KNOWN = 4096
-FULL_ROW = 8  # entries, which fill a register
 SHORTEST_VECTOR = 1 << 14
 ANY = (1 << 61) - 1  # stands for a first size that depends on data, which the loop learns when it runs
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 
 from sparcel.graph.alignment import (
     ANY,
-    FULL_ROW,
     SHORTEST_VECTOR,
     TRANSCENDENTALS,
     Alignment,
@@ -26,6 +25,7 @@ from sparcel.graph.alignment import (
 )
 from sparcel.graph.ir import Graph, Node, Value, read_inputs
 from sparcel.graph.memory import gives_rows, may_lie_in_state
+from sparcel.graph.ops.reduction import FULL_ROW
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape
 

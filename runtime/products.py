@@ -11,9 +11,10 @@ import numpy as np
 from llvmlite import binding
 from threadpoolctl import ThreadpoolController
 
-from sparcel.graph.alignment import FULL_ROW, is_large
+from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Node
 from sparcel.graph.ops.contraction import Labels, Product, as_matmul
+from sparcel.graph.ops.reduction import FULL_ROW
 from sparcel.graph.types import FULL_FLOATS
 from sparcel.runtime import tiles
 from sparcel.runtime.instructions import Fast, Kernel

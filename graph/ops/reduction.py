@@ -12,7 +12,7 @@ from sparcel.graph.tracer import bind
 from sparcel.graph.types import Array, Type, Typed, type_of
 
 LONG_SUM = 4096  # more terms would drift in their own precision
-_FEW_COLUMNS = 8
+FULL_ROW = 8  # entries, which fill a register
 
 
 def _reduced_type(x: Typed, *, axes: tuple[int, ...]) -> Type:
@@ -46,7 +46,7 @@ def _sum(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
     """NumPy adds pairwise only along memory. Across it, a long sum drifts, and one in float16 soon stops growing."""
     if x.dtype.kind != "f" or (x.size <= LONG_SUM and x.itemsize > 2):
         return np.add.reduce(x, axes, x.dtype)
-    if x.ndim == 2 and axes == (0,) and x.shape[1] < _FEW_COLUMNS:  # NumPy would make a call for each row
+    if x.ndim == 2 and axes == (0,) and x.shape[1] < FULL_ROW:  # NumPy would make a call for each row
         x, axes = np.ascontiguousarray(x.T), (1,)
     own, across = np.promote_types(x.dtype, np.float32), _across_memory(x, axes)
     if math.prod(x.shape[k] for k in across) <= LONG_SUM:
