@@ -73,7 +73,7 @@ def by_element(node: Node) -> bool:
 
 def drifts(node: Node, terms: int) -> bool:
     """Whether a reduction of so many terms must be taken in float64."""
-    return terms > LONG_SUM and node.op in ("Sum", "Contract")
+    return terms > LONG_SUM and node.op in ("Sum", "Contract") and node.outputs[0].dtype.kind == "f"
 
 
 def is_large(value: Value) -> bool:

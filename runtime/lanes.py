@@ -9,6 +9,7 @@ from llvmlite import binding, ir
 
 from sparcel.graph.alignment import PICKS, REDUCTIONS
 from sparcel.graph.ir import Node, read_inputs
+from sparcel.graph.ops.reduction import limits
 
 Lanes = Any  # an LLVM value of a vector type
 Emitters = Mapping[str, Callable[..., Lanes]]  # for each op, from a builder and the operands that it reads
@@ -36,12 +37,13 @@ def spread(b: ir.IRBuilder, x: Any, lanes: int) -> Lanes:
 
 def reduced(b: ir.IRBuilder, node: Node, *terms: Lanes) -> Lanes:
     """Some of the node's terms as one."""
-    return reduce(partial(_ON_FLOATS[_REDUCERS.get(node.op, "Add")], b), terms)
+    return reduce(partial(_BY_KIND[node.outputs[0].dtype.kind][_REDUCERS.get(node.op, "Add")], b), terms)
 
 
 def neutral(node: Node) -> float:
     """What the node gives for no terms."""
-    return {"Prod": 1.0, "Max": -np.inf, "Min": np.inf}.get(node.op, 0.0)
+    low, high = limits(node.outputs[0].dtype)
+    return {"Prod": 1, "Max": low, "Min": high}.get(node.op, 0)
 
 
 def total(b: ir.IRBuilder, node: Node, x: Lanes) -> Lanes:
@@ -64,14 +66,6 @@ def _compare(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
     return (b.fcmp_unordered if relation == "!=" else b.fcmp_ordered)(relation, x, y)
 
 
-def _order(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
-    return b.icmp_signed(relation, x, y)
-
-
-def _order_unsigned(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
-    return b.icmp_unsigned(relation, x, y)
-
-
 def _extreme(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
     """The inner choice is one instruction on x86."""
     return b.select(_compare("!=", b, x, x), x, b.select(_compare(relation, b, x, y), x, y))
@@ -92,8 +86,18 @@ def cast(b: ir.IRBuilder, x: Lanes, old: np.dtype, new: np.dtype) -> Lanes:
         return b.bitcast(b.fptrunc(cast(b, x, old, SINGLE), halves), ir.VectorType(element(HALF), x.type.count))
     if new.kind == "b":
         return (b.fcmp_unordered if old.kind == "f" else b.icmp_unsigned)("!=", x, x.type(None))
+    if new.kind != "f":
+        return _as_integers(b, x, old, new)
     convert = {"f": b.fpext if new.itemsize > old.itemsize else b.fptrunc, "i": b.sitofp}.get(old.kind, b.uitofp)
     return convert(x, ir.VectorType(element(new), x.type.count))
+
+
+def _as_integers(b: ir.IRBuilder, x: Lanes, old: np.dtype, new: np.dtype) -> Lanes:
+    if old.kind == "f":  # by way of a wider type, so that a value just out of range wraps round, as NumPy's does
+        old = np.promote_types(new, np.int32) if new != np.uint64 else new
+        x = (b.fptosi if old.kind == "i" else b.fptoui)(x, ir.VectorType(element(old), x.type.count))
+    kind, growth = ir.VectorType(element(new), x.type.count), element(new).width - element(old).width
+    return (b.trunc if growth < 0 else b.sext if old.kind == "i" else b.zext)(x, kind) if growth else x
 
 
 def _picked(b: ir.IRBuilder, positions: Lanes, ids: Lanes, x: Lanes) -> Lanes:
@@ -101,6 +105,8 @@ def _picked(b: ir.IRBuilder, positions: Lanes, ids: Lanes, x: Lanes) -> Lanes:
 
 
 _RELATIONS = {"Equal": "==", "NotEqual": "!=", "Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="}
+_TERMS = dict.fromkeys(REDUCTIONS, lambda b, x: x)  # these and Contract give one term, and loops reduce them
+_BITWISE = {"BitwiseAnd": ir.IRBuilder.and_, "BitwiseOr": ir.IRBuilder.or_, "BitwiseXor": ir.IRBuilder.xor}
 _ON_FLOATS: dict[str, Callable[..., Lanes]] = {
     "Add": ir.IRBuilder.fadd,
     "Sub": ir.IRBuilder.fsub,
@@ -119,17 +125,43 @@ _ON_FLOATS: dict[str, Callable[..., Lanes]] = {
     "Isnan": lambda b, x: _compare("!=", b, x, x),
     "Isinf": lambda b, x: _compare("==", b, builtin("fabs", b, x), x.type([np.inf] * x.type.count)),
     "Signbit": lambda b, x: _compare("<", b, builtin("copysign", b, x.type([1] * x.type.count), x), x.type(None)),
-    **dict.fromkeys(REDUCTIONS, lambda b, x: x),  # these and the next give one term, and loops reduce them
+    **_TERMS,
     "Contract": ir.IRBuilder.fmul,
 }
-_ON_INTEGERS: dict[str, Callable[..., Lanes]] = {op: partial(_order, relation) for op, relation in _RELATIONS.items()}
-_ON_UNSIGNED: dict[str, Callable[..., Lanes]] = {op: partial(_order_unsigned, how) for op, how in _RELATIONS.items()}
-_ON_BOOLEANS: dict[str, Callable[..., Lanes]] = {
-    **dict.fromkeys(("LogicalAnd", "BitwiseAnd", "Mul", "Minimum"), ir.IRBuilder.and_),
-    **dict.fromkeys(("LogicalOr", "BitwiseOr", "Add", "Maximum"), ir.IRBuilder.or_),
-    **dict.fromkeys(("LogicalXor", "BitwiseXor"), ir.IRBuilder.xor),
-    **_ON_UNSIGNED,
-    **dict.fromkeys(("LogicalNot", "Invert"), lambda b, x: b.xor(x, x.type([1] * x.type.count))),
+
+
+def _on_integers(compare: Callable[..., Lanes]) -> dict[str, Callable[..., Lanes]]:
+    """`compare(builder, relation, x, y)` knows whether they have a sign."""
+
+    def ordered(relation: str, b: ir.IRBuilder, x: Lanes, y: Lanes) -> Lanes:
+        return compare(b, relation, x, y)
+
+    return {
+        "Add": ir.IRBuilder.add,
+        "Sub": ir.IRBuilder.sub,
+        "Mul": ir.IRBuilder.mul,
+        "Neg": ir.IRBuilder.neg,
+        "Square": lambda b, x: b.mul(x, x),
+        "Abs": lambda b, x: b.select(compare(b, "<", x, x.type(None)), b.neg(x), x),
+        "Maximum": lambda b, x, y: b.select(compare(b, ">", x, y), x, y),
+        "Minimum": lambda b, x, y: b.select(compare(b, "<", x, y), x, y),
+        "Invert": ir.IRBuilder.not_,
+        **{op: partial(ordered, relation) for op, relation in _RELATIONS.items()},
+        **_BITWISE,
+        **_TERMS,
+    }
+
+
+_ON_BOOLEANS = _on_integers(ir.IRBuilder.icmp_unsigned) | {
+    **{op.replace("Bitwise", "Logical"): emit for op, emit in _BITWISE.items()},
+    "LogicalNot": ir.IRBuilder.not_,
+    "Add": ir.IRBuilder.or_,
+}
+_BY_KIND: dict[str, Emitters] = {
+    "f": _ON_FLOATS,
+    "b": _ON_BOOLEANS,
+    "i": _on_integers(ir.IRBuilder.icmp_signed),
+    "u": _on_integers(ir.IRBuilder.icmp_unsigned),
 }
 
 
@@ -139,7 +171,7 @@ def instructions_for(node: Node, library: Emitters) -> Callable[..., Lanes] | No
     if len(node.outputs) != 1 or not given:
         return None
     old, new = given[-1], node.outputs[0].dtype
-    if new.kind not in "fb" or (HALF in (old, new) and not _takes_halves(node, old)):
+    if HALF in (old, new) and not _takes_halves(node, old):
         return None
     if node.op in ("Cast", "Broadcast", "Reshape"):
         return lambda b, x: cast(b, x, old, new)
@@ -147,7 +179,7 @@ def instructions_for(node: Node, library: Emitters) -> Callable[..., Lanes] | No
         return _picked if new in _FLOATS else None
     if node.op == "Where":
         return ir.IRBuilder.select if given == [np.dtype(bool), new, new] else None
-    table = {"f": _ON_FLOATS | dict(library), "b": _ON_BOOLEANS, "i": _ON_INTEGERS, "u": _ON_UNSIGNED}.get(old.kind, {})
+    table = _ON_FLOATS | dict(library) if old.kind == "f" else _BY_KIND[old.kind]
     if set(given) != {old} or not (emit := table.get(node.attrs["reducer"] if node.op == "Combine" else node.op)):
         return None
     emit = partial(_in_singles, emit, new) if old == HALF else emit

@@ -29,8 +29,7 @@ class CompiledRule:
         self.constants = [uniform(np.broadcast_to(node.attrs["value"], node.attrs["shape"])) for node in constants]
         self.graph, self.loop, width = graph, None, _width(graph.inputs[0])
         widths = {_width(value) for node in graph.nodes for value in node.outputs}
-        floats = all(value.dtype.kind == "f" for value in graph.outputs)
-        if width and floats and widths <= {1, width} and all(map(_compiles, nodes)):
+        if width and graph.inputs[0].dtype.kind == "f" and widths <= {1, width} and all(map(_compiles, nodes)):
             inputs = [*graph.inputs, *(node.outputs[0] for node in constants)]
             self.loop = Loop(nodes, inputs, graph.outputs, width, _varies, lambda v: _width(v) > 1, BY_LANE).compiled()
         self.kind = self.loop and (id(self.loop), *(x.tobytes() for x in self.constants))  # equal for equal rules
@@ -73,8 +72,16 @@ def _width(value: Value) -> int:
 def _compiles(node: Node) -> bool:
     """Whether it has instructions, and keeps each element of a row in its place or reduces the whole row."""
     width = _width(node.outputs[0])
-    fits = width == 1 if node.op in REDUCTIONS else width >= max(map(_width, node.inputs))
-    return fits and node.op not in ("Contract", *PICKS) and bool(instructions_for(node, BY_LANE))
+    fits = width == 1 if node.op in (*REDUCTIONS, "Contract") else width >= max(map(_width, node.inputs))
+    return fits and node.op not in PICKS and _pairs_like_places(node) and bool(instructions_for(node, BY_LANE))
+
+
+def _pairs_like_places(node: Node) -> bool:
+    """False for a product that is not the dot product of two rows."""
+    if node.op != "Contract":
+        return True
+    left, right = (node.attrs[side][_varies(x) :] for side, x in zip(("left", "right"), node.inputs, strict=True))
+    return bool(left == right)
 
 
 def _write(updates: Sequence[Pending]) -> None:

@@ -10,6 +10,7 @@ from sparcel.graph.alignment import by_element
 from sparcel.graph.ops.elementwise import UFUNC_OPS
 from sparcel.graph.registry import OPS
 from sparcel.runtime.lanes import instructions_for
+from sparcel.runtime.loops import loop_of
 
 EDGES = [0.0, 0.4, 0.5, 1, 1.5, 2.5, 3, 1e-42, 1e-7, 2047, 8388607.5, 1e19, np.inf, np.nan]
 UFUNCS = [ufunc for op, ufunc in UFUNC_OPS.values() if OPS[op].exact]
@@ -41,6 +42,28 @@ def test_an_op_that_plans_take_to_be_in_a_loop_is_there_and_equals_numpy(ufunc, 
     np.testing.assert_array_equal(found, wanted, strict=True)
     if ufunc not in (np.maximum, np.minimum):  # NumPy's own choice between 0 and -0 varies
         assert np.array_equal(*(np.signbit(x[wanted == 0]) for x in (found, wanted)))
+
+
+def assert_loop_equals_numpy(function, xs):
+    wanted = function(*xs)
+    found = np.empty_like(wanted)
+    loop_of(function, [x.dtype for x in xs], xs.shape[-1], {})(len(found), *xs, found)
+    np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("dtype", "bBiqQ")
+def test_integer_arithmetic_wraps_as_numpys_does(dtype):
+    for ufunc in {*ON_BOOLEANS, np.subtract, np.negative, np.square, np.abs} - {*LOGIC}:
+        assert_loop_equals_numpy(ufunc, operands(np.dtype(dtype), ufunc.nin))
+
+
+@pytest.mark.parametrize("new", "bBhIiqQ")
+def test_a_cast_to_integers_equals_numpys(new):
+    for old in {*"?bBiIqQ"} - {new}:
+        assert_loop_equals_numpy(lambda x: x.astype(new), operands(np.dtype(old), 1))
+    low, high = (max(min(end, 2.0**62), -(2.0**62)) * 0.99 for end in (np.iinfo(new).min, np.iinfo(new).max))
+    for old in "fd":
+        assert_loop_equals_numpy(lambda x: x.astype(new), np.linspace(low, high, 270, dtype=old).reshape(1, 10, 27))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
