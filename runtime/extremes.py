@@ -1,4 +1,4 @@
-"""The largest values of each row, and the largest rows at each id. As in NumPy, NaN is larger than any number."""
+"""The order and the top of each row, and the largest rows at each id. As in NumPy, NaN is larger than any number."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
+from sparcel.graph.ops.reduction import limits
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import FULL_FLOATS
 from sparcel.runtime.halves import for_dtype
@@ -16,6 +17,7 @@ from sparcel.runtime.kernels import Vector
 from sparcel.runtime.lookups import scatter_targets
 from sparcel.runtime.pointers import later_row, look_ahead, pointer, prefetch
 from sparcel.runtime.rows import as_rows
+from sparcel.runtime.sorting import stable_order
 
 
 @jit
@@ -95,7 +97,7 @@ def _raise_to(addresses: Vector, targets: Vector, largest: np.ndarray) -> None:
 def largest_at(x: Any, lead: int, targets: Vector, count: int) -> np.ndarray:
     """For each of `count` targets, the largest of the rows that go there. The first `lead` axes span the rows."""
     rows = as_rows(x, lead)
-    largest = np.full((count, math.prod(rows.row)), -np.inf, x.dtype)
+    largest = np.full((count, math.prod(rows.row)), limits(x.dtype)[0], x.dtype)
     _raise_to(rows.addresses, targets, largest)
     return largest.reshape(count, *rows.row)
 
@@ -105,7 +107,13 @@ def _scatter_max(node: Node) -> Kernel | None:
         flat, count, _ = scatter_targets(like, ids, rows, node.attrs.get("batch", 0))
         return largest_at(rows, ids.ndim, flat, count).reshape(like.shape)
 
-    return for_dtype(node.outputs[0].dtype, scatter_max, slice(2, None)) if is_large(node.inputs[2]) else None
+    dtype = node.outputs[0].dtype
+    kernel = scatter_max if dtype.kind in "iu" else for_dtype(dtype, scatter_max, slice(2, None))
+    return kernel if is_large(node.inputs[2]) else None
 
 
-FAST = {"TopK": Fast(_top_k), "ScatterMax": Fast(_scatter_max, slice(0, None, 2))}
+FAST = {
+    "TopK": Fast(_top_k),
+    "ArgSort": Fast(lambda _: stable_order),
+    "ScatterMax": Fast(_scatter_max, slice(0, None, 2)),
+}

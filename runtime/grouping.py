@@ -36,6 +36,13 @@ def _firsts(ids: Vector, bounds: Vector) -> Vector:
     return firsts
 
 
+def find(distinct: Vector, ids: np.ndarray) -> np.ndarray:
+    """Where each id stands among the distinct ones, or -1."""
+    both = np.concatenate([distinct, ids.reshape(-1)])
+    firsts = _firsts(both, np.array([0, len(both)]))[len(distinct) :].astype(np.int64).reshape(ids.shape)
+    return np.where(firsts < len(distinct), firsts, -1)
+
+
 @jit
 def _deal(ids: Vector, firsts: Vector, bounds: Vector, shards: int) -> tuple[Vector, Vector, Vector]:
     """The distinct ids as rows of their shards, the position of each, and where each run's shards start.

@@ -115,7 +115,7 @@ def _add_until_carry(
 ) -> int:
     """Gives the position of the row that made a sum due to be carried, or else their count."""
     first, width, size = np.int64(sums.ctypes.data), sums.shape[1], sums.shape[1] * sums.itemsize
-    ahead = look_ahead(size)
+    ahead, drifts = look_ahead(size), sums.dtype.type(0.5) != 0  # integers do not
     for k in range(done, len(addresses)):
         target, later = targets[uint64(k)], later_row(k, ahead, len(addresses))
         if target < 0:
@@ -124,7 +124,7 @@ def _add_until_carry(
         weight = None if weights is None else weights[uint64(k)]
         add_row(to, row, weight, width, sums.itemsize, (addresses[later], first + targets[later] * size))
         terms[uint64(target)] += 1
-        if terms[uint64(target)] % CARRIED_AFTER == 0:
+        if terms[uint64(target)] % CARRIED_AFTER == 0 and drifts:
             return k
     return len(addresses)
 

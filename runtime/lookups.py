@@ -20,6 +20,7 @@ from sparcel.runtime.instructions import Fast, Kernel, in_portions
 from sparcel.runtime.lanes import HALF, SINGLE
 from sparcel.runtime.native import address_of
 from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, vectors, zero_row
+from sparcel.runtime.sorting import stable_order
 from sparcel.runtime.weighted import unweighted
 
 _FEWEST_PIECES = 4096  # of rows; NumPy is as quick to join fewer
@@ -125,13 +126,13 @@ def _deal(node: Node) -> Kernel | None:
         ids, rows, starts = merged(pairs, each, shards)
         dealt: list[Any] = []
         for start, stop in pairwise(starts):
-            part = start + np.argsort(ids[start:stop]) if is_ordered else slice(start, stop)
+            part = start + stable_order(ids[start:stop]) if is_ordered else slice(start, stop)
             dealt += ids[part], Rows(rows.addresses[part], (stop - start,), rows.row, rows.dtype, rows)
         return dealt
 
     each, shards = len(node.inputs) // 2, node.attrs.get("shards", 1)
     is_ordered = node.attrs.get("ordered", node.op == "MergeRows")
-    return in_portions(deal, 2 * each, range(0, 2 * each, 2)) if node.outputs[1].dtype.kind == "f" else None
+    return in_portions(deal, 2 * each, range(0, 2 * each, 2)) if node.outputs[1].dtype.kind != "b" else None
 
 
 def scatter_targets(like: Any, ids: np.ndarray, rows: Any, batch: int) -> tuple[np.ndarray, int, Shape]:
@@ -223,6 +224,7 @@ FAST = {
     "Stitch": Fast(_stitch, slice(1, None), _ALL, True),
     "Deal": Fast(_deal, _ODD, _ODD, True),
     "MergeRows": Fast(_deal, _ODD, _ODD, True),
+    "Find": Fast(lambda _: grouping.find),
     "Scatter": Fast(_scatter, slice(0, None, 2), _NONE, False),
     "Reshape": Fast(_reshape, _ALL, _ALL, False),
     "Concat": Fast(_concat, _ALL, _NONE, False),

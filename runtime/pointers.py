@@ -114,7 +114,8 @@ def add_lanes(typing: Any, target: Any, source: Any, weight: Any, start: Any, la
         term = builder.load(of, align=1)
         if weight != types.none:
             term = builder.fmul(term, spread(builder, args[2], lanes.literal_value))
-        builder.store(builder.fadd(builder.load(to, align=1), term), to, align=1)
+        add = builder.add if isinstance(target.dtype, types.Integer) else builder.fadd
+        builder.store(add(builder.load(to, align=1), term), to, align=1)
 
     return types.void(target, source, weight if weight == types.none else target.dtype, types.int64, lanes), emit
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.ops.lookup import find
 from sparcel.graph.types import Shape
 from sparcel.runtime import kernels
+from sparcel.runtime.grouping import find
 from sparcel.runtime.native import address_of
 
 _FEWEST_TURNED, _ALIASING, _STRIP = 1 << 16, 1024, 16  # elements, bytes and columns

@@ -29,7 +29,7 @@ class CompiledRule:
         self.constants = [uniform(np.broadcast_to(node.attrs["value"], node.attrs["shape"])) for node in constants]
         self.graph, self.loop, width = graph, None, _width(graph.inputs[0])
         widths = {_width(value) for node in graph.nodes for value in node.outputs}
-        if width and graph.inputs[0].dtype.kind == "f" and widths <= {1, width} and all(map(_compiles, nodes)):
+        if width and graph.inputs[0].dtype.kind != "b" and widths <= {1, width} and all(map(_compiles, nodes)):
             inputs = [*graph.inputs, *(node.outputs[0] for node in constants)]
             self.loop = Loop(nodes, inputs, graph.outputs, width, _varies, lambda v: _width(v) > 1, BY_LANE).compiled()
         self.kind = self.loop and (id(self.loop), *(x.tobytes() for x in self.constants))  # equal for equal rules
@@ -48,7 +48,7 @@ class CompiledRule:
 
     def pending(self, *inputs: Any) -> list[Pending]:
         tables, others, pairs = operands(inputs, self.graph)
-        summable = pairs[1].dtype.kind == "f"
+        summable = pairs[1].dtype.kind != "b"
         ids, gradient = merged(pairs, len(pairs) // 2)[:2] if summable else merge_rows(*map(np.asarray, pairs))
         old = [look_up([table], [ids])[0] for table in tables]
         if self.loop is None:

@@ -1,4 +1,4 @@
-"""Users' update rules as compiled loops, against the same rules run by NumPy."""
+"""Updates of rows, by compiled rules and merges, against the same functions run by NumPy."""
 
 import numpy as np
 import pytest
@@ -57,3 +57,23 @@ def test_a_product_across_a_square_row_is_not_taken_for_a_dot_product():
     with sp.Trainer(lambda t, b: (t[b[0]] * b[1]).sum(), table, sp.optim.Rule(lambda _: (), update)) as trainer:
         trainer.step((np.arange(ROWS), grad))
         np.testing.assert_allclose(trainer.params, update(table, grad, (), 0)[0])
+
+
+@pytest.mark.parametrize("layout", ["single", "rows", "mirrored"])
+@pytest.mark.parametrize(("dtype", "row"), [(np.int64, ()), (np.int64, (11,)), (np.uint8, (3,)), (np.int32, ())])
+def test_tables_of_integers_add_up_exactly_and_are_read_back_in_the_step(dtype, row, layout):
+    def step(state, batch):
+        (sums, largest), (ids, numbers) = map(np.copy, state), batch
+        np.add.at(sums, ids, numbers)
+        np.maximum.at(largest, ids, numbers)
+        return (sums, largest), (sums[ids + 1], largest[ids + 1])
+
+    rng, state = np.random.default_rng(0), (np.ones((40_000, *row), dtype),) * 2
+    strategy = sp.Strategy(2, layouts={"*": layout})
+    with sp.Job(step, state, devices=sp.Cluster.inline(2), strategy=strategy) as job:
+        for _ in range(2):
+            numbers = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (3000, *row), dtype)
+            batch = rng.zipf(1.3, 3000) % 39_999, numbers
+            state, wanted = step(state, batch)
+            np.testing.assert_array_equal(job.step(batch), wanted, strict=True)
+        np.testing.assert_array_equal([*map(np.asarray, job.state)], state, strict=True)
