@@ -98,7 +98,7 @@ def largest_at(x: Any, lead: int, targets: Vector, count: int) -> np.ndarray:
     """For each of `count` targets, the largest of the rows that go there. The first `lead` axes span the rows."""
     rows = as_rows(x, lead)
     largest = np.full((count, math.prod(rows.row)), limits(x.dtype)[0], x.dtype)
-    _raise_to(rows.addresses, targets, largest)
+    _raise_to(rows.addresses, targets, largest.view(np.uint8) if x.dtype == bool else largest)
     return largest.reshape(count, *rows.row)
 
 
@@ -108,7 +108,7 @@ def _scatter_max(node: Node) -> Kernel | None:
         return largest_at(rows, ids.ndim, flat, count).reshape(like.shape)
 
     dtype = node.outputs[0].dtype
-    kernel = scatter_max if dtype.kind in "iu" else for_dtype(dtype, scatter_max, slice(2, None))
+    kernel = scatter_max if dtype.kind != "f" else for_dtype(dtype, scatter_max, slice(2, None))
     return kernel if is_large(node.inputs[2]) else None
 
 

@@ -19,7 +19,6 @@ def _apply(op: str, ufunc: np.ufunc, *args: Any, dtype: Any = None) -> Array:
     signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
     *loop, result = ufunc.resolve_dtypes((*given, None), signature=signature)
     if result.kind == "b" and int in given and loop[0].kind in "iu":  # NumPy compares with any Python int
-        loop = [np.dtype(np.int64) if kind != np.uint64 else kind for kind in loop]
         low, high = limits(loop[0])
         if any(type(x) is int and not low <= x <= high for x in args):
             return ufunc(*((np.inf if x > 0 else -np.inf) if type(x) is int else x for x in args))

@@ -11,7 +11,9 @@ from sparcel.graph.dispatch.joining import part
 from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, implements, in_float32, no_half, root
 from sparcel.graph.origins import sized_like
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, bind, dims, operand
-from sparcel.graph.types import INDEX, Array
+from sparcel.graph.types import INDEX, Array, size_of
+
+_LARGE_MASK = 1 << 16
 
 
 def _reduce(op: str, a: Array, axis: Any, keepdims: bool) -> Array:
@@ -20,8 +22,18 @@ def _reduce(op: str, a: Array, axis: Any, keepdims: bool) -> Array:
     return np.expand_dims(result, axes).copy() if keepdims else result
 
 
+def _total_dtype(a: Array, dtype: Any) -> Any:
+    return dtype or np.zeros(0, a.dtype).sum().dtype
+
+
 def _widened(a: Array, dtype: Any) -> Array:
-    return cast(a, dtype or np.zeros(0, a.dtype).sum().dtype)
+    return cast(a, _total_dtype(a, dtype))
+
+
+def _counts_as_floats(a: Array, axis: Any) -> bool:
+    """A large mask's count, such as a rank among all items, is exact in float32, in which its loop can add it."""
+    is_large_mask = a.dtype == bool and (size_of(dims(a)) or 0) >= _LARGE_MASK
+    return is_large_mask and np.size(a, axes_of(a, axis)) <= 1 << 24
 
 
 def _total(
@@ -34,9 +46,11 @@ def _total(
     initial: Any = None,
     where: Any = True,
 ) -> Array:
-    a, combine = _widened(operand(a), dtype), np.add if op == "Sum" else np.multiply
+    a, combine = operand(a), np.add if op == "Sum" else np.multiply
+    dtype = _total_dtype(a, dtype)
+    a = cast(a, np.float32 if dtype == INDEX and _counts_as_floats(a, axis) else dtype)
     result = _reduce(op, a if where is True else np.where(where, a, cast(combine.identity, a.dtype)), axis, keepdims)
-    return result if initial is None else combine(result, cast(initial, a.dtype))
+    return cast(result, dtype) if initial is None else combine(cast(result, dtype), cast(initial, dtype))
 
 
 _sum = implements(np.sum)(partial(_total, "Sum"))
@@ -172,7 +186,7 @@ FUNCTIONS.update(
         np.nanstd: _without_nan(np.std),
         np.nanmax: partial(_nan_extreme, "Max"),
         np.nanmin: partial(_nan_extreme, "Min"),
-        np.count_nonzero: lambda a, axis=None, *, keepdims=False: _sum(a != 0, axis, INDEX, keepdims=keepdims),
+        np.count_nonzero: lambda a, axis=None, *, keepdims=False: _sum(cast(a, bool), axis, INDEX, keepdims=keepdims),
         np.cumprod: lambda a, axis=None, dtype=None: _running(np.multiply, _widened(a, dtype), axis),
     }
 )

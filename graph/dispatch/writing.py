@@ -81,10 +81,12 @@ def _setitem(x: Tracer, key: Any, new: Any) -> Array:
     if is_array(mask) and mask.dtype == bool and _takes_all(entries[1:]):
         return _under_mask(x, mask, new)
     rows, ids, batch = _targets(x, entries)
-    new = _fitted(new, bind("Gather", rows, ids, **batch), x.dtype)
-    # Of several writes to one place, the last wins.
+    given, new = cast(new, x.dtype), _fitted(new, bind("Gather", rows, ids, **batch), x.dtype)
     places = np.zeros_like(rows, bool).any(tuple(range(batch.get("batch", 0) + 1, rows.ndim)))
-    turn = positions(ids)
+    if given.ndim <= rows.ndim - places.ndim:  # the same for every place
+        written = bind("ScatterMax", places, ids, np.ones_like(ids, bool), **batch)
+        return _where(written, given, rows).reshape(dims(x))
+    turn = positions(ids)  # of several writes to one place, the last wins
     last = bind("ScatterMax", places, ids, turn, **batch)
     winners = _where(bind("Gather", last, ids, **batch) == turn, new, np.zeros((), x.dtype))
     return _where(last >= 0, bind("Scatter", rows, ids, winners, **batch), rows).reshape(dims(x))
@@ -119,7 +121,9 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     axis, ids = normalize_axis_index(axis, _writable(arr).ndim), operand(indices)
     moved, others = np.moveaxis(arr, axis, -1).copy(), [fixed_size(arr, k) for k in range(arr.ndim) if k != axis]
     key = (*(x[..., None] for x in np.indices(others, sparse=True)), np.moveaxis(ids, axis, -1))
-    moved[key] = np.moveaxis(np.reshape(operand(values), (1,) * (arr.ndim - np.ndim(values)) + dims(values)), axis, -1)
+    if np.ndim(values):
+        values = np.moveaxis(np.reshape(operand(values), (1,) * (arr.ndim - np.ndim(values)) + dims(values)), axis, -1)
+    moved[key] = operand(values)
     arr.assign(np.moveaxis(moved, -1, axis))
 
 

@@ -79,3 +79,15 @@ def test_a_common_power_is_right_to_a_few_bits_and_at_the_edges(power, dtype):
 
 def test_an_exponent_with_a_wider_dtype_widens_the_power():
     assert sp.trace(lambda x: x ** np.float64(2), np.ones(3, np.float32)).outputs[0].dtype == np.float64
+
+
+@pytest.mark.parametrize("shape", [(70, 9001), (2**24 + 3, 1)])
+def test_a_large_mask_is_counted_exactly(shape):
+    def counts(x):
+        mask = x > 0
+        return mask.sum(), mask.sum(0), np.count_nonzero(x[:99], 1), mask[:99].sum(1, where=x[:99] < 9, initial=2**40)
+
+    x = np.random.default_rng(0).integers(shape[1] == 1, 11, shape, np.uint8)
+    with sp.Job(lambda s, x: (s, counts(x)), (), devices=sp.Cluster.inline(2), strategy=sp.Strategy(2)) as job:
+        for found, wanted in zip(job.step(x), counts(x), strict=True):
+            np.testing.assert_array_equal(found, wanted, strict=True)

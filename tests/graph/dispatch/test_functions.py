@@ -163,7 +163,7 @@ diagonal(t, 1, 2, 0); diag(x, 1); diag(v); diag(v, -2); diagflat(j); trace(x); t
 tril(v, -1); triu(b); q[0][diag_indices_from(q[0])]; x[tril_indices_from(x)]; x[triu_indices_from(x, 1)]
 ravel_multi_index((j[:, 0], k), (3, 2)); add.reduceat(x, [0, 1, 1, 3]); add.reduceat(x, j[:, 0], 1)
 add.reduceat(n, [2, 0]); add.reduceat(tile(x, (80, 1)), j[:, 0].astype(uint8))
-n.astype(uint64) != -1; -1 >= n.astype(uint64); n < 2**63
+n.astype(uint64) != -1; -1 >= n.astype(uint64); n < 2**63; n > 8; n == 256; n >= -1; j.astype(int8) < 200
 """
 WRITING = """
 written(x, 1, v); written(x, at[:, 0], u); written(x, at[::2, 1:], s); written(x, ..., v)
@@ -174,6 +174,8 @@ written(x, m, y[m]); written(x, m, y[:3]); written(x, at[m, 1], s); written(x, A
 written(x, at[:, v > 0], 2); written(i, 0, 2.7); written(b, i, m[:, None]); written(n, i, n); written(s, (), 2)
 written(x, m, v[None]); written(x[m], 0, v); written(x[m], at[:, 0], 1); written(h, i, 1); added(x, 0, v)
 added(x, at[:, 1:], s); added(x, i, y); added(x, b, 1); added(x, (arange(4), i), -1); added(x, (1, 2), s)
+written(x, i, v); written(x, (arange(4)[:, None], j), s); written(t, (i, i % 2), v); written(x, at[:, i], s)
+written(t, (arange(4), j[:, 1] % 2), v); written(t, i, v); after(put_along_axis, x, j, s, 1); written(x, i[:0], s)
 after(add.at, x, i, y); after(add.at, x, (i, i), 1); after(add.at, x, at[:, i], u); after(subtract.at, u, j, s)
 after(add.at, x, (arange(4)[:, None], j), 1.5); after(add.at, x, m, v); after(add.at, n, i, 1); after(add.at, x, 1, v)
 after(maximum.at, x, i, y); after(minimum.at, u, j, x[:, :2]); after(minimum.at, n, i, n); after(maximum.at, u, i, s)
