@@ -87,6 +87,11 @@ class Nest(NamedTuple):
         """Whether BLAS could take it in one call, and without a copy."""
         return not self.outer and len(self.inner) == len(self.rows) == 1
 
+    @property
+    def dots_rows(self) -> bool:
+        """Whether the terms of each sum lie side by side in both operands."""
+        return all(axis.x == axis.y == self.columns.out for axis in self.inner)
+
     def tiled(self, dtype: np.dtype, registers: Registers) -> tuple[Tiling, np.ndarray, int]:
         """The code that it needs, the numbers which that reads, and the bytes for its panels."""
         rows, columns, inner, outer = self.rows[-1].size, self.columns, [*self.inner], [*self.outer]

@@ -23,27 +23,32 @@ from sparcel.runtime.nests import Nest, Operand, Registers, nest_of
 _FEWEST_TERMS, _CALL_TERMS = 1 << 18, 1 << 11  # that pay for compiling; and as long as one call of BLAS takes
 _SHORT_SIDE = 128  # in several calls, or with a copy, BLAS is as fast past this
 _UNTHREADED_TERMS = 1 << 18  # BLAS gives no more than one thread to so few
+_DOT_TERMS, _DOT_ROWS = 32, 16  # BLAS's dot products are at least so long; and so many rows pay for a transpose
 _WIDEST_STRIDE = 8192  # bytes between a row's terms; those that are further apart may compete for a few cache sets
 _WORTH_NESTING = 1 << 18  # elements of operands whose sizes change, so that each step works out a new nest
 
 
 class Processor(NamedTuple):
-    """One call of BLAS is slower if the rows, terms and columns are each at least `least`, and one is `short`."""
+    """One call of BLAS is slower if the rows, terms and columns are each at least `least`, and one is `short`.
+
+    BLAS takes up to `dots` dot products of rows where they lie, and so is faster than copying one operand's transpose.
+    """
 
     registers: Registers
     least: tuple[int, int, int]
     short: tuple[int, int, int]
     fewest_terms: int
+    dots: int = 0
 
 
 PROCESSORS = {
-    ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), (512, 512, 512), 1 << 21),
+    ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), (512, 512, 512), 1 << 21, dots=1200),
     ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, FULL_ROW), (0, 64, 32), _FEWEST_TERMS),
 }
 
 
 def _suits(nest: Nest, processor: Processor, alone: bool) -> bool:
-    return alone and _is_thin(nest, processor) if nest.is_one_matrix else _is_awkward(nest, alone)
+    return alone and _is_thin(nest, processor) if nest.is_one_matrix else _is_awkward(nest, processor, alone)
 
 
 def _is_thin(nest: Nest, processor: Processor) -> bool:
@@ -52,7 +57,7 @@ def _is_thin(nest: Nest, processor: Processor) -> bool:
     return is_enough and is_near and any(matrix <= processor.short)
 
 
-def _is_awkward(nest: Nest, alone: bool) -> bool:
+def _is_awkward(nest: Nest, processor: Processor, alone: bool) -> bool:
     """For BLAS. It takes the `shared` outer axes for more columns, and can lay its vectors along the rows too."""
     (rows, terms, columns), each = nest.matrix, math.prod(nest.matrix)
     shared = math.prod(axis.size for axis in nest.outer if not axis.x)
@@ -62,6 +67,8 @@ def _is_awkward(nest: Nest, alone: bool) -> bool:
         return shared == 1 and each <= _CALL_TERMS
     if nest.columns.x:  # BLAS would have matrices for each column
         return shared == 1 or terms == 1
+    if nest.dots_rows and terms >= _DOT_TERMS and rows < _DOT_ROWS and rows * shared * columns <= processor.dots:
+        return False
     return min(rows, terms, shared * columns) <= _SHORT_SIDE and (alone or shared * each <= _UNTHREADED_TERMS)
 
 
