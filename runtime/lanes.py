@@ -93,9 +93,10 @@ def cast(b: ir.IRBuilder, x: Lanes, old: np.dtype, new: np.dtype) -> Lanes:
 
 
 def _as_integers(b: ir.IRBuilder, x: Lanes, old: np.dtype, new: np.dtype) -> Lanes:
-    if old.kind == "f":  # by way of a wider type, so that a value just out of range wraps round, as NumPy's does
+    if old.kind == "f":  # by way of a signed type, so that a value just out of range wraps round, as NumPy's does
         old = np.promote_types(new, np.int32) if new != np.uint64 else new
-        x = (b.fptosi if old.kind == "i" else b.fptoui)(x, ir.VectorType(element(old), x.type.count))
+        signed = b.fptosi(x, wide := ir.VectorType(element(old), x.type.count))
+        x = signed if old.kind == "i" else b.select(_compare("<", b, x, x.type(None)), signed, b.fptoui(x, wide))
     kind, growth = ir.VectorType(element(new), x.type.count), element(new).width - element(old).width
     return (b.trunc if growth < 0 else b.sext if old.kind == "i" else b.zext)(x, kind) if growth else x
 

@@ -66,6 +66,13 @@ def test_a_cast_to_integers_equals_numpys(new):
         assert_loop_equals_numpy(lambda x: x.astype(new), np.linspace(low, high, 270, dtype=old).reshape(1, 10, 27))
 
 
+@pytest.mark.parametrize("new", "BIQ")
+def test_a_negative_float_wraps_round_as_an_unsigned_integer(new):
+    with np.errstate(invalid="ignore"):
+        for old, first in product("fd", [-300, np.iinfo(new).max * 0.75]):
+            assert_loop_equals_numpy(lambda x: x.astype(new), np.linspace(first, 9, 270, dtype=old).reshape(1, 10, 27))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("power", [4, 1.5, -0.5, -1, -1.5, -2])
 def test_a_common_power_is_right_to_a_few_bits_and_at_the_edges(power, dtype):
