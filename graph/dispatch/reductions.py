@@ -190,9 +190,17 @@ FUNCTIONS.update(
         np.cumprod: lambda a, axis=None, dtype=None: _running(np.multiply, _widened(a, dtype), axis),
     }
 )
+
+
+def _reduce_method(function: Any, a: Any, axis: Any = 0, dtype: Any = None, **options: Any) -> Array:
+    """NumPy's own functions come here too, with a plain `a`, if only their `where` is traced."""
+    result = FUNCTIONS[function](operand(a) if dtype is None else cast(a, dtype), axis, **options)
+    return result if dtype is None else cast(result, dtype)
+
+
 _REDUCTIONS: dict[str, Callable[..., Array]] = {"add": np.sum, "multiply": np.prod, "maximum": np.max}
 for _name, _function in (_REDUCTIONS | {"minimum": np.min, "logical_or": np.any, "logical_and": np.all}).items():
-    UFUNCS[f"{_name}.reduce"] = lambda a, axis=0, *, _function=_function, **kwargs: _function(a, axis, **kwargs)
+    UFUNCS[f"{_name}.reduce"] = partial(_reduce_method, _function)
 UFUNCS["logaddexp.reduce"] = logsumexp
 UFUNCS["add.accumulate"] = lambda a, axis=0, dtype=None: _cumsum(a, axis, dtype)
 UFUNCS["multiply.accumulate"] = lambda a, axis=0, dtype=None: np.cumprod(a, axis, dtype)

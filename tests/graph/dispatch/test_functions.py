@@ -96,6 +96,8 @@ special.xlog1py(x, p); special.entr(p); special.entr(odd); special.rel_entr(p, p
 REDUCTIONS = """
 sum(x); x.sum(0); sum(t, (0, -1), keepdims=True); sum(n); sum(b, 1); sum(e, 0); sum(s); sum(x, ()); sum(f, dtype=float)
 sum(x, 1, where=b); sum(x, initial=2); prod(x); x.prod(0); prod(n, 1); prod(x, 1, where=b); prod(e, 0); prod(x * b, 1)
+sum(ones((4, 3)), 1, where=b); prod(full(4, 2.0), where=m); np.max(arange(4), where=m, initial=0)
+np.any(arange(4), where=m); add.reduce(n, dtype=uint8); add.reduce(b, dtype=bool); maximum.reduce(f, 1, float64)
 mean(x); x.mean(-1, keepdims=True); mean(i); mean(b, 0); mean(h); mean(f, 0); mean(x, where=b); mean(i, dtype=float32)
 var(x); x.var(0, ddof=1); var(f, 1); var(n); std(x, 0); x.std(); std(x, where=b); std(h, 0); std(x * 0 + 1, 1)
 np.max(x); x.max(0); amax(t, (1, 2), keepdims=True); np.min(n, 0); x.min(); amin(b); np.max(odd, 1); ptp(x, 0)
