@@ -25,20 +25,23 @@ def notes(graph: Graph, given: Graph, fallbacks: Iterable[Node]) -> tuple[str, .
 
 
 def _dense(graph: Graph) -> Iterator[str]:
-    writes = {maker for node in graph.nodes if node.op in _JOINING for maker in _writes_in(node)}
+    writes = dict(write for node in graph.nodes if node.op in _JOINING for write in _writes_in(node))
     for node in graph.nodes:
-        for table in _tables_behind(node.inputs[0]) if node.op == "Scatter" or node in writes else ():
+        for table in _tables_behind(writes.get(node, node.inputs[0])) if node.op == "Scatter" or node in writes else ():
             if node in writes and table.name in graph.updates:
                 yield f"writing into {table.name!r} costs the whole array{at(node.source)}"
             elif table is node.inputs[0] or (table.name in graph.updates and table.dtype.kind == "f"):
                 yield f"the gradient of {table.name!r} turns dense{at(node.source)}"
 
 
-def _writes_in(node: Node) -> Iterator[Node]:
-    """The scatters that a node joins to the very arrays that they were made for."""
+def _writes_in(node: Node) -> Iterator[tuple[Node, Value]]:
+    """The scatters that a node joins to the very arrays that they were made for, or whose places they mark."""
     given = [*map(_unwrapped, node.inputs)]
-    scatters = (x.node for x in given if x.node.op in SCATTERS and GRADIENTS not in x.name)
-    return (scatter for scatter in scatters if _unwrapped(scatter.inputs[0]) in given)
+    for x in (x for x in given if x.node.op in SCATTERS and GRADIENTS not in x.name):
+        if _unwrapped(x.node.inputs[0]) in given:
+            yield x.node, x.node.inputs[0]
+        elif node.op == "Where" and x == given[0]:
+            yield x.node, node.inputs[2]
 
 
 def _unwrapped(value: Value) -> Value:
