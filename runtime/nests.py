@@ -66,6 +66,11 @@ class Tiling(NamedTuple):
         """The bytes of one term in a panel."""
         return self.vectors * self.lanes * self.dtype.itemsize
 
+    @property
+    def fetches(self) -> bool:
+        """Whether the code asks for memory ahead of its use. With shorter vectors, the processor keeps up by itself."""
+        return self.lanes * self.dtype.itemsize == LINE
+
 
 class Nest(NamedTuple):
     outer: Sequence[Axis]

@@ -18,6 +18,7 @@ from sparcel.runtime.nests import Axis, Tiling
 from sparcel.runtime.pointers import LINE, emit_prefetch
 
 _ARRAYS = 5
+_TERMS_AHEAD = 8  # in a block of a wide y, each term is too short a run for the processor to fetch ahead by itself
 _ZERO = WORD(0)
 Place = Sequence[Any]  # as an Axis moves them: the addresses in x, y and the result, and the terms so far
 
@@ -68,12 +69,12 @@ class _Code:
             sums = {place: b.alloca(kind) for place in product(range(height), starts)}
         for total in sums.values():
             b.store(kind(None), total)
-        if fetches := lanes * dtype.itemsize == LINE:  # with shorter vectors, the processor keeps up by itself
+        if tiling.fetches:
             for target, k in product(targets, starts):
                 emit_prefetch(b, b.add(target, WORD(k * dtype.itemsize)))
             corner, inner = self._with_coming_rows(corner, inner, height)
         with self._over(corner, inner) as (x, y, coming, _):
-            if fetches:
+            if tiling.fetches:
                 emit_prefetch(b, coming)
             across = {k: load(b, y, WORD(k) if tiling.packs else start, dtype, lanes) for k, start in starts.items()}
             for i, row in enumerate(b.add(x, offset) for offset in down):
@@ -113,7 +114,10 @@ class _Code:
             source, target = self._moved(place, moves[-1], first_term)
             width = WORD(tiling.vectors * tiling.lanes)
             target = b.add(target, b.mul(b.udiv(column, width), self.panel_bytes))
-            self._copy(b.add(source, b.mul(first_column, columns.y)), target, b.urem(column, width))
+            source = b.add(source, b.mul(first_column, columns.y))
+            if tiling.fetches and not tiling.turned:
+                emit_prefetch(b, b.add(source, b.mul(inner[-1].y, WORD(_TERMS_AHEAD))))
+            self._copy(source, target, b.urem(column, width))
         return [axis._replace(y=step) for axis, step in zip(inner, steps, strict=True)]
 
     def _copy(self, source: Any, target: Any, column: Any) -> None:
