@@ -19,12 +19,13 @@ from sparcel.graph.types import FULL_FLOATS
 from sparcel.runtime import tiles
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.nests import Nest, Operand, Registers, nest_of
+from sparcel.runtime.pointers import LINE
 
 _FEWEST_TERMS, _CALL_TERMS = 1 << 18, 1 << 11  # that pay for compiling; and as long as one call of BLAS takes
 _SHORT_SIDE = 128  # in several calls, or with a copy, BLAS is as fast past this
 _UNTHREADED_TERMS = 1 << 18  # BLAS gives no more than one thread to so few
 _DOT_TERMS, _DOT_ROWS = 32, 16  # BLAS's dot products are at least so long; and so many rows pay for a transpose
-_WIDEST_STRIDE = 8192  # bytes between a row's terms; those that are further apart may compete for a few cache sets
+_FAR_STRIDE = 8192  # bytes between a row's terms; past this they need fetching ahead, and multiples share cache sets
 _WORTH_NESTING = 1 << 18  # elements of operands whose sizes change, so that each step works out a new nest
 
 
@@ -52,9 +53,10 @@ def _suits(nest: Nest, processor: Processor, alone: bool) -> bool:
 
 
 def _is_thin(nest: Nest, processor: Processor) -> bool:
-    matrix, is_near = np.array(nest.matrix), abs(nest.inner[0].x) <= _WIDEST_STRIDE
+    matrix, stride = np.array(nest.matrix), abs(nest.inner[0].x)
+    is_in_reach = stride <= _FAR_STRIDE or (processor.registers.nbytes == LINE and stride % _FAR_STRIDE > 0)
     is_enough = math.prod(nest.matrix) >= processor.fewest_terms and all(matrix >= processor.least)
-    return is_enough and is_near and any(matrix <= processor.short)
+    return is_enough and is_in_reach and any(matrix <= processor.short)
 
 
 def _is_awkward(nest: Nest, processor: Processor, alone: bool) -> bool:
