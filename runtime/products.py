@@ -25,6 +25,7 @@ _FEWEST_TERMS, _CALL_TERMS = 1 << 18, 1 << 11  # that pay for compiling; and as 
 _SHORT_SIDE = 128  # in several calls, or with a copy, BLAS is as fast past this
 _UNTHREADED_TERMS = 1 << 18  # BLAS gives no more than one thread to so few
 _DOT_TERMS, _DOT_ROWS = 32, 16  # BLAS's dot products are at least so long; and so many rows pay for a transpose
+_NARROW_ROWS = 32  # with more, tiles that leave half of each register idle lose to a BLAS that can fill them
 _FAR_STRIDE = 8192  # bytes between a row's terms; past this they need fetching ahead, and multiples share cache sets
 _WORTH_NESTING = 1 << 18  # elements of operands whose sizes change, so that each step works out a new nest
 
@@ -65,11 +66,15 @@ def _is_awkward(nest: Nest, processor: Processor, alone: bool) -> bool:
     shared = math.prod(axis.size for axis in nest.outer if not axis.x)
     if rows == 1 or nest.products * (each + _CALL_TERMS) < _FEWEST_TERMS:
         return False
+    is_narrow = columns * nest.columns.out < processor.registers.nbytes
+    are_dots = nest.dots_rows and terms >= _DOT_TERMS and rows * shared * columns <= processor.dots
+    if are_dots and (rows < _DOT_ROWS or is_narrow):
+        return False
     if columns < FULL_ROW:
         return shared == 1 and each <= _CALL_TERMS
     if nest.columns.x:  # BLAS would have matrices for each column
         return shared == 1 or terms == 1
-    if nest.dots_rows and terms >= _DOT_TERMS and rows < _DOT_ROWS and rows * shared * columns <= processor.dots:
+    if is_narrow and rows > _NARROW_ROWS and (shared > 1 or nest.rows[-1].x == nest.columns.out):
         return False
     return min(rows, terms, shared * columns) <= _SHORT_SIDE and (alone or shared * each <= _UNTHREADED_TERMS)
 
