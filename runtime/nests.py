@@ -140,7 +140,8 @@ def nest_of(x: Operand, y: Operand, out: Labels, itemsize: int) -> Nest | None:
     if not columns.y or columns.x not in (0, itemsize):
         return None
     summed = axes(sorted((label for label in y.labels if label not in out), key=lambda label: -abs(in_y[label])))
-    rows = sorted(axis for axis in kept if not axis.y) or [Axis()]
+    # Rows keep the result's order in memory, but an axis that is too short to fill its tiles goes outside.
+    rows = sorted((axis for axis in kept if not axis.y), key=lambda axis: min(axis.size, 2 * _HIGHEST)) or [Axis()]
     return Nest([axis for axis in kept if axis.y], [axis._replace(term=1) for axis in summed], rows, columns)
 
 
