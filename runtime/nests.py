@@ -2,7 +2,9 @@
 
 for outer axes, for a block of the terms and of the columns:
     copy that block of y into panels, if that pays
-    for rows, for columns:  tile[some rows, some vectors] += x[row, term] * y[term, columns]
+    for some rows:
+        copy that strip of x, if it is transposed and meets several tiles
+        for columns:  tile[rows, some vectors] += x[row, term] * y[term, columns]
 
 The columns are the result's last axis, and the rows are its axes that `y` lacks. Operands may have any strides.
 """
@@ -17,7 +19,7 @@ from sparcel.graph.ops.contraction import Labels
 from sparcel.runtime.pointers import LINE
 
 _DEEP = 512  # terms; a longer sum would drift far more than BLAS's
-_DEEP_IN_TRANSPOSE = 128  # there each term of x is in another line, and often in another page
+DEEP_IN_TRANSPOSE = 128  # there each term of x is in another line, and often in another page
 _BLOCK_VECTORS = 1 << 13  # of y; they stay in the second cache while x streams past
 _CACHED_BYTES = 1 << 14  # a smaller block stays in the first, however it lies
 _HIGHEST, _WIDEST, _IN_FLIGHT = 8, 4, 8  # a tile's rows and vectors; and the sums that keep a processor busy
@@ -56,6 +58,7 @@ class Tiling(NamedTuple):
     adds: bool  # a tile is visited again, with more terms
     packs: bool
     turned: int  # terms of y that are copied together, if its columns are not contiguous
+    copies_strips: bool
 
     @property
     def vectors(self) -> int:
@@ -97,13 +100,23 @@ class Nest(NamedTuple):
         """Whether the terms of each sum lie side by side in both operands."""
         return all(axis.x == axis.y == self.columns.out for axis in self.inner)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether each term of `x` is in a line of its own."""
+        return all(abs(axis.x) > LINE for axis in self.inner)
+
+    def copies_strips(self, registers: Registers) -> bool:
+        """A strip of a transpose crowds out of the first cache, so each tile that it meets would fetch it again."""
+        is_wide = self.columns.size * self.columns.out >= 2 * _WIDEST * registers.nbytes
+        return is_wide and self.is_transposed and self.rows[-1].x == self.columns.out and not self.columns.x
+
     def tiled(self, dtype: np.dtype, registers: Registers) -> tuple[Tiling, np.ndarray, int]:
         """The code that it needs, the numbers which that reads, and the bytes for its panels."""
         rows, columns, inner, outer = self.rows[-1].size, self.columns, [*self.inner], [*self.outer]
         lanes = _power_of_two(min(registers.nbytes // dtype.itemsize, columns.size))
         height, vectors = _best_tile(rows, math.ceil(columns.size / lanes), registers.number)
         width, span = min(vectors * lanes, columns.size), vectors * lanes * dtype.itemsize
-        most = _DEEP if any(abs(axis.x) <= LINE for axis in inner) else _DEEP_IN_TRANSPOSE
+        most = DEEP_IN_TRANSPOSE if self.is_transposed else _DEEP
         while 2 * _rounds(inner[1:]) > most:
             outer.append(inner.pop(0))
         terms = _even_part(inner[0].size, most // _rounds(inner[1:]))
@@ -122,6 +135,7 @@ class Nest(NamedTuple):
             adds=len(outer) > len(self.outer) or terms < inner[0].size,
             packs=bool(turned) or (is_scattered and _rounds(self.rows) > height),
             turned=turned,
+            copies_strips=self.copies_strips(registers),
         )
         numbers = [terms, panels * width, panel, *(n for axis in (*outer, *inner, *self.rows, columns) for n in axis)]
         return tiling, np.array(numbers, np.int64), (panels * panel + LINE) * tiling.packs

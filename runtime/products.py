@@ -1,6 +1,6 @@
-"""Products that BLAS is slow at: many small matrices, operands that it would need copied, and a layer's short sides.
+"""Products that BLAS is slow at: many small matrices, operands that it would need copied, and a model's layers.
 
-BLAS copies both operands into panels and clears the result first, which pays only if all sides are long.
+BLAS copies both operands into panels and clears the result first. That can pay with AVX2, if no side is short.
 """
 
 import math
@@ -38,24 +38,25 @@ class Processor(NamedTuple):
 
     registers: Registers
     least: tuple[int, int, int]
-    short: tuple[int, int, int]
     fewest_terms: int
+    short: tuple[float, float, float] = (math.inf,) * 3
     dots: int = 0
 
 
 PROCESSORS = {
-    ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), (512, 512, 512), 1 << 21, dots=1200),
-    ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, FULL_ROW), (0, 64, 32), _FEWEST_TERMS),
+    ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), 1 << 21, dots=1200),
+    ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, FULL_ROW), _FEWEST_TERMS, short=(0, 64, 32)),
 }
 
 
 def _suits(nest: Nest, processor: Processor, alone: bool) -> bool:
-    return alone and _is_thin(nest, processor) if nest.is_one_matrix else _is_awkward(nest, processor, alone)
+    return alone and _beats_one_call(nest, processor) if nest.is_one_matrix else _is_awkward(nest, processor, alone)
 
 
-def _is_thin(nest: Nest, processor: Processor) -> bool:
+def _beats_one_call(nest: Nest, processor: Processor) -> bool:
     matrix, stride = np.array(nest.matrix), abs(nest.inner[0].x)
-    is_in_reach = stride <= _FAR_STRIDE or (processor.registers.nbytes == LINE and stride % _FAR_STRIDE > 0)
+    bears_far = stride % _FAR_STRIDE > 0 or nest.copies_strips(processor.registers)
+    is_in_reach = stride <= _FAR_STRIDE or (processor.registers.nbytes == LINE and bears_far)
     is_enough = math.prod(nest.matrix) >= processor.fewest_terms and all(matrix >= processor.least)
     return is_enough and is_in_reach and any(matrix <= processor.short)
 

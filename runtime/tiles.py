@@ -14,7 +14,7 @@ from llvmlite import ir
 from sparcel.runtime import native
 from sparcel.runtime.codegen import counting, fields_of, load, new_function, store, word
 from sparcel.runtime.lanes import INT, WORD, Lanes, builtin, element, shuffled
-from sparcel.runtime.nests import Axis, Tiling
+from sparcel.runtime.nests import DEEP_IN_TRANSPOSE, Axis, Tiling
 from sparcel.runtime.pointers import LINE, emit_prefetch
 
 _ARRAYS = 5
@@ -54,10 +54,21 @@ class _Code:
     def _multiply(self, block: Place, inner: Sequence[Axis], columns: Axis) -> None:
         b, tiling, rows = self.b, self.tiling, self.rows[-1]
         with self._over(block, self.rows[:-1]) as matrix:
-            for _, strip, height in self._tiles(matrix, rows, tiling.heights):
+            for _, start, height in self._tiles(matrix, rows, tiling.heights):
+                strip, terms = self._strip(start, inner, height) if tiling.copies_strips else (start, inner)
                 for number, (x, y, *rest), width in self._tiles(strip, columns, tiling.widths):
                     y = b.add(self.panels, b.mul(number, self.panel_bytes)) if tiling.packs else y
-                    self._tile([x, y, *rest], inner, height, width)
+                    self._tile([x, y, *rest], terms, height, width)
+
+    def _strip(self, start: Place, inner: Sequence[Axis], height: int) -> tuple[Place, Sequence[Axis]]:
+        """Copy some rows of a transposed `x` to the stack. Gives their place and the terms' axes there."""
+        b, dtype, (x, *rest) = self.b, self.tiling.dtype, start
+        with b.goto_entry_block():
+            strip = b.ptrtoint(b.alloca(element(dtype), DEEP_IN_TRANSPOSE * height), WORD)
+        steps = self._end_to_end(inner, height * dtype.itemsize)
+        with self._over([x, strip], [Axis(axis.size, axis.x, step) for axis, step in steps]) as (source, target):
+            store(b, load(b, source, _ZERO, dtype, height), target, _ZERO, dtype)
+        return [strip, *rest], [axis._replace(x=step) for axis, step in steps]
 
     def _tile(self, corner: Place, inner: Sequence[Axis], height: int, width: int) -> None:
         b, tiling, dtype, lanes = self.b, self.tiling, self.tiling.dtype, self.tiling.lanes
@@ -69,12 +80,12 @@ class _Code:
             sums = {place: b.alloca(kind) for place in product(range(height), starts)}
         for total in sums.values():
             b.store(kind(None), total)
-        if tiling.fetches:
-            for target, k in product(targets, starts):
-                emit_prefetch(b, b.add(target, WORD(k * dtype.itemsize)))
+        for target, k in product(targets, starts) if tiling.fetches else ():
+            emit_prefetch(b, b.add(target, WORD(k * dtype.itemsize)))
+        if fetches_rows := tiling.fetches and not tiling.copies_strips:
             corner, inner = self._with_coming_rows(corner, inner, height)
         with self._over(corner, inner) as (x, y, coming, _):
-            if tiling.fetches:
+            if fetches_rows:
                 emit_prefetch(b, coming)
             across = {k: load(b, y, WORD(k) if tiling.packs else start, dtype, lanes) for k, start in starts.items()}
             for i, row in enumerate(b.add(x, offset) for offset in down):
@@ -102,8 +113,8 @@ class _Code:
     def _pack(self, y: Any, inner: Sequence[Axis], columns: Axis) -> list[Axis]:
         """Copy a block of `y` along its memory, with a panel for each tile's columns. Gives the terms' axes there."""
         b, tiling = self.b, self.tiling
-        steps = [reduce(b.mul, [axis.size for axis in inner[k + 1 :]], WORD(tiling.span)) for k in range(len(inner))]
-        moves = [Axis(axis.size, axis.y, step) for axis, step in zip(inner, steps, strict=True)]
+        steps = self._end_to_end(inner, tiling.span)
+        moves = [Axis(axis.size, axis.y, step) for axis, step in steps]
         loops = [(moves[-1].size, WORD(tiling.turned or 1)), (columns.size, WORD(tiling.lanes))]
         order = -1 if tiling.turned else 1
         with self._over([y, self.panels], moves[:-1]) as place, ExitStack() as nested:
@@ -118,7 +129,11 @@ class _Code:
             if tiling.fetches and not tiling.turned:
                 emit_prefetch(b, b.add(source, b.mul(inner[-1].y, WORD(_TERMS_AHEAD))))
             self._copy(source, target, b.urem(column, width))
-        return [axis._replace(y=step) for axis, step in zip(inner, steps, strict=True)]
+        return [axis._replace(y=step) for axis, step in steps]
+
+    def _end_to_end(self, axes: Sequence[Axis], span: int) -> list[tuple[Axis, Any]]:
+        """Each axis with its step in a copy that has `span` bytes for each term."""
+        return [(axis, reduce(self.b.mul, [a.size for a in axes[k + 1 :]], WORD(span))) for k, axis in enumerate(axes)]
 
     def _copy(self, source: Any, target: Any, column: Any) -> None:
         """A vector's columns, for one term or for as many as are turned together."""

@@ -76,6 +76,17 @@ def test_a_long_sum_over_several_axes_gives_the_exact_product(shape, processor):
     np.testing.assert_array_equal(tiled(spec, a, b, processor), np.einsum(spec, a, b), strict=True)
 
 
+@on_each_processor
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("terms", [(1, 128), (1, 129), (2, 64), (5, 30), (3, 200)])
+def test_a_transpose_that_is_copied_in_strips_gives_the_exact_product(terms, dtype, processor):
+    rng, spec = np.random.default_rng(0), "bjkm,bjkn->bmn"
+    a, b = (whole_numbers(rng, dtype, 2, *np.add(terms, 1), size)[:, 1:, 1:] for size in (23, 131))
+    nest = nest_of(Operand("bjkm", a.shape, a.strides), Operand("bjkn", b.shape, b.strides), "bmn", a.itemsize)
+    assert nest.copies_strips(processor.registers)
+    np.testing.assert_array_equal(tiled(spec, a, b, processor), np.einsum(spec, a, b), strict=True)
+
+
 @pytest.mark.parametrize("order", "CF")
 def test_a_long_sum_drifts_little(order):
     a, b = np.random.default_rng(0).random((2, 16, 200_000), np.float32)
@@ -142,6 +153,8 @@ def tiled_on(monkeypatch):
         (AVX2, "abi,ij->abj", [(3, 100, 90), (90, 80)], []),
         (AVX512, "ai,ji->aj", [(32, 24), (3000, 24)], [(32, 24, 3000), (32, 3000, 24), (3000, 32, 24)]),
         (AVX512, "ai,ji->aj", [(32, 24), (4096, 24)], [(32, 24, 4096), (32, 4096, 24)]),
+        (AVX512, "ai,ji->aj", [(32, 128), (4096, 128)], [(32, 128, 4096), (32, 4096, 128), (4096, 32, 128)]),
+        (AVX512, "ai,ij->aj", [(520, 530), (530, 540)], [(520, 530, 540), (520, 540, 530), (530, 520, 540)]),
         (AVX2, "ai,ji->aj", [(32, 24), (3000, 24)], [(32, 24, 3000), (32, 3000, 24)]),
         (AVX2, "ai,ij->aj", [(1000, 16), (16, 24)], [(16, 1000, 24), (1000, 16, 24), (1000, 24, 16)]),
         (AVX2, "bihd,bjhd->bhij", [(70, 5, 2, 8), (70, 9, 2, 8)], [(5, 8, 9), (5, 9, 8), (9, 5, 8)]),
