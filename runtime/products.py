@@ -22,7 +22,7 @@ from sparcel.runtime.nests import Nest, Operand, Registers, nest_of
 from sparcel.runtime.pointers import LINE
 
 _FEWEST_TERMS, _CALL_TERMS = 1 << 18, 1 << 11  # that pay for compiling; and as long as one call of BLAS takes
-_SHORT_SIDE = 128  # in several calls, or with a copy, BLAS is as fast past this
+_SHORT_SIDE = 128  # past this, several calls of BLAS or a copy cost no more than one call
 _UNTHREADED_TERMS = 1 << 18  # BLAS gives no more than one thread to so few
 _DOT_TERMS, _DOT_ROWS = 32, 16  # BLAS's dot products are at least so long; and so many rows pay for a transpose
 _NARROW_ROWS = 32  # with more, tiles that leave half of each register idle lose to a BLAS that can fill them
@@ -77,7 +77,9 @@ def _is_awkward(nest: Nest, processor: Processor, alone: bool) -> bool:
         return shared == 1 or terms == 1
     if is_narrow and rows > _NARROW_ROWS and (shared > 1 or nest.rows[-1].x == nest.columns.out):
         return False
-    return min(rows, terms, shared * columns) <= _SHORT_SIDE and (alone or shared * each <= _UNTHREADED_TERMS)
+    if min(rows, terms, shared * columns) > _SHORT_SIDE:
+        return alone and shared == 1 and _beats_one_call(nest, processor)
+    return alone or shared * each <= _UNTHREADED_TERMS
 
 
 @lru_cache(maxsize=4096)
