@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.ops.elementwise import broadcast_axes
-from sparcel.graph.ops.reduction import FULL_ROW, LONG_SUM
+from sparcel.graph.ops.reduction import FULL_ROW
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape, size_of
 
@@ -60,20 +60,13 @@ def _aligned(node: Node) -> Alignment | None:
     if node.op in (*REDUCTIONS, "Contract"):
         return (_summing(node) or as_vector(node)) if node.outputs[0].dtype.kind == "f" else None
     shape = trimmed(sized(node.outputs[0]))
-    if not _is_worth_a_loop(shape) or (node.op in TRANSCENDENTALS and 2 * shape[-1] < FULL_ROW):
-        return as_vector(node)  # the library takes as long for a few entries as for a whole register
-    return Alignment(shape, broadcast_within(node, len(shape)))
+    return Alignment(shape, broadcast_within(node, len(shape))) if _is_worth_a_loop(shape) else as_vector(node)
 
 
 def by_element(node: Node) -> bool:
     op = OPS[node.op]
     able = node.op == "Combine" or (op.axes is broadcast_axes and (op.exact or node.op in TRANSCENDENTALS))
     return able and node.op not in _DIVISIONS and node.outputs[0].dtype.kind in "fb" and _has_fixed_rows(node)
-
-
-def drifts(node: Node, terms: int) -> bool:
-    """Whether a reduction of so many terms must be taken in float64."""
-    return terms > LONG_SUM and node.op in ("Sum", "Contract") and node.outputs[0].dtype.kind == "f"
 
 
 def is_large(value: Value) -> bool:
@@ -125,8 +118,7 @@ def _summing(node: Node) -> Alignment | None:
         if shape is None or aligned.setdefault(value, shape) != shape:
             return None
     shape, result = aligned[largest], aligned[values[-1]]
-    is_quicker_by_column = shape[-1] < FULL_ROW and drifts(node, math.prod(shape) // max(1, math.prod(result)))
-    across = result[-1] == shape[-1] and not is_quicker_by_column
+    across = result[-1] == shape[-1]
     return Alignment(shape, aligned) if (across or result[:-1] == shape[:-1]) and _is_worth_a_loop(shape) else None
 
 

@@ -30,6 +30,14 @@ def shuffled(b: ir.IRBuilder, x: Lanes, positions: Sequence[int], beyond: float 
     return b.shuffle_vector(x, x.type([beyond] * x.type.count), ir.VectorType(INT, len(chosen))(chosen))
 
 
+def end_to_end(b: ir.IRBuilder, parts: Sequence[Lanes]) -> Lanes:
+    """Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = end_to_end(b, parts[: len(parts) // 2]), end_to_end(b, parts[len(parts) // 2 :])
+    return b.shuffle_vector(first, second, ir.VectorType(INT, 2 * first.type.count)([*range(2 * first.type.count)]))
+
+
 def spread(b: ir.IRBuilder, x: Any, lanes: int) -> Lanes:
     """A scalar in every lane."""
     return shuffled(b, b.insert_element(ir.VectorType(x.type, 1)(None), x, INT(0)), [0] * lanes)
@@ -44,13 +52,6 @@ def neutral(node: Node) -> float:
     """What the node gives for no terms."""
     low, high = limits(node.outputs[0].dtype)
     return {"Prod": 1, "Max": low, "Min": high}.get(node.op, 0)
-
-
-def total(b: ir.IRBuilder, node: Node, x: Lanes) -> Lanes:
-    """By folding in halves: a fixed order, whatever the CPU's own vectors hold."""
-    while half := x.type.count // 2:
-        x = reduced(b, node, shuffled(b, x, range(half)), shuffled(b, x, range(half, 2 * half)))
-    return x
 
 
 def declared(b: ir.IRBuilder, name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:

@@ -15,7 +15,7 @@ from sparcel.graph.ops.update import operands
 from sparcel.runtime import kernels
 from sparcel.runtime.lanes import instructions_for
 from sparcel.runtime.lookups import joined, merged
-from sparcel.runtime.loops import Loop, run_loop, uniform
+from sparcel.runtime.loops import Compiled, Loop, uniform
 from sparcel.runtime.rows import Pending, identities, look_up, source, split
 from sparcel.runtime.transcendentals import BY_LANE
 
@@ -31,8 +31,8 @@ class CompiledRule:
         widths = {_width(value) for node in graph.nodes for value in node.outputs}
         if width and graph.inputs[0].dtype.kind != "b" and widths <= {1, width} and all(map(_compiles, nodes)):
             inputs = [*graph.inputs, *(node.outputs[0] for node in constants)]
-            self.loop = Loop(nodes, inputs, graph.outputs, width, _varies, lambda v: _width(v) > 1, BY_LANE).compiled()
-        self.kind = self.loop and (id(self.loop), *(x.tobytes() for x in self.constants))  # equal for equal rules
+            self.loop = Compiled(Loop(nodes, inputs, graph.outputs, width, _steps, lambda v: _width(v) > 1, BY_LANE))
+        self.kind = self.loop and (self.loop.form, *(x.tobytes() for x in self.constants))  # equal for equal rules
 
     def in_place(self, arity: int, is_merged: bool, *inputs: Any) -> list[Callable[[], None] | None]:
         """Does all that can fail, for nodes of `arity` inputs each. The first one's result writes all their tables."""
@@ -44,7 +44,7 @@ class CompiledRule:
         asked = split(ids, bounds)
         rows = [kernels.rows_at(identities([*inputs[k::arity], *asked]), 0) for k in range(len(tables))]
         arguments = [gradient.addresses, *rows, *map(uniform, others), *self.constants, *rows]
-        return [partial(run_loop, self.loop, len(ids), arguments, gradient), *[None] * (len(inputs) // arity - 1)]
+        return [self.loop.ready(len(ids), arguments, gradient), *[None] * (len(inputs) // arity - 1)]
 
     def pending(self, *inputs: Any) -> list[Pending]:
         tables, others, pairs = operands(inputs, self.graph)
@@ -62,6 +62,10 @@ class CompiledRule:
 
 def _varies(value: Value) -> bool:
     return value.shape[:1] == (None,)
+
+
+def _steps(value: Value) -> tuple[int]:
+    return (int(_varies(value)),)
 
 
 def _width(value: Value) -> int:
