@@ -69,7 +69,8 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> Array:
 def _digitize(x: Any, bins: Any, right: bool = False) -> Array:
     bins, side = operand(bins), "left" if right else "right"
     rising, falling = _searchsorted(bins, x, side), len(bins) - _searchsorted(bins[::-1], x, side)
-    return np.where(bins[0] <= bins[-1], rising, falling)
+    rises = bins[0] <= bins[-1]
+    return np.where(rises, rising, falling) if isinstance(rises, Tracer) else rising if rises else falling
 
 
 @implements(np.isin)

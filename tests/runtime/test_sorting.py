@@ -24,3 +24,11 @@ def test_ties_keep_their_order_along_any_axis(name, shape):
     with sp.Job(lambda s, x: (s, [np.argsort(x, axis) for axis in range(x.ndim)]), ()) as job:
         for axis, found in enumerate(job.step(x)):
             np.testing.assert_array_equal(found, np.argsort(x, axis, kind="stable"), strict=True)
+
+
+@pytest.mark.parametrize("length", [1, 31, 32, 33, 64, 65])
+@pytest.mark.parametrize("name", ["floats", "wide floats"])
+def test_rows_around_the_size_of_a_block(name, length):
+    x = np.random.default_rng(0).choice(VALUES[name], (1100, length))
+    with sp.Job(lambda s, x: (s, np.argsort(x)), ()) as job:
+        np.testing.assert_array_equal(job.step(x), np.argsort(x, kind="stable"), strict=True)
