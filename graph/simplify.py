@@ -1,11 +1,11 @@
-"""Drop what no result needs, fold constants, read past writes, sum by row, and compute equal things once."""
+"""Drop what no result needs, fold constants, read past writes, reduce by row, and compute equal things once."""
 
 import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from sparcel.graph.alignment import alignment
+from sparcel.graph.alignment import alignment, is_large
 from sparcel.graph.errors import StepError
 from sparcel.graph.ir import Graph, Node, Value, computation, copy_node, rebuild, unused
 from sparcel.graph.ops.movement import bounds_along
@@ -13,7 +13,7 @@ from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import FULL_FLOATS, broadcast_shapes, size_of
 
-_SMALL = 64
+_SMALL, _SHORT_STRETCH = 64, 128
 
 
 def simplify(graph: Graph) -> Graph:
@@ -34,13 +34,17 @@ def simplify(graph: Graph) -> Graph:
         if node.op == "Mul":
             inputs = _unstretched(node, inputs)
         key = computation(node, inputs)
-        if key not in seen and _is_summed_by_row(node, inputs):
-            *others, last = node.attrs["axes"]
-            rows = copy_node(new, node, inputs, name=unused(f"{node.name}/rows", graph), attrs={"axes": (last,)})
-            seen[key] = copy_node(new, node, rows.outputs, attrs={"axes": tuple(others)}).outputs
-        elif key not in seen:
-            seen[key] = (folded(new, node, inputs) or copy_node(new, node, inputs)).outputs
+        if key not in seen:
+            seen[key] = (folded(new, node, inputs) or copied(new, node, inputs)).outputs
         return seen[key]
+
+    def copied(new: Graph, node: Node, inputs: Sequence[Value]) -> Node:
+        attrs, name = node.attrs, node.name
+        while node.op in ("Sum", "Max", "Min") and _is_reduced_by_row(node.op, inputs[0], attrs["axes"]):
+            (*others, last), name = attrs["axes"], unused(f"{name}/rows", graph)
+            inputs = copy_node(new, node, inputs, name=name, attrs={"axes": (last,)}).outputs
+            attrs = {"axes": tuple(others)}
+        return copy_node(new, node, inputs, attrs=attrs)
 
     return rebuild(rebuild(graph, rewrite))
 
@@ -75,12 +79,18 @@ def _unstretched(node: Node, inputs: list[Value]) -> list[Value]:
     return inputs
 
 
-def _is_summed_by_row(node: Node, inputs: Sequence[Value]) -> bool:
-    """The loop that makes a large array can also sum each row, and then need not write the array out."""
-    if node.op != "Sum" or len(node.attrs["axes"]) < 2 or node.attrs["axes"][-1] != len(inputs[0].shape) - 1:
+def _is_reduced_by_row(op: str, x: Value, axes: Sequence[int]) -> bool:
+    """The loop that makes a large array can also sum each row, and then need not write the array out.
+
+    NumPy would also make a call for each stretch of memory that it reduces, however short.
+    """
+    if len(axes) < 2 or axes[-1] != len(x.shape) - 1 or x.dtype not in FULL_FLOATS:
         return False
-    loop = alignment(inputs[0].node) if inputs[0].dtype in FULL_FLOATS else None
-    return loop is not None and loop.has_full_rows
+    kept = [k for k in range(len(x.shape)) if k not in axes]
+    stretch = size_of(x.shape[kept[-1] + 1 :]) if kept and is_large(x) and x.shape[-1] != 1 else None
+    loop = alignment(x.node) if op == "Sum" else None
+    is_made_by_row = loop is not None and loop.has_full_rows and loop.values[x] == loop.shape
+    return is_made_by_row or (stretch is not None and stretch <= _SHORT_STRETCH)
 
 
 def _before_pastes(x: Value, wanted: Sequence[range]) -> tuple[Value, bool]:

@@ -66,7 +66,8 @@ def flat_ids(shape: Shape, ids: np.ndarray, batch: int) -> np.ndarray:
         return ids.reshape(-1)
     first = np.arange(math.prod(shape[:batch]))[:, None] * shape[batch]
     ids = rows_of(ids, batch)
-    return np.where(ids < 0, NO_ROW, ids + first).reshape(-1)
+    flat = ids + first
+    return (np.where(ids < 0, NO_ROW, flat) if ids.min(initial=0) < 0 else flat).reshape(-1)
 
 
 def stacked(x: np.ndarray, lead: int) -> np.ndarray:

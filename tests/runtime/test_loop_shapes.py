@@ -155,3 +155,13 @@ def test_a_function_of_each_rows_sum_stays_in_their_loop(rows, width):
     assert "Tanh" in {node.op for node in loop.nodes}
     with sp.Job(lambda s, x: (s, compute(x)), ()) as job:
         assert_allclose(job.step(x), compute(x))
+
+
+@pytest.mark.parametrize("reduce", [np.sum, np.max, np.min])
+@pytest.mark.parametrize("axes", [(2, 4), (3, 4), (0, 3, 4), (2, 3, 4), (0, 4)])
+def test_a_reduction_of_short_stretches_of_memory_goes_to_a_loop(reduce, axes):
+    x = RNG.normal(size=(50, 7, 2, 9, 3))
+    x[3, 1, 1, 2, 0] = np.nan
+    assert loops_in(lambda x: reduce(x, axes), x)
+    with sp.Job(lambda s, x: (s, reduce(x, axes)), (), devices=sp.Cluster.inline(2), strategy=sp.Strategy(2)) as job:
+        assert_allclose(job.step(x), reduce(x, axes), atol=1e-12, strict=True)
