@@ -60,7 +60,9 @@ def _aligned(node: Node) -> Alignment | None:
     if node.op in (*REDUCTIONS, "Contract"):
         return (_summing(node) or as_vector(node)) if node.outputs[0].dtype.kind == "f" else None
     shape = trimmed(sized(node.outputs[0]))
-    return Alignment(shape, broadcast_within(node, len(shape))) if _is_worth_a_loop(shape) else as_vector(node)
+    if not _is_worth_a_loop(shape) or (node.op in TRANSCENDENTALS and 2 * shape[-1] < FULL_ROW):
+        return as_vector(node)  # the library takes as long for a few entries as for a whole register
+    return Alignment(shape, broadcast_within(node, len(shape)))
 
 
 def by_element(node: Node) -> bool:

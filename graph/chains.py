@@ -18,6 +18,7 @@ from sparcel.graph.alignment import (
     as_vector,
     broadcast_within,
     by_element,
+    is_large,
     needs,
     sized,
     trimmed,
@@ -32,6 +33,7 @@ _MOST_SUMS = 4  # each one goes over the row again
 _ENOUGH_NODES, _MOST_NODES = 24, 64  # a longer loop goes over more arrays at once than the caches can follow
 _ENOUGH_ARRAYS = 8  # to read side by side; one loop over more is slower than several
 _SHORT_ROW = 256  # NumPy's call for each row no longer counts beside a longer one
+_CHEAP_ROW = 32  # to read it again is quicker than to call a function such as exp for it alone
 _SLOW_IN_NUMPY = ("Where", *TRANSCENDENTALS)
 _PLACING = ("Unslice", "Paste")
 MAY_WAIT = ("Send", "Recv", "If", "While")
@@ -151,6 +153,8 @@ class Chain:
         """The alignment of a node that goes on with narrow values."""
         result, narrow, reads = node.outputs[0], (*self.shape[:-1], 1), needs(node)
         if trimmed(sized(result)) != trimmed(narrow) or self.made.isdisjoint(reads):
+            return {}
+        if node.op in TRANSCENDENTALS and self.shape[-1] <= _CHEAP_ROW and is_large(result):
             return {}
         if node.op == "Reshape":
             return {reads[0]: narrow, result: narrow}

@@ -145,14 +145,13 @@ def test_a_products_gradient_is_the_product_of_the_others_with_any_number_of_zer
         assert_allclose(job.step(x), wanted, strict=True)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(4096, 2), (4096, 16), (4096, 64), (256, 16)])
-def test_a_function_of_each_rows_sum_stays_in_their_loop(rows, width):
+@pytest.mark.parametrize(("rows", "width", "inside"), [(4096, 16, False), (4096, 64, True), (256, 16, True)])
+def test_a_function_of_each_rows_sum_waits_for_all_of_them_if_rows_are_short_and_many(rows, width, inside):
     def compute(x):
         return x * np.tanh((x * x).sum(-1, keepdims=True) / 99)
 
     x = RNG.normal(size=(rows, width))
-    (loop,) = loops_in(compute, x)
-    assert "Tanh" in {node.op for node in loop.nodes}
+    assert any(node.op == "Tanh" for loop in loops_in(compute, x) for node in loop.nodes) == inside
     with sp.Job(lambda s, x: (s, compute(x)), ()) as job:
         assert_allclose(job.step(x), compute(x))
 

@@ -110,7 +110,7 @@ def test_any_broadcast_and_reduction_of_rows_of_any_width_equals_numpy(seed):
         (lambda x, y: np.tanh(x * y), [(600, 30, 4), (600, 1, 1)], [(600, 120)]),
         (lambda x, y: np.tanh(x * y), [(600, 30, 4), (30, 4)], [(600, 120)]),
         (lambda x, y: np.tanh(x * y), [(600, 30, 4), (30, 1)], [(600, 30, 4)]),
-        (lambda x, y: np.tanh(x * y), [(600, 30, 2), (30, 1)], [(600, 30, 2)]),
+        (lambda x, y: np.tanh(x * y), [(600, 30, 2), (30, 1)], [(600, 30, 2), (36_000,)]),
         (lambda x, y: (((x - y) ** 2).sum(), (x - y) * 2), [(9000, 4), ()], [(36_000,)]),
         (lambda x, y: ((x.T - y) ** 2).sum(-1), [(4, 9000), (4,)], []),
     ],
