@@ -37,7 +37,7 @@ _BY_ROW: dict[str, tuple[float, float]] = {
 # For each element: in `math_seconds` where one is too few, and in `row_seconds` for ops that use no vector unit.
 _MATH = {"Log1p": 1.5, "Expm1": 1.5, "Pow": 8, "Tanh": 1.5, "LogAddExp": 3}
 _SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 0.3}
-_SCALAR |= {"TopK": 0.3, "ArgSort": 2, "CumSum": 0.5}
+_SCALAR |= {"TopK": 0.3, "ArgSort": 2, "Sort": 0.3, "CumSum": 0.5}
 _WEIGHTING_CALLS = 4
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
 _LANES = 8  # in a loop, a function of a narrow value takes a whole vector

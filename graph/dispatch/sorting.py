@@ -1,4 +1,4 @@
-"""Sorting and searching. Every sort is stable."""
+"""Sorting and searching. Every `argsort` is stable."""
 
 from typing import Any
 
@@ -21,16 +21,20 @@ def _argmin(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Arr
     return _argmax(reversed_order(a), axis, keepdims=keepdims)
 
 
+def _along(op: str, a: Array, axis: int | None) -> Array:
+    return bind(op, a.ravel()) if axis is None else np.moveaxis(bind(op, np.moveaxis(a, axis, -1)), -1, axis)
+
+
 @implements(np.argsort)
 def _argsort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-    if axis is None:
-        return bind("ArgSort", a.ravel())
-    return np.moveaxis(bind("ArgSort", np.moveaxis(a, axis, -1)), -1, axis)
+    return _along("ArgSort", a, axis)
 
 
 @implements(np.sort)
 def _sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-    return np.take_along_axis(a, _argsort(a, axis), axis)
+    if kind in ("stable", "mergesort") or stable:  # which keeps zeros of either sign in their order
+        return np.take_along_axis(a, _argsort(a, axis), axis)
+    return _along("Sort", a, axis)
 
 
 def _between(a: Array, share: Array, axis: Any, keepdims: bool) -> tuple[Array, Array, Array]:

@@ -97,7 +97,7 @@ def gather(x: np.ndarray, ids: np.ndarray, *, batch: int = 0) -> np.ndarray:
     return found.reshape(ids.shape + x.shape[batch + 1 :])
 
 
-def _gather_gradient(g: Array, y: Array, x: Array, ids: Array, batch: int = 0) -> Array:
+def gather_gradient(g: Array, y: Array, x: Array, ids: Array, batch: int = 0) -> Array:
     if batch or None in dims(x):
         return bind("Scatter", x, ids, g, batch=batch)
     return SparseRows._of([(ids, g)], x)
@@ -112,7 +112,7 @@ define(
     "Gather",
     lambda x, ids, *, batch=0: Type(gathered_shape(x, ids, batch), x.dtype),
     gather,
-    gradient=each(_gather_gradient, None),
+    gradient=each(gather_gradient, None),
     axes=_gather_axes,
 )
 

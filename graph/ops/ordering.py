@@ -1,10 +1,12 @@
-"""Ops that give positions along the last axis, by the order of the values. Ties go to the lower position."""
+"""Ops on the order of the values along the last axis. Ties go to the lower position."""
 
 import numpy as np
 
+from sparcel.graph.ops.lookup import gather_gradient
 from sparcel.graph.ops.movement import all_but
-from sparcel.graph.registry import Axes, define
-from sparcel.graph.types import INDEX, Type, Typed
+from sparcel.graph.registry import Axes, define, each
+from sparcel.graph.tracer import bind
+from sparcel.graph.types import INDEX, Type, Typed, type_of
 
 
 def _last_axis_whole(x: Typed, **_: int) -> Axes:
@@ -44,6 +46,15 @@ define(
     lambda x: Type(x.shape, INDEX),
     lambda x: np.argsort(x, -1, kind="stable"),
     axes=_last_axis_whole,
+    shaped_like=0,
+)
+define(
+    "Sort",
+    type_of,
+    np.sort,
+    gradient=each(lambda g, y, x: gather_gradient(g, y, x, bind("ArgSort", x), x.ndim - 1)),
+    axes=_last_axis_whole,
+    exact=False,  # in the signs of zeros
     shaped_like=0,
 )
 

@@ -32,3 +32,12 @@ def test_rows_around_the_size_of_a_block(name, length):
     x = np.random.default_rng(0).choice(VALUES[name], (1100, length))
     with sp.Job(lambda s, x: (s, np.argsort(x)), ()) as job:
         np.testing.assert_array_equal(job.step(x), np.argsort(x, kind="stable"), strict=True)
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_sorted_values_and_the_zeros_of_a_stable_sort(name):
+    x = np.random.default_rng(0).choice(VALUES[name], (40, 90))
+    with sp.Job(lambda s, x: (s, (np.sort(x, 0), np.sort(x, stable=True))), ()) as job:
+        by_column, stable = job.step(x)
+    np.testing.assert_array_equal(by_column, np.sort(x, 0), strict=True)
+    assert stable.tobytes() == np.take_along_axis(x, np.argsort(x, kind="stable"), 1).tobytes()
