@@ -37,18 +37,20 @@ def _lane_maxima(addresses: Vector, length: int, lanes: np.ndarray) -> None:
 
 @jit
 def _reaching(addresses: Vector, length: int, bounds: Vector, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The positions and values of each row's entries above its bound, and of the first `k` that equal it.
+    """The positions and values of each row's entries above its bound, NaN too, and of the first `k` that equal it.
 
-    A row with fewer than another ends in -inf.
+    A row with fewer than another ends in values of -inf, which have no positions.
     """
     positions, counts = np.empty((len(addresses), length), np.int64), np.empty(len(addresses), np.int64)
+    beyond = np.nextafter(bounds, bounds.dtype.type(np.inf))
     for number, address in enumerate(addresses):
         row, bound, count, ties = pointer(address, bounds.dtype), bounds[number], 0, 0
         for first in range(0, length, BLOCK):
             start = min(first, length - BLOCK)
-            bits = (compared(address + start * bounds.itemsize, "<", bound) ^ (1 << BLOCK) - 1) >> (first - start)
+            below = compared(address + start * bounds.itemsize, "<", bound if ties < k else beyond[number])
+            bits = (~below % (1 << BLOCK)) >> (first - start)
             while bits:
-                position = positions[number, count] = first + ones(~bits & bits - 1)
+                position = positions[number, count] = first + ones((bits - 1) & ~bits)  # that of the lowest bit
                 ties += row[position] == bound
                 count += (row[position] != bound) | (ties <= k)
                 bits &= bits - 1

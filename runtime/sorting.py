@@ -13,7 +13,8 @@ from sparcel.runtime.pointers import intrinsic
 
 BLOCK = 32  # entries that are compared at once
 _MOST_COUNTED = 64  # entries in a row, each with a bit in one word; the work grows with their square
-_FEWEST, _SHORTEST = 1 << 10, 8  # elements in all and in a row; with fewer, NumPy's stable sort is as quick
+_FEWEST = 1 << 10  # elements; with fewer, NumPy's stable sort is as quick
+_SHORTEST = 8  # entries in a row that pay for making keys
 
 
 def stable_order(x: np.ndarray) -> np.ndarray:
