@@ -76,6 +76,11 @@ def is_large(value: Value) -> bool:
     return None in value.shape or math.prod(value.shape) >= FEWEST_ELEMENTS
 
 
+def has_gaps(value: Value) -> bool:
+    """Whether its rows are not contiguous, so that a loop would copy it first."""
+    return value.node.op == "Transpose" and value.node.attrs["order"][-1] != len(value.shape) - 1
+
+
 def sized(value: Value) -> Shape:
     return (ANY, *value.shape[1:]) if value.shape[:1] == (None,) else value.shape
 

@@ -18,6 +18,7 @@ from sparcel.graph.alignment import (
     as_vector,
     broadcast_within,
     by_element,
+    has_gaps,
     is_large,
     needs,
     sized,
@@ -111,7 +112,7 @@ class Chain:
     def closed(self) -> Sequence["Node | Chain"]:
         """Itself, if that beats NumPy; else its nodes."""
         work = [node for node in self.nodes if not OPS[node.op].view]
-        if any(map(_has_gaps, self.reads())):  # NumPy goes along the long axis, and is quick to sum along it
+        if any(map(has_gaps, self.reads())):  # NumPy goes along the long axis, and is quick to sum along it
             work = [node for node in work if self.shape[-1] >= FULL_ROW and node.outputs[0] not in self.totals]
         best = self._with_longer_rows()
         return [best] if len(work) > 1 or any(map(best._is_slow_alone, work)) else self.nodes
@@ -144,7 +145,7 @@ class Chain:
         """NumPy has no vector code for many ops. It also copies looked-up rows first, and may go row by row."""
         uneven = any(1 < math.prod(shape) < math.prod(self.shape) for shape in self.aligned.values())
         looked_up = any(gives_rows(value.node) for value in self.reads())
-        by_row = uneven and self.shape[-1] <= _SHORT_ROW and not any(map(_has_gaps, self.reads()))
+        by_row = uneven and self.shape[-1] <= _SHORT_ROW and not any(map(has_gaps, self.reads()))
         is_for_blas = len(self.shape) == 2 and bool(self.totals) and not all(map(self.is_wide, node.inputs))  # v @ x
         has_halves = any(value.dtype.name == "float16" for value in (*node.inputs, *node.outputs))
         return node.op in _SLOW_IN_NUMPY or has_halves or looked_up or (by_row and not is_for_blas)
@@ -159,11 +160,6 @@ class Chain:
         if node.op == "Reshape":
             return {reads[0]: narrow, result: narrow}
         return broadcast_within(node, len(narrow)) if by_element(node) else {}
-
-
-def _has_gaps(value: Value) -> bool:
-    """Whether its rows are not contiguous, so that a loop would copy it first."""
-    return value.node.op == "Transpose" and value.node.attrs["order"][-1] != len(value.shape) - 1
 
 
 def updating(items: Iterable[Node | Chain], graph: Graph, uses: Mapping[Value, int]) -> dict[Chain, dict[Value, Value]]:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from sparcel.graph.alignment import alignment, is_large
+from sparcel.graph.alignment import alignment, has_gaps, is_large
 from sparcel.graph.errors import StepError
 from sparcel.graph.ir import Graph, Node, Value, computation, copy_node, rebuild, unused
 from sparcel.graph.ops.movement import bounds_along
@@ -86,11 +86,14 @@ def _is_reduced_by_row(op: str, x: Value, axes: Sequence[int]) -> bool:
     """
     if len(axes) < 2 or axes[-1] != len(x.shape) - 1 or x.dtype not in FULL_FLOATS:
         return False
-    kept = [k for k in range(len(x.shape)) if k not in axes]
-    stretch = size_of(x.shape[kept[-1] + 1 :]) if kept and is_large(x) and x.shape[-1] != 1 else None
     loop = alignment(x.node) if op == "Sum" else None
-    is_made_by_row = loop is not None and loop.has_full_rows and loop.values[x] == loop.shape
-    return is_made_by_row or (stretch is not None and stretch <= _SHORT_STRETCH)
+    if loop and loop.has_full_rows and loop.values[x] == loop.shape:
+        return True
+    kept = [k for k in range(len(x.shape)) if k not in axes]
+    if not kept or not is_large(x) or x.shape[-1] == 1 or has_gaps(x):
+        return False
+    stretch = size_of(x.shape[kept[-1] + 1 :]) or math.inf
+    return stretch <= _SHORT_STRETCH and x.node.op != "Variable"  # a table may leave no room for its rows' results
 
 
 def _before_pastes(x: Value, wanted: Sequence[range]) -> tuple[Value, bool]:

@@ -112,8 +112,8 @@ def _preparing(chain: Chain, outputs: Sequence[Value]) -> Callable[..., Callable
     loop = Loop(chain.nodes, inputs, outputs, width, steps, chain.is_wide, by_vector(), _totals(chain), inner, together)
     ready, reach = Compiled(loop).ready, [reaching(value) if any(steps(value)) else uniform for value in inputs]
     reach += [reaching(value) if any(steps(value)) else np.asarray for value in outputs]
-    each = math.prod(inner)
-    return lambda rows, *xs: ready(rows // each, [*map(call, reach, xs)], xs)
+    rows_a_round = math.prod(inner)
+    return lambda rows, *xs: ready(rows // rows_a_round, [*map(call, reach, xs)], xs)
 
 
 def _totals(chain: Chain) -> dict[Value, np.dtype]:

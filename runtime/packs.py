@@ -28,27 +28,27 @@ def layout_of(strides: Sequence[int], row_bytes: int) -> Layout:
 def walk(b: ir.IRBuilder, count: Any, inner: Sequence[int], most: int) -> Iterator[tuple[list[Any], int]]:
     """Inside loops over `count` and the `inner` sizes: where a pack starts, and its rows, a power of two."""
     *outer, last = count, *map(WORD, inner)
-    rows = 1 << min([most, *inner[-1:]]).bit_length() - 1
+    rows = 2 ** (min([most, *inner[-1:]]).bit_length() - 1)
     with ExitStack() as loops:
         place, packed = [loops.enter_context(counting(b, size)) for size in outer], b.and_(last, WORD(-rows))
         with counting(b, packed, WORD(rows)) as k:
             yield [*place, k], rows
-        if inner[-1] % rows if inner else rows > 1:
+        if rows > 1 and (not inner or inner[-1] % rows):
             with counting(b, b.sub(last, packed)) as k:
                 yield [*place, b.add(packed, k)], 1
 
 
 class Pack(NamedTuple):
-    """The `addresses` of some rows. They are one `run` of memory of that many entries each, unless it is 0."""
+    """The `addresses` of some rows. If they lie end to end, `length` is the entries in each, and one move takes all."""
 
     b: ir.IRBuilder
     addresses: Sequence[Any]
     dtype: np.dtype
-    run: int = 0
+    length: int | None = None
 
     def load(self, starts: Sequence[Any], lanes: int) -> Lanes:
         """So many entries of each row, from its own start."""
-        if lanes == self.run:
+        if lanes == self.length:
             return load(self.b, self.addresses[0], WORD(0), self.dtype, lanes * len(self.addresses))
         parts = zip(self.addresses, starts, strict=True)
         return end_to_end(self.b, [load(self.b, address, start, self.dtype, lanes) for address, start in parts])
@@ -56,7 +56,7 @@ class Pack(NamedTuple):
     def parts(self, x: Lanes) -> Iterator[tuple[Any, Lanes]]:
         """The addresses to which the lanes of `x` belong."""
         lanes = x.type.count // len(self.addresses)
-        if lanes == self.run:
+        if lanes == self.length:
             yield self.addresses[0], x
             return
         for k, address in enumerate(self.addresses):
@@ -68,7 +68,10 @@ class Pack(NamedTuple):
 
 
 class Operand:
-    """The array with this `identity`, read from the fields of NumPy's ABI. Each loop moves it by `steps` rows."""
+    """The array with this `identity`, read from the fields of NumPy's ABI.
+
+    Each loop moves it by its `steps` of rows, and the innermost by 1 or 0.
+    """
 
     def __init__(
         self, b: ir.IRBuilder, identity: Any, dtype: np.dtype, width: int, steps: Sequence[int], layout: Layout
@@ -94,7 +97,7 @@ class Operand:
         else:
             addresses = [b.add(self.first, b.mul(k, self.stride)) for k in numbers]
         is_a_run = step and self.layout is Layout.DENSE
-        return Pack(b, addresses if step else addresses * rows, self.dtype, self.width if is_a_run else 0)
+        return Pack(b, addresses if step else addresses * rows, self.dtype, self.width if is_a_run else None)
 
     def _fetch_after(self, k: Any) -> None:
         b, span = self.b, min(self.width * self.dtype.itemsize, 16 * LINE)  # the processor follows a longer row

@@ -164,3 +164,13 @@ def test_a_reduction_of_short_stretches_of_memory_goes_to_a_loop(reduce, axes):
     assert loops_in(lambda x: reduce(x, axes), x)
     with sp.Job(lambda s, x: (s, reduce(x, axes)), (), devices=sp.Cluster.inline(2), strategy=sp.Strategy(2)) as job:
         assert_allclose(job.step(x), reduce(x, axes), atol=1e-12, strict=True)
+
+
+def test_a_transpose_is_reduced_at_once_and_a_table_with_no_array_between():
+    x = RNG.normal(size=(50_000, 16, 2))
+    assert [node.op for node in simplify(sp.trace(lambda x: x.swapaxes(1, 2).max((1, 2)), x)).nodes].count("Max") == 1
+    with sp.Job(lambda table, _: (table, table.max((1, 2))), x) as job:
+        assert_allclose(job.step(()), x.max((1, 2)))
+        with allocations() as memory:
+            job.step(())
+        assert memory.peak < x.nbytes / 4
