@@ -1,7 +1,9 @@
 """Drop what no result needs, fold constants, read past writes, reduce by row, and compute equal things once."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from sparcel.graph.alignment import alignment, has_gaps, is_large
 from sparcel.graph.errors import StepError
 from sparcel.graph.ir import Graph, Node, Value, computation, copy_node, rebuild, unused
 from sparcel.graph.ops.movement import bounds_along
+from sparcel.graph.ops.update import operands
 from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import FULL_FLOATS, broadcast_shapes, size_of
@@ -33,10 +36,19 @@ def simplify(graph: Graph) -> Graph:
             inputs = [source]
         if node.op == "Mul":
             inputs = _unstretched(node, inputs)
+        if node.op in ("SparseApply", "MergeRows"):
+            pairs = operands(inputs, node.attrs["rule"])[2] if node.op == "SparseApply" else inputs
+            inputs = [*inputs[: -len(pairs)], *_one_pair_for_equal_ids(pairs, partial(added, new))]
         key = computation(node, inputs)
         if key not in seen:
             seen[key] = (folded(new, node, inputs) or copied(new, node, inputs)).outputs
         return seen[key]
+
+    def added(new: Graph, x: Value, y: Value) -> Value:
+        if (x, y) not in seen:
+            name = unused(unused(f"{y.node.name}/added", graph), new)
+            seen[x, y] = copy_node(new, y.node, (x, y), op="Add", name=name, attrs={}).outputs
+        return seen[x, y][0]
 
     def copied(new: Graph, node: Node, inputs: Sequence[Value]) -> Node:
         attrs, name = node.attrs, node.name
@@ -77,6 +89,15 @@ def _unstretched(node: Node, inputs: list[Value]) -> list[Value]:
             if None not in source.shape and broadcast_shapes(source.shape, other.shape) == node.outputs[0].shape:
                 return [other, source] if k else [source, other]
     return inputs
+
+
+def _one_pair_for_equal_ids(pairs: Sequence[Value], add: Callable[[Value, Value], Value]) -> list[Value]:
+    """A penalty often looks up the same rows as the model. To add their gradients is quicker than to merge them."""
+    alike = defaultdict[tuple[Value, Hashable], list[Value]](list)
+    for k, (ids, rows) in enumerate(zip(pairs[0::2], pairs[1::2], strict=True)):
+        is_plain = None not in ids.shape + rows.shape and rows.dtype in FULL_FLOATS and not rows.node.region
+        alike[ids, rows.node.device if is_plain else k].append(rows)
+    return [value for (ids, _), terms in alike.items() for value in (ids, reduce(add, terms))]
 
 
 def _is_reduced_by_row(op: str, x: Value, axes: Sequence[int]) -> bool:
