@@ -24,6 +24,10 @@ def element(dtype: np.dtype) -> ir.Type:
     return _FLOATS.get(dtype) or ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
 
 
+def power_of_two(most: int) -> int:
+    return 1 << (most.bit_length() - 1)
+
+
 def shuffled(b: ir.IRBuilder, x: Lanes, positions: Sequence[int], beyond: float = 0) -> Lanes:
     """A position past the end gives `beyond`."""
     chosen = [min(position, x.type.count) for position in positions]

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparcel.graph.ops.contraction import Labels
+from sparcel.runtime.lanes import power_of_two
 from sparcel.runtime.pointers import LINE
 
 _DEEP = 512  # terms; a longer sum would drift far more than BLAS's
@@ -113,7 +114,7 @@ class Nest(NamedTuple):
     def tiled(self, dtype: np.dtype, registers: Registers) -> tuple[Tiling, np.ndarray, int]:
         """The code that it needs, the numbers which that reads, and the bytes for its panels."""
         rows, columns, inner, outer = self.rows[-1].size, self.columns, [*self.inner], [*self.outer]
-        lanes = _power_of_two(min(registers.nbytes // dtype.itemsize, columns.size))
+        lanes = power_of_two(min(registers.nbytes // dtype.itemsize, columns.size))
         height, vectors = _best_tile(rows, math.ceil(columns.size / lanes), registers.number)
         width, span = min(vectors * lanes, columns.size), vectors * lanes * dtype.itemsize
         most = DEEP_IN_TRANSPOSE if self.is_transposed else _DEEP
@@ -122,7 +123,7 @@ class Nest(NamedTuple):
         terms = _even_part(inner[0].size, most // _rounds(inner[1:]))
         panel = (terms * _rounds(inner[1:]) + lanes) * span  # with room for a copy that starts early
         panels = _even_part(math.ceil(columns.size / width), _BLOCK_VECTORS * registers.nbytes // panel)
-        together = _power_of_two(min(lanes, inner[-1].size)) if inner[-1].y == dtype.itemsize else 1
+        together = power_of_two(min(lanes, inner[-1].size)) if inner[-1].y == dtype.itemsize else 1
         turned = together * (columns.y != dtype.itemsize)
         is_scattered = abs(inner[-1].y) > span and panels * panel > _CACHED_BYTES
         tiling = Tiling(
@@ -189,7 +190,3 @@ def _sizes(whole: int, part: int) -> tuple[int, ...]:
 
 def _even_part(whole: int, most: int) -> int:
     return math.ceil(whole / math.ceil(whole / most))
-
-
-def _power_of_two(most: int) -> int:
-    return 1 << most.bit_length() - 1

@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from sparcel.runtime.codegen import counting, fields_of, load, store, word
-from sparcel.runtime.lanes import WORD, Lanes, end_to_end, shuffled
+from sparcel.runtime.lanes import WORD, Lanes, end_to_end, power_of_two, shuffled
 from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
 
@@ -28,7 +28,7 @@ def layout_of(strides: Sequence[int], row_bytes: int) -> Layout:
 def walk(b: ir.IRBuilder, count: Any, inner: Sequence[int], most: int) -> Iterator[tuple[list[Any], int]]:
     """Inside loops over `count` and the `inner` sizes: where a pack starts, and its rows, a power of two."""
     *outer, last = count, *map(WORD, inner)
-    rows = 2 ** (min([most, *inner[-1:]]).bit_length() - 1)
+    rows = power_of_two(min([most, *inner[-1:]]))
     with ExitStack() as loops:
         place, packed = [loops.enter_context(counting(b, size)) for size in outer], b.and_(last, WORD(-rows))
         with counting(b, packed, WORD(rows)) as k:

@@ -17,6 +17,11 @@ def on(plan, tables="*"):
     return {"devices": sp.Cluster.inline(devices), "strategy": sp.Strategy(devices, microbatches, {tables: layout})}
 
 
+def computed(function, *arrays):
+    with sp.Job(lambda s, b: (s, function(*b)), ()) as job:
+        return job.step(arrays)
+
+
 def fetched(handles):
     return tree.map_leaves(np.asarray, handles)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from plans import on
 
 import sparcel as sp
 from sparcel.graph.ops.update import operands
@@ -38,7 +39,6 @@ def test_each_array_of_ids_is_merged_once():
 def test_the_update_is_that_of_the_whole_gradient(layout, limit):
     whole = gradient(TABLE, BATCH)
     whole *= limit / np.linalg.norm(whole) if limit else 1
-    options = {"devices": sp.Cluster.inline(3), "strategy": sp.Strategy(3, layouts={"*": layout}), "clip_norm": limit}
-    with sp.Trainer(loss, TABLE, sp.optim.SGD(0.1), **options) as trainer:
+    with sp.Trainer(loss, TABLE, sp.optim.SGD(0.1), clip_norm=limit, **on((3, layout, 1))) as trainer:
         trainer.step(BATCH)
         np.testing.assert_allclose(trainer.params, TABLE - 0.1 * whole, atol=1e-7)

@@ -3,15 +3,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-
-import sparcel as sp
+from plans import computed
 
 ODD = [np.nan, np.inf, -np.inf, 0.0, -0.0]
-
-
-def computed(function, *arrays):
-    with sp.Job(lambda s, b: (s, function(*b)), ()) as job:
-        return job.step(arrays)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])

@@ -3,15 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from plans import computed
 
 import sparcel as sp
 
 ODD = [np.nan, np.inf, -np.inf, 0.0, -0.0]
-
-
-def computed(function, *arrays):
-    with sp.Job(lambda s, b: (s, function(*b)), ()) as job:
-        return job.step(arrays)
 
 
 @pytest.mark.parametrize("seed", range(16))
