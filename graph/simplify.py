@@ -10,6 +10,7 @@ import numpy as np
 from sparcel.graph.alignment import alignment, has_gaps, is_large
 from sparcel.graph.errors import StepError
 from sparcel.graph.ir import Graph, Node, Value, computation, copy_node, rebuild, unused
+from sparcel.graph.memory import use_counts
 from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.ops.update import operands
 from sparcel.graph.recorder import compact
@@ -58,7 +59,25 @@ def simplify(graph: Graph) -> Graph:
             attrs = {"axes": tuple(others)}
         return copy_node(new, node, inputs, attrs=attrs)
 
-    return rebuild(rebuild(graph, rewrite))
+    return _without_transposed_products(rebuild(graph, rewrite))
+
+
+def _without_transposed_products(graph: Graph) -> Graph:
+    """A product writes its axes in the order that its one reader wants, as attention's heads are put back together."""
+    uses, orders = use_counts(graph), dict[Node, Sequence[int]]()
+    for node in graph.nodes:
+        if node.op == "Transpose" and (product := node.inputs[0].node).op == "Contract" and uses[node.inputs[0]] == 1:
+            is_free = not (node.control or product.control) and node.device == product.device
+            if is_free and not alignment(product):  # which a loop takes only in its operands' order
+                orders[product] = node.attrs["order"]
+
+    def rewrite(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if node in orders:
+            out = tuple(node.attrs["out"][axis] for axis in orders[node])
+            return copy_node(new, node, inputs, attrs={**node.attrs, "out": out}).outputs
+        return inputs if node.op == "Transpose" and node.inputs[0].node in orders else None
+
+    return rebuild(graph, rewrite)
 
 
 def constant(value: Value) -> np.ndarray | None:
