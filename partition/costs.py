@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 
 from sparcel.graph.chains import Chain, chained, updating
 from sparcel.graph.ir import Graph, Node, Value, read_inputs, results
-from sparcel.graph.memory import gives_rows, gradient_of, use_counts
+from sparcel.graph.memory import copies_its_table, gives_rows, gradient_of, under_views, use_counts
 from sparcel.graph.ops.elementwise import broadcast_axes
+from sparcel.graph.ops.lookup import SEGMENTS
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
@@ -38,6 +39,7 @@ _BY_ROW: dict[str, tuple[float, float]] = {
 _MATH = {"Log1p": 1.5, "Expm1": 1.5, "Pow": 8, "Tanh": 1.5, "LogAddExp": 3}
 _SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 0.3}
 _SCALAR |= {"TopK": 0.3, "ArgSort": 2, "Sort": 0.3, "CumSum": 0.5}
+_TAKES_ROWS = ("Send", "Concat", "Scatter", "ScatterMax", *SEGMENTS, "SparseApply", "Carry", "Leave", "Choose")
 _WEIGHTING_CALLS = 4
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
 _LANES = 8  # in a loop, a function of a narrow value takes a whole vector
@@ -53,6 +55,7 @@ class Costs:
         self.loops: dict[Node, Chain] = {}  # the compiled loop that a node is part of
         self.weighted: set[Node] = set()
         self.unwritten: set[Value] = set()
+        self.written_out: set[Value] = set()  # if they are rows, since something needs them as an array
         self.merged: dict[Node, Sequence[Value]] = {}  # the (ids, rows) pairs of each node that merges some
         self.pasted_in_place: set[Node] = set()
         self.rounds = rounds(graphs)
@@ -61,6 +64,7 @@ class Costs:
             uses = use_counts(graph)
             self._find_loops(graph, uses)
             self._find_merges(graph, uses)
+            self._find_arrays(graph)
 
     def seconds(self, node: Node, host: Host, threads: int = 1) -> float:
         """Before the commit, and in all rounds of the loops that the node stands in."""
@@ -162,6 +166,13 @@ class Costs:
             self.unwritten.update(value for node in gradient.absorbed for value in node.outputs)
         merges = (node for node in graph.nodes if node.op in ("Deal", "MergeRows"))
         self.merged |= {node: node.inputs for node in merges if node.outputs[0] not in self.unwritten}
+
+    def _find_arrays(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if copies_its_table(node):
+                self.written_out.add(under_views(node.inputs[0]))
+            elif not (node.op in _TAKES_ROWS or gives_rows(node) or node in self.loops or node in self.weighted):
+                self.written_out.update(map(under_views, node.inputs))
 
 
 def moving(nbytes: float, host: Host) -> float:

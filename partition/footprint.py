@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import MOST_IDS_AT_ONCE, copies_its_table, gives_rows, last_uses
-from sparcel.graph.ops.lookup import SEGMENTS
+from sparcel.graph.memory import MOST_IDS_AT_ONCE, gives_rows, last_uses
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
 from sparcel.partition.costs import Costs
@@ -23,7 +22,6 @@ _MERGING_BYTES = 60  # for each id of the gradients that are merged together
 _TOY_BYTES = 4 << 20  # no process is this small, so a lower limit is a trial, and is meant for the arrays alone
 _LOADING_BYTES = 8 << 20  # first values arrive in blocks, whose buffers a device keeps
 PARTS = ("variables", "slots", "constants", "values", "buffers")
-_TAKES_ROWS = ("Send", "Concat", "Scatter", "ScatterMax", *SEGMENTS, "SparseApply", "Carry", "Leave", "Choose")
 _HELD_ELSEWHERE = ("Variable", "Const", "Input", "Recv")
 
 
@@ -106,9 +104,6 @@ def live_at_peak(graph: Graph, costs: Costs) -> dict[Value, int]:
 
 def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value, Sequence[Value]]]:
     """Each value's own bytes, and for one that points into others, all the values that it keeps alive."""
-    plain = (node for node in graph.nodes if not (node.op in _TAKES_ROWS or gives_rows(node) or node in costs.loops))
-    as_arrays = {value for node in plain if node not in costs.weighted for value in node.inputs}
-    as_arrays.update(node.inputs[0] for node in graph.nodes if copies_its_table(node))
     own: dict[Value, int] = {}
     borrowed: dict[Value, Sequence[Value]] = {}
     for node in graph.nodes:
@@ -123,7 +118,7 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
         kept = [*dict.fromkeys(v for value in sources for v in borrowed.get(value, (value,)) if v in own)]
         for value in node.outputs:
             if by_address:
-                own[value] = costs.sizes.nbytes(value) * (value in as_arrays) + _addresses(node, value, costs)
+                own[value] = costs.sizes.nbytes(value) * (value in costs.written_out) + _addresses(node, value, costs)
             if node.op == "Repeat" and node.attrs.get("mean"):  # its rows lie in a divided copy
                 own[value] += costs.sizes.nbytes(node.inputs[0])
             else:

@@ -18,7 +18,7 @@ from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
 from sparcel.graph.types import size_of
 from sparcel.graph.weighting import weightings
-from sparcel.runtime import draws, extremes, fusion, lookups, ordering, products, running_sums, runs
+from sparcel.runtime import draws, extremes, fusion, lookups, ordering, products, running_sums, runs, views
 from sparcel.runtime.instructions import Instruction, Kernel, in_portions
 from sparcel.runtime.lanes import HALF, instructions_for
 from sparcel.runtime.parcels import Parcels
@@ -27,7 +27,7 @@ from sparcel.runtime.transcendentals import by_vector
 from sparcel.runtime.updates import CompiledRule
 from sparcel.runtime.weighted import weighted_kernel
 
-_FAMILIES = (draws, extremes, fusion, lookups, ordering, products, running_sums, runs)
+_FAMILIES = (draws, extremes, fusion, lookups, ordering, products, running_sums, runs, views)
 _FAST = {op: fast for family in _FAMILIES for op, fast in family.FAST.items()}
 _ROUNDS_UNWATCHED = 16
 _MOST_COPIED = 1 << 15  # elements; to copy more takes much longer than a call does

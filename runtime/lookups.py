@@ -182,16 +182,6 @@ def _added_where_they_lie(ids: np.ndarray, terms: np.ndarray, count: int) -> np.
     return np.moveaxis(sums.reshape(*row[:axis], count, *row[axis:]), axis, 0)
 
 
-def _reshape(node: Node) -> Kernel | None:
-    def reshape(x: Any) -> Any:
-        if type(x) is Rows and x.row == shape[-1:] and None not in shape:
-            return Rows(x.addresses, shape[:-1], x.row, x.dtype, x)
-        return np.asarray(x).reshape([-1 if size is None else size for size in shape])
-
-    shape = node.outputs[0].shape
-    return reshape if gives_rows(node) else None
-
-
 def _concat(node: Node) -> Kernel | None:
     """Row by row, so that looked-up rows go straight to their columns. NumPy goes over the result for each part."""
 
@@ -226,6 +216,5 @@ FAST = {
     "MergeRows": Fast(_deal, _ODD, _ODD, True),
     "Find": Fast(lambda _: grouping.find),
     "Scatter": Fast(_scatter, slice(0, None, 2), _NONE, False),
-    "Reshape": Fast(_reshape, _ALL, _ALL, False),
     "Concat": Fast(_concat, _ALL, _NONE, False),
 }

@@ -6,7 +6,7 @@ A lookup only finds where its rows are. Whatever comes next (a sum, a loop, a ch
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -50,13 +50,33 @@ class Deferred:
 
 
 class Rows(Deferred):
-    """An array of shape `lead + row`, as the address of each row. `memory` keeps what they point into alive."""
+    """An array of shape `lead + row`, as the address of each row. `memory` keeps what they point into alive.
 
-    def __init__(self, addresses: np.ndarray, lead: Shape, row: Shape, dtype: np.dtype, memory: Any) -> None:
+    With a `view`, that is other rows, and the view of their array is this one's.
+    """
+
+    def __init__(
+        self,
+        addresses: np.ndarray,
+        lead: Shape,
+        row: Shape,
+        dtype: np.dtype,
+        memory: Any,
+        view: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> None:
         self.addresses, self.shape, self.row, self.dtype, self.memory = addresses, lead + row, row, dtype, memory
+        self._view = view
 
     def write_to(self, target: np.ndarray) -> None:
         write_rows(self.addresses, self.row, target)
+
+    @property
+    def is_written(self) -> bool:
+        """The array is then quicker to read than the rows, which lie apart."""
+        return self.memory.is_written if self._view else self._array is not None
+
+    def _written(self) -> np.ndarray:
+        return self._view(np.asarray(self.memory)) if self._view else super()._written()
 
 
 class Pending(Deferred):
@@ -102,7 +122,8 @@ def source(x: Any, lead: int) -> np.ndarray:
     """
     if type(x) is np.ndarray and lead == 1 and x.strides[1:] == (x.itemsize,):
         return x
-    if type(x) is Rows and (x.shape[lead:] == x.row or len(x.addresses) == math.prod(x.shape[:lead]) > 0):
+    by_address = type(x) is Rows and not x.is_written
+    if by_address and (x.shape[lead:] == x.row or len(x.addresses) == math.prod(x.shape[:lead]) > 0):
         return x.addresses
     array = np.asarray(x)
     if lead < 2 or array.flags.c_contiguous or not array.size or not array[(0,) * lead].flags.c_contiguous:

@@ -1,4 +1,4 @@
-"""Lookups in computed arrays, and looked-up rows that are reshaped, on the runtime's own kernels against NumPy."""
+"""Lookups in computed arrays, and products of transposes, on the runtime's own kernels against NumPy."""
 
 import numpy as np
 import pytest
@@ -50,55 +50,20 @@ def test_a_hot_ids_sum_in_a_computed_table_does_not_drift():
         assert job.step((np.ones(len(weights), int), weights))[1] == pytest.approx(100_000, rel=2e-6)
 
 
-SHAPINGS = {
-    "a stack": lambda a, b: np.stack([a, b, a], 1),
-    "a stack on the last axis": lambda a, b: np.stack([a, b], -1),
-    "joined examples": lambda a, b: a.reshape(-1, 16) * b.reshape(-1, 16),
-    "joined rows": lambda a, b: a.reshape(len(a), -1) + b.reshape(len(b), -1),
-    "a new axis": lambda a, b: a[:, None] * b[:, :, None],
-    "a sum, whose gradient is a broadcast": lambda a, b: a.sum(1) + b.mean(1),
-}
-
-
-@pytest.mark.parametrize("layout", ["single", "rows"])
-@pytest.mark.parametrize("name", SHAPINGS)
-def test_reshaped_rows_train_as_in_numpy(name, layout):
-    tables, ids = list(RNG.normal(size=(2, 50, 16))), list(RNG.integers(50, size=(2, 800, 3)))
-
-    def loss(p, ids):
-        return np.mean(SHAPINGS[name](p[0][ids[0]], p[1][ids[1]]) ** 2)
-
-    options = {"devices": sp.Cluster.inline(2), "strategy": sp.Strategy(2, layouts={"*": layout})}
-    with sp.Trainer(loss, tables, sp.optim.SGD(1), **options) as trainer:
-        assert trainer.step(ids) == pytest.approx(loss(tables, ids))
-        gradients = [old - new for old, new in zip(tables, trainer.params, strict=True)]
-    way = RNG.normal(size=(2, 50, 16))
-    slope = (loss(tables + 1e-6 * way, ids) - loss(tables - 1e-6 * way, ids)) / 2e-6
-    assert (gradients * way).sum() == pytest.approx(slope, rel=1e-6)
-
-
 def test_stacked_rows_are_not_copied_one_table_at_a_time():
     graph = sp.trace(lambda t, ids: np.stack([t[ids], t[ids + 1]], 1), np.ones((9, 4)), np.arange(3))
     (stack,) = graph.outputs
     assert [gives_rows(part.node) for part in stack.node.inputs] == [True, True]
 
 
-def test_reshaped_rows_that_are_an_output_keep_the_values_from_before_the_update():
-    table, ids, optimizer = RNG.normal(size=(9, 4)), np.array([[1, 2], [2, 5]]), sp.optim.SGD(1)
-
-    def step(table, ids):
-        rows = table[ids].reshape(-1, 4)
-        return optimizer.update(table, sp.SparseRows(ids.ravel(), rows, table.shape), optimizer.init(table))[0], rows
-
-    with sp.Job(step, table) as job:
-        np.testing.assert_array_equal(job.step(ids), table[ids.ravel()])
-        np.testing.assert_allclose(job.state, table * (1 - np.bincount(ids.ravel(), minlength=9))[:, None])
-
-
 PRODUCTS = {
     "with its own transpose": lambda x, y: x @ x.swapaxes(1, 2),
     "of two transposes": lambda x, y: x.transpose(1, 2, 0) @ y.transpose(2, 0, 1),
     "with a diagonal": lambda x, y: np.einsum("iij,jkl->ikl", x.transpose(2, 0, 1), y.T),
+    "that is transposed": lambda x, y: (x @ y).transpose(1, 0, 2).reshape(5, 25),
+    "whose batch axis goes last": lambda x, y: (x @ y).transpose(2, 1, 0),
+    "that is read both ways": lambda x, y: (z := x @ y) * z.transpose(1, 2, 0),
+    "that is transposed twice": lambda x, y: (x @ y).transpose(1, 2, 0).transpose(1, 0, 2),
 }
 
 
@@ -113,6 +78,12 @@ def test_a_product_of_a_transpose_and_its_gradient_equal_numpy(name):
         found, gradient = job.step(())
     np.testing.assert_allclose(found, product(x, y + x), atol=1e-12)
     assert (gradient * way).sum() == pytest.approx((total(x + 1e-6 * way) - total(x - 1e-6 * way)) / 2e-6, rel=1e-6)
+
+
+def test_a_product_writes_its_axes_in_the_order_of_its_transpose():
+    with sp.Job(lambda x, _: (x, np.tanh((x @ x).transpose(1, 0, 2))), RNG.normal(size=(3, 5, 5))) as job:
+        job.step(())
+        assert "Transpose" not in [node.op for node in job.plan.graph.nodes]
 
 
 @pytest.mark.parametrize("repeats", [1, 3, 64, 65, 700])

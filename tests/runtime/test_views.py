@@ -1,0 +1,91 @@
+"""Slices and reshapes of looked-up rows, against NumPy and finite differences."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import sparcel as sp
+
+RNG = np.random.default_rng(0)
+VIEWS = {
+    "a stack": lambda a, b: np.stack([a, b, a], 1),
+    "a stack on the last axis": lambda a, b: np.stack([a, b], -1),
+    "joined examples": lambda a, b: a.reshape(-1, 16) * b.reshape(-1, 16),
+    "joined rows": lambda a, b: a.reshape(len(a), -1) + b.reshape(len(b), -1),
+    "a new axis": lambda a, b: a[:, None] * b[:, :, None],
+    "a sum, whose gradient is a broadcast": lambda a, b: a.sum(1) + b.mean(1),
+    "halves": lambda a, b: a[..., :8] * b[..., 8:] - a[..., 8:] * b[..., :8],
+    "a bias first": lambda a, b: a[..., 0] + (a[..., 1:] * b[..., 1:]).sum(-1),
+    "a bias last": lambda a, b: (a[..., :-1] * b[..., :-1]).sum(-1) + a[..., -1],
+    "one against the others": lambda a, b: (b[:, 0] * a[:, 0]).sum(-1)[:, None] - (b[:, :1] * a[:, 1:]).sum(-1),
+    "each position": lambda a, b: a[:, 0] * b[:, 2] + a[:, 2] * b[:, 1] - np.tanh(a[:, 1]) * b[:, 0],
+    "neighbours": lambda a, b: a[:, 1:] * a[:, :-1] + b[:, ::-2],
+    "spaced columns": lambda a, b: a[..., ::2] * b[..., :7:-1],
+    "some examples": lambda a, b: a[100:, 1] * b[:-100, 2],
+    "no columns": lambda a, b: np.concatenate([a[..., 16:], b[..., 3:9]], -1),
+    "slices of slices": lambda a, b: a[:, 1:][..., 1:][:, 0][:, 2:][:, :-1][:, 4:] * b[:, 0, :8],
+    "one row": lambda a, b: a[5, 1] * b,
+    "into a product": lambda a, b: a[:, 0, 4:] @ b[:12, 1] + a[:, 1],
+    "a lookup among them": lambda a, b: a[:, 1, 2:][np.arange(800) // 3] * b[:, 0, :14],
+}
+
+
+@pytest.mark.parametrize("layout", ["single", "rows", "mirrored"])
+@pytest.mark.parametrize("name", VIEWS)
+def test_views_of_rows_train_as_in_numpy(name, layout):
+    tables, ids = list(RNG.normal(size=(2, 50, 16))), list(RNG.integers(50, size=(2, 800, 3)))
+
+    def loss(p, ids):
+        return np.mean(VIEWS[name](p[0][ids[0]], p[1][ids[1]]) ** 2)
+
+    options = {"devices": sp.Cluster.inline(2), "strategy": sp.Strategy(2, layouts={"*": layout})}
+    with sp.Trainer(loss, tables, sp.optim.SGD(1), **options) as trainer:
+        assert trainer.step(ids) == pytest.approx(loss(tables, ids))
+        gradients = [old - new for old, new in zip(tables, trainer.params, strict=True)]
+    way = RNG.normal(size=(2, 50, 16))
+    slope = (loss(tables + 1e-6 * way, ids) - loss(tables - 1e-6 * way, ids)) / 2e-6
+    assert (gradients * way).sum() == pytest.approx(slope, rel=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(9,), (9, 4), (9, 2, 4)], ids=["numbers", "rows", "matrices"])
+@pytest.mark.parametrize("view", [np.s_[:, 1], np.s_[..., 1:], np.s_[1:, None]], ids=str)
+def test_a_view_that_is_an_output_keeps_the_values_from_before_the_update(view, shape):
+    table, ids, optimizer = RNG.normal(size=shape), np.array([[1, 2], [2, 5]]), sp.optim.SGD(1)
+
+    def step(table, ids):
+        rows = table[ids]
+        gradient = sp.SparseRows(ids.ravel(), rows.reshape(4, *shape[1:]), shape)
+        return optimizer.update(table, gradient, optimizer.init(table))[0], rows[view]
+
+    with sp.Job(step, table) as job:
+        np.testing.assert_array_equal(job.step(ids), table[ids][view], strict=True)
+        np.testing.assert_allclose(job.state, (table.T * (1 - np.bincount(ids.ravel(), minlength=9))).T)
+
+
+@pytest.mark.parametrize("lists", [[[1, 2, 1], [], [0]], [[], [], []]], ids=["some", "none"])
+def test_columns_of_ragged_rows_equal_numpy(lists):
+    table, bags = RNG.normal(size=(3, 20)), sp.Ragged.from_lists(lists)
+
+    def step(table, bags):
+        rows = sp.nn.lookup(table, bags.values, padding=0)[:, None]
+        return table, rows[..., 10:] * rows[..., :10]
+
+    with sp.Job(step, table) as job:
+        np.testing.assert_array_equal(job.step(bags), step(table, bags)[1], strict=True)
+
+
+def test_sliced_rows_are_neither_copied_nor_counted():
+    table, ids = RNG.normal(size=(50, 256)), RNG.integers(50, size=(2000, 2))
+
+    def step(table, ids):
+        rows = table[ids]
+        return table, (rows[:, 0, :128] * rows[:, 1, 128:]).sum(-1)
+
+    with sp.Job(step, table) as job:
+        job.step(ids)
+        tracemalloc.start()
+        found, peak = job.step(ids), tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert max(peak, *job.plan.estimate.memory.values()) < table[ids].nbytes / 8
+    np.testing.assert_allclose(found, step(table, ids)[1])
