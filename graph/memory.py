@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.ops.update import operands
@@ -39,8 +40,8 @@ def under_views(value: Value) -> Value:
 def _keeps_rows(node: Node) -> bool:
     if node.op not in ("Slice", "Reshape") or node.inputs[0].shape[-1:] in ((), (None,)):
         return False
-    if node.op == "Slice":
-        return bounds_along(node, -1).step == 1
+    if node.op == "Slice":  # a small one is quicker to take from a copy
+        return is_large(node.outputs[0]) and bounds_along(node, -1).step == 1
     return node.inputs[0].shape[-1:] == node.outputs[0].shape[-1:]
 
 

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from sparcel.graph.alignment import alignment, has_gaps, is_large
 from sparcel.graph.errors import StepError
 from sparcel.graph.ir import Graph, Node, Value, computation, copy_node, rebuild, unused
 from sparcel.graph.memory import use_counts
-from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.ops.update import operands
+from sparcel.graph.pastes import before_pastes, filled_axis
 from sparcel.graph.recorder import compact
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import FULL_FLOATS, broadcast_shapes, size_of
@@ -31,7 +32,7 @@ def simplify(graph: Graph) -> Graph:
         if node.op == "Reshape" and inputs[0].node.op == "Reshape" and inputs[0].node.device == node.device:
             inputs = list(inputs[0].node.inputs)
         if node.op == "Slice" and not node.device and None not in inputs[0].shape:
-            source, is_written = _before_pastes(inputs[0], _positions(node))
+            source, is_written = before_pastes(inputs[0], node)
             if is_written:
                 return [source]
             inputs = [source]
@@ -39,17 +40,18 @@ def simplify(graph: Graph) -> Graph:
             inputs = _unstretched(node, inputs)
         if node.op in ("SparseApply", "MergeRows"):
             pairs = operands(inputs, node.attrs["rule"])[2] if node.op == "SparseApply" else inputs
-            inputs = [*inputs[: -len(pairs)], *_one_pair_for_equal_ids(pairs, partial(added, new))]
+            make = partial(helper, new)
+            inputs = [*inputs[: -len(pairs)], *_by_slice(_one_for_equal_ids(pairs, make), make)]
         key = computation(node, inputs)
         if key not in seen:
             seen[key] = (folded(new, node, inputs) or copied(new, node, inputs)).outputs
         return seen[key]
 
-    def added(new: Graph, x: Value, y: Value) -> Value:
-        if (x, y) not in seen:
-            name = unused(unused(f"{y.node.name}/added", graph), new)
-            seen[x, y] = copy_node(new, y.node, (x, y), op="Add", name=name, attrs={}).outputs
-        return seen[x, y][0]
+    def helper(new: Graph, like: Node, op: str, *inputs: Value, **attrs: Any) -> Value:
+        if (key := (op, inputs, *attrs.items())) not in seen:
+            name = unused(unused(f"{like.name}/{op.lower()}", graph), new)
+            seen[key] = copy_node(new, like, inputs, op=op, name=name, attrs=attrs).outputs
+        return seen[key][0]
 
     def copied(new: Graph, node: Node, inputs: Sequence[Value]) -> Node:
         attrs, name = node.attrs, node.name
@@ -110,13 +112,27 @@ def _unstretched(node: Node, inputs: list[Value]) -> list[Value]:
     return inputs
 
 
-def _one_pair_for_equal_ids(pairs: Sequence[Value], add: Callable[[Value, Value], Value]) -> list[Value]:
+def _one_for_equal_ids(pairs: Sequence[Value], make: Callable[..., Value]) -> Iterator[tuple[Value, Value]]:
     """A penalty often looks up the same rows as the model. To add their gradients is quicker than to merge them."""
     alike = defaultdict[tuple[Value, Hashable], list[Value]](list)
     for k, (ids, rows) in enumerate(zip(pairs[0::2], pairs[1::2], strict=True)):
-        is_plain = None not in ids.shape + rows.shape and rows.dtype in FULL_FLOATS and not rows.node.region
-        alike[ids, rows.node.device if is_plain else k].append(rows)
-    return [value for (ids, _), terms in alike.items() for value in (ids, reduce(add, terms))]
+        alike[ids, rows.node.device if _is_plain(ids, rows) else k].append(rows)
+    return ((ids, reduce(lambda x, y: make(y.node, "Add", x, y), terms)) for (ids, _), terms in alike.items())
+
+
+def _by_slice(pairs: Iterable[tuple[Value, Value]], make: Callable[..., Value]) -> Iterator[Value]:
+    """Rows that were read a few positions at a time get a pair for each slice, so the parts are never joined."""
+    for ids, rows in pairs:
+        axis, writes = (_is_plain(ids, rows) and filled_axis(rows.node)) or (0, [])
+        if 0 < axis < len(ids.shape) and all(is_large(write.inputs[0]) for write in writes):
+            for write in writes:
+                yield from (make(write, "Slice", ids, ranges=write.attrs["ranges"][: len(ids.shape)]), write.inputs[0])
+        else:
+            yield from (ids, rows)
+
+
+def _is_plain(ids: Value, rows: Value) -> bool:
+    return None not in ids.shape + rows.shape and rows.dtype in FULL_FLOATS and not rows.node.region
 
 
 def _is_reduced_by_row(op: str, x: Value, axes: Sequence[int]) -> bool:
@@ -134,30 +150,6 @@ def _is_reduced_by_row(op: str, x: Value, axes: Sequence[int]) -> bool:
         return False
     stretch = size_of(x.shape[kept[-1] + 1 :]) or math.inf
     return stretch <= _SHORT_STRETCH and x.node.op != "Variable"  # a table may leave no room for its rows' results
-
-
-def _before_pastes(x: Value, wanted: Sequence[range]) -> tuple[Value, bool]:
-    """What was written to just these positions of `x`, or else `x` as it was before any writes elsewhere.
-
-    So a loop that fills an array, and reads it back, needs no copy of it in each round.
-    """
-    while x.node.op == "Paste" and not x.node.device and None not in x.node.inputs[0].shape:
-        written = _positions(x.node)
-        if written == wanted and not x.node.attrs["adds"]:
-            return x.node.inputs[0], True
-        if all(map(_overlap, written, wanted)):
-            break
-        x = x.node.inputs[1]
-    return x, False
-
-
-def _positions(node: Node) -> list[range]:
-    return [bounds_along(node, axis) for axis in range(len(node.attrs["ranges"]))]
-
-
-def _overlap(a: range, b: range) -> bool:
-    """Whether the spans do, whatever the steps."""
-    return bool(a and b) and max(a[0], a[-1]) >= min(b[0], b[-1]) and max(b[0], b[-1]) >= min(a[0], a[-1])
 
 
 def _changes_nothing(node: Node, inputs: Sequence[Value]) -> bool:

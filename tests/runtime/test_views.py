@@ -23,7 +23,7 @@ VIEWS = {
     "neighbours": lambda a, b: a[:, 1:] * a[:, :-1] + b[:, ::-2],
     "spaced columns": lambda a, b: a[..., ::2] * b[..., :7:-1],
     "some examples": lambda a, b: a[100:, 1] * b[:-100, 2],
-    "no columns": lambda a, b: np.concatenate([a[..., 16:], b[..., 3:9]], -1),
+    "joined columns": lambda a, b: np.concatenate([a[..., 16:], b[..., 3:9], a[..., :5]], -1),
     "slices of slices": lambda a, b: a[:, 1:][..., 1:][:, 0][:, 2:][:, :-1][:, 4:] * b[:, 0, :8],
     "one row": lambda a, b: a[5, 1] * b,
     "into a product": lambda a, b: a[:, 0, 4:] @ b[:12, 1] + a[:, 1],
@@ -51,11 +51,11 @@ def test_views_of_rows_train_as_in_numpy(name, layout):
 @pytest.mark.parametrize("shape", [(9,), (9, 4), (9, 2, 4)], ids=["numbers", "rows", "matrices"])
 @pytest.mark.parametrize("view", [np.s_[:, 1], np.s_[..., 1:], np.s_[1:, None]], ids=str)
 def test_a_view_that_is_an_output_keeps_the_values_from_before_the_update(view, shape):
-    table, ids, optimizer = RNG.normal(size=shape), np.array([[1, 2], [2, 5]]), sp.optim.SGD(1)
+    table, ids, optimizer = RNG.normal(size=shape), RNG.integers(9, size=(3000, 2)), sp.optim.SGD(1)
 
     def step(table, ids):
         rows = table[ids]
-        gradient = sp.SparseRows(ids.ravel(), rows.reshape(4, *shape[1:]), shape)
+        gradient = sp.SparseRows(ids.ravel(), rows.reshape(-1, *shape[1:]), shape)
         return optimizer.update(table, gradient, optimizer.init(table))[0], rows[view]
 
     with sp.Job(step, table) as job:
