@@ -1,7 +1,7 @@
 """Reverse-mode differentiation, by appending to a graph. The gradient of a lookup stays sparse."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, reduce, wraps
 from itertools import count
 from typing import Any
@@ -14,7 +14,7 @@ from sparcel.graph.draws import fresh_key
 from sparcel.graph.errors import GraphError, TraceError, at
 from sparcel.graph.feeds import RANDOM_KEY
 from sparcel.graph.interpreter import evaluate
-from sparcel.graph.ir import Graph, Node, Value, find_value, read_inputs, truncate
+from sparcel.graph.ir import Graph, Node, Value, computation, find_value, read_inputs, truncate
 from sparcel.graph.ops.elementwise import full_like
 from sparcel.graph.recorder import Recorder, active, recording, refuse, scope
 from sparcel.graph.registry import OPS
@@ -27,9 +27,9 @@ from sparcel.graph.types import Array, fits, type_of
 def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs: Sequence[Value]) -> list[Any]:
     """The cotangent of each of `xs`, or None, recorded in the trace in progress. `nodes` is all between."""
     varying = varying_with(nodes, xs)
-    sums = defaultdict[Value, _Sum](_Sum)
+    firsts, sums = _first_equals(nodes, {*xs}, varying), defaultdict[Value, _Sum](_Sum)
     for y, seed in seeds:
-        sums[y].add(_typed_like(seed, y), y, y.node)
+        sums[firsts.get(y, y)].add(_typed_like(seed, y), y, y.node)
 
     def total(value: Value) -> Any:
         return sums[value].total if value in sums else None
@@ -42,8 +42,19 @@ def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs:
                 pulled = zip(node.inputs, cotangents, wanted, strict=True)
                 parts = [(_typed_like(g, value), value) for value, g, want in pulled if want and g is not None]
             for g, value in parts:
-                sums[value].add(g, value, node)
+                sums[firsts.get(value, value)].add(g, value, node)
     return [total(x) for x in xs]
+
+
+def _first_equals(nodes: Sequence[Node], xs: set[Value], varying: set[Value]) -> dict[Value, Value]:
+    """What is computed twice, as by a penalty or for each of two scores, is differentiated once."""
+    seen, firsts = dict[Hashable, Node](), dict[Value, Value]()
+    for node in nodes:
+        is_computed = (node.inputs or node.op == "Const") and not node.control and xs.isdisjoint(node.outputs)
+        if is_computed and (OPS[node.op].gradient or varying.isdisjoint(node.outputs)):  # an error names its own line
+            first = seen.setdefault(computation(node, [firsts.get(value, value) for value in node.inputs]), node)
+            firsts.update(zip(node.outputs, first.outputs, strict=True))
+    return firsts
 
 
 class _Sum:

@@ -1,10 +1,9 @@
 """Drop what no result needs, fold constants, read past writes, reduce by row, and compute equal things once."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import partial, reduce
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -40,18 +39,18 @@ def simplify(graph: Graph) -> Graph:
             inputs = _unstretched(node, inputs)
         if node.op in ("SparseApply", "MergeRows"):
             pairs = operands(inputs, node.attrs["rule"])[2] if node.op == "SparseApply" else inputs
-            make = partial(helper, new)
-            inputs = [*inputs[: -len(pairs)], *_by_slice(_one_for_equal_ids(pairs, make), make)]
+            parts = map(partial(_by_slice, cut=partial(cut, new)), pairs[0::2], pairs[1::2])
+            inputs = [*inputs[: -len(pairs)], *chain(*parts)]
         key = computation(node, inputs)
         if key not in seen:
             seen[key] = (folded(new, node, inputs) or copied(new, node, inputs)).outputs
         return seen[key]
 
-    def helper(new: Graph, like: Node, op: str, *inputs: Value, **attrs: Any) -> Value:
-        if (key := (op, inputs, *attrs.items())) not in seen:
-            name = unused(unused(f"{like.name}/{op.lower()}", graph), new)
-            seen[key] = copy_node(new, like, inputs, op=op, name=name, attrs=attrs).outputs
-        return seen[key][0]
+    def cut(new: Graph, ids: Value, write: Node) -> Value:
+        if (ids, write) not in seen:
+            attrs, name = {"ranges": write.attrs["ranges"][: len(ids.shape)]}, unused(f"{write.name}/ids", graph)
+            seen[ids, write] = copy_node(new, write, [ids], op="Slice", name=unused(name, new), attrs=attrs).outputs
+        return seen[ids, write][0]
 
     def copied(new: Graph, node: Node, inputs: Sequence[Value]) -> Node:
         attrs, name = node.attrs, node.name
@@ -112,27 +111,12 @@ def _unstretched(node: Node, inputs: list[Value]) -> list[Value]:
     return inputs
 
 
-def _one_for_equal_ids(pairs: Sequence[Value], make: Callable[..., Value]) -> Iterator[tuple[Value, Value]]:
-    """A penalty often looks up the same rows as the model. To add their gradients is quicker than to merge them."""
-    alike = defaultdict[tuple[Value, Hashable], list[Value]](list)
-    for k, (ids, rows) in enumerate(zip(pairs[0::2], pairs[1::2], strict=True)):
-        alike[ids, rows.node.device if _is_plain(ids, rows) else k].append(rows)
-    return ((ids, reduce(lambda x, y: make(y.node, "Add", x, y), terms)) for (ids, _), terms in alike.items())
-
-
-def _by_slice(pairs: Iterable[tuple[Value, Value]], make: Callable[..., Value]) -> Iterator[Value]:
+def _by_slice(ids: Value, rows: Value, cut: Callable[[Value, Node], Value]) -> list[Value]:
     """Rows that were read a few positions at a time get a pair for each slice, so the parts are never joined."""
-    for ids, rows in pairs:
-        axis, writes = (_is_plain(ids, rows) and filled_axis(rows.node)) or (0, [])
-        if 0 < axis < len(ids.shape) and all(is_large(write.inputs[0]) for write in writes):
-            for write in writes:
-                yield from (make(write, "Slice", ids, ranges=write.attrs["ranges"][: len(ids.shape)]), write.inputs[0])
-        else:
-            yield from (ids, rows)
-
-
-def _is_plain(ids: Value, rows: Value) -> bool:
-    return None not in ids.shape + rows.shape and rows.dtype in FULL_FLOATS and not rows.node.region
+    axis, writes = (not rows.node.region and filled_axis(rows.node)) or (0, [])
+    if 0 < axis < len(ids.shape) and all(is_large(write.inputs[0]) for write in writes):
+        return [value for write in writes for value in (cut(ids, write), write.inputs[0])]
+    return [ids, rows]
 
 
 def _is_reduced_by_row(op: str, x: Value, axes: Sequence[int]) -> bool:

@@ -43,6 +43,34 @@ def test_xs_may_be_inner_values_and_ys_themselves():
     assert_allclose(found, [np.full(4, 3), np.ones(4), 6 * X + 1])
 
 
+def test_an_x_stays_apart_from_a_value_that_equals_it():
+    graph = sp.trace(lambda x: [a := np.sin(x), b := np.sin(x), c := np.sin(x), a + 2 * b + 4 * c], X)
+    a, b, _, y = graph.outputs
+    found = evaluate(graph, {"x": X}, add_gradients(graph, [y], [b, a, "x"]))
+    assert_allclose(found, [np.full(4, 2), np.ones(4), 7 * np.cos(X)])
+
+
+def test_what_is_computed_twice_is_differentiated_once():
+    def loss(w, x):
+        return np.tanh(x @ w * 2).sum() + 3 * np.tanh(x @ w * 2).sum() + np.tanh(sp.stop_gradient(x @ w) * 2).sum()
+
+    x = X.reshape(2, 2) / 10
+    backward = [node.op for node in sp.trace(sp.grad(loss), W, x).nodes if node.name.startswith("gradients/")]
+    assert backward.count("Contract") == 1
+    assert_allclose(sp.grad(loss)(W, x), x.T @ (8 / np.cosh(x @ W * 2) ** 2))
+
+
+def test_two_dropouts_of_one_value_keep_their_own_masks():
+    def loss(x):
+        first, second = sp.nn.dropout(x, 0.5), sp.nn.dropout(x, 0.5)
+        return (first + 4 * second).sum(), first + 4 * second
+
+    with sp.Job(lambda x, _: (x, sp.grad(loss, has_aux=True)(x)), np.ones(100)) as job:
+        gradient, terms = job.step(())
+    assert_array_equal(gradient, terms)
+    assert {*terms} == {0, 2, 8, 10}
+
+
 def test_each_call_takes_a_prefix_of_its_own():
     graph = two_outputs()
     for prefix, given in [("gradients/", None), ("gradients_1/", None), ("grad/", "grad"), ("a/b/", "a/b")]:

@@ -50,7 +50,7 @@ def test_the_update_is_that_of_the_whole_gradient(layout, limit):
 
 def scores(table, ids):
     rows = table[ids]
-    return (rows[:, :1] * rows[:, 1:]).sum()
+    return (rows[:, :1] * rows[:, 1:]).sum() / 4 + (table[ids][:, 1:] * rows[:, :1]).sum() * 0.75
 
 
 def test_large_slices_of_rows_are_merged_without_being_joined():
