@@ -24,8 +24,9 @@ from sparcel.graph.alignment import (
     sized,
     trimmed,
 )
+from sparcel.graph.by_address import gives_rows
 from sparcel.graph.ir import Graph, Node, Value, read_inputs
-from sparcel.graph.memory import gives_rows, may_lie_in_state
+from sparcel.graph.memory import may_lie_in_state
 from sparcel.graph.ops.reduction import FULL_ROW
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import Shape

@@ -6,48 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sparcel.graph.alignment import is_large
+from sparcel.graph.by_address import gives_rows
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 
 MOST_IDS_AT_ONCE = 1 << 16  # of several tables; more would only take more memory to merge
-_MOST_VIEWS = 4  # so that a long chain of them takes linear time
-_GIVE_ROWS = ("Serve", "Stitch", "Deal", "MergeRows", "Repeat")
-
-
-def gives_rows(node: Node) -> bool:
-    """Whether its result is the address of each row. `x[:, ids]` is a lookup in a transpose, whose rows lie apart."""
-    if _keeps_rows(node):
-        lookup = under_views(node.outputs[0]).node
-        return lookup.op in ("Gather", "Stitch") and gives_rows(lookup)
-    if node.op != "Gather":
-        return node.op in _GIVE_ROWS
-    maker = node.inputs[0].node
-    return not node.attrs.get("batch") and (maker.inputs[0].node if maker.op == "Reshape" else maker).op != "Transpose"
-
-
-def under_views(value: Value) -> Value:
-    """The array whose rows, or parts of them, a few slices and reshapes have picked."""
-    for _ in range(_MOST_VIEWS):
-        if not _keeps_rows(value.node):
-            break
-        value = value.node.inputs[0]
-    return value
-
-
-def _keeps_rows(node: Node) -> bool:
-    if node.op not in ("Slice", "Reshape") or node.inputs[0].shape[-1:] in ((), (None,)):
-        return False
-    if node.op == "Slice":  # a small one is quicker to take from a copy
-        return is_large(node.outputs[0]) and bounds_along(node, -1).step == 1
-    return node.inputs[0].shape[-1:] == node.outputs[0].shape[-1:]
-
-
-def copies_its_table(node: Node) -> bool:
-    """Whether it looks up rows among looked-up rows, which are then written out."""
-    return node.op == "Gather" and gives_rows(node.inputs[0].node)
 
 
 def may_lie_in_state(value: Value) -> bool:

@@ -7,9 +7,10 @@ update's gradient where they lie. What it never writes out costs neither time no
 import math
 from collections.abc import Mapping, Sequence
 
+from sparcel.graph.by_address import copies_its_table, gives_rows, under_views
 from sparcel.graph.chains import Chain, chained, updating
 from sparcel.graph.ir import Graph, Node, Value, read_inputs, results
-from sparcel.graph.memory import copies_its_table, gives_rows, gradient_of, under_views, use_counts
+from sparcel.graph.memory import gradient_of, use_counts
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.lookup import SEGMENTS
 from sparcel.graph.ops.update import operands

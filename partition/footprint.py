@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sparcel.graph.by_address import gives_rows
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import MOST_IDS_AT_ONCE, gives_rows, last_uses
+from sparcel.graph.memory import MOST_IDS_AT_ONCE, last_uses
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
 from sparcel.partition.costs import Costs

@@ -10,9 +10,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from sparcel.graph.by_address import copies_its_table, gives_rows
 from sparcel.graph.chains import Chain, chained, updating
 from sparcel.graph.ir import Graph, Node, Value, results
-from sparcel.graph.memory import applied_in_place, copies_its_table, gives_rows, gradient_of, use_counts
+from sparcel.graph.memory import applied_in_place, gradient_of, use_counts
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
@@ -95,7 +96,7 @@ class Compiler:
             return self._weighted(node)
         elif (fast := _FAST.get(node.op)) and (kernel := fast.make(node)):
             accepts, batches = range(len(reads))[fast.accepts], fast.batches
-            self.lazy.update(node.outputs[fast.gives])
+            self.lazy.update(node.outputs[fast.gives] if gives_rows(node) else ())
         else:
             kernel = overwriting(node, spare)
         if (op.view or gives_rows(node)) and not self.borrowed.isdisjoint(reads):

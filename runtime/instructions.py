@@ -23,7 +23,7 @@ class Fast(NamedTuple):
 
     make: Callable[[Node], Kernel | None]  # a node's kernel, or None for NumPy's
     accepts: slice = slice(0)  # the inputs that may be Deferred
-    gives: slice = slice(0)  # and the outputs
+    gives: slice = slice(0)  # and the outputs, of a node that `gives_rows`
     batches: bool = False  # whether the kernel serves any number of like nodes
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.alignment import is_large
+from sparcel.graph.by_address import gives_rows
 from sparcel.graph.ir import Node
-from sparcel.graph.memory import gives_rows
 from sparcel.graph.ops.lookup import axis_in_memory, check_ids, flat_ids, stacked
 from sparcel.graph.simplify import constant
 from sparcel.graph.types import INDEX, Shape
@@ -192,7 +192,14 @@ def _concat(node: Node) -> Kernel | None:
         kernels.join_rows(every_row(sources), address_of(result), sizes)
         return result
 
+    def by_address(*xs: Any) -> Rows:
+        parts = [as_rows(x, len(shape) - 1) for x in xs]
+        addresses = np.concatenate([part.addresses.reshape(part.shape[:-1]) for part in parts], axis)
+        return Rows(addresses.reshape(-1), shape[:-1], shape[-1:], dtype, parts)
+
     axis, shape, dtype = node.attrs["axis"], node.outputs[0].shape, node.outputs[0].dtype
+    if gives_rows(node):
+        return by_address
     if not axis or any(None in value.shape or value.dtype != dtype for value in node.inputs):
         return None
     sizes = np.array([math.prod(value.shape[axis:]) * dtype.itemsize for value in node.inputs])
@@ -216,5 +223,5 @@ FAST = {
     "MergeRows": Fast(_deal, _ODD, _ODD, True),
     "Find": Fast(lambda _: grouping.find),
     "Scatter": Fast(_scatter, slice(0, None, 2), _NONE, False),
-    "Concat": Fast(_concat, _ALL, _NONE, False),
+    "Concat": Fast(_concat, _ALL, _ALL, False),
 }

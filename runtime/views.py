@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.by_address import gives_rows
 from sparcel.graph.ir import Node
-from sparcel.graph.memory import gives_rows
 from sparcel.graph.ops.movement import bounds_along, slices
 from sparcel.graph.registry import OPS
 from sparcel.runtime.instructions import Fast, Kernel
@@ -18,7 +18,7 @@ def _viewing(addresses: Callable[[Node], Callable[[Rows], np.ndarray]], node: No
     """As an array, the result is NumPy's view of the whole. So slices that overlap share one copy."""
 
     def view(x: Any) -> Any:
-        if type(x) is not Rows or len(x.row) != 1 or x.is_written:
+        if type(x) is not Rows or x.is_written:
             return plain(np.asarray(x))
         found = moved(x)
         return Rows(found.reshape(-1), found.shape, row, x.dtype, x, plain)

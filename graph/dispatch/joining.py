@@ -65,11 +65,14 @@ def _spread(a: Array, axis: int, count: int, new_axis: int) -> Array:
     """`count` copies along a new axis, which is then merged with `axis`, its neighbour."""
     if not count:  # a Reshape cannot work out a size beside 0
         return part(a, axis, 0, 0).copy()
-    copies = np.broadcast_to(np.False_, [count if k == new_axis else 1 for k in range(a.ndim + 1)])
-    size = dims(a)[axis]
-    return bind("Broadcast", np.expand_dims(a, new_axis), copies).reshape(
-        with_size(dims(a), axis, size and size * count)
-    )
+    if (size := dims(a)[axis]) == 1:  # which a loop then reads where it lies
+        return _stretched(a, axis, count)
+    copies = _stretched(np.expand_dims(a, new_axis), new_axis, count)
+    return copies.reshape(with_size(dims(a), axis, size and size * count))
+
+
+def _stretched(a: Array, axis: int, count: int) -> Array:
+    return bind("Broadcast", a, np.broadcast_to(np.False_, with_size((1,) * a.ndim, axis, count)))
 
 
 @implements(np.repeat)

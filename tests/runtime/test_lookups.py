@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sparcel as sp
-from sparcel.graph.memory import gives_rows
+from sparcel.graph.by_address import gives_rows
 
 RNG = np.random.default_rng(0)
 ABOVE = np.triu_indices(7, 1)

@@ -1,4 +1,4 @@
-"""Slices and reshapes of looked-up rows, against NumPy and finite differences."""
+"""Slices, reshapes and joins of looked-up rows, against NumPy and finite differences."""
 
 import tracemalloc
 
@@ -25,6 +25,9 @@ VIEWS = {
     "some examples": lambda a, b: a[100:, 1] * b[:-100, 2],
     "joined columns": lambda a, b: np.concatenate([a[..., 16:], b[..., 3:9], a[..., :5]], -1),
     "slices of slices": lambda a, b: a[:, 1:][..., 1:][:, 0][:, 2:][:, :-1][:, 4:] * b[:, 0, :8],
+    "joined positions": lambda a, b: np.concatenate([a[:, :1], b, a[:, ::-1]], 1)[:, 1:] * b[:, :1],
+    "joined into a product": lambda a, b: np.concatenate([a, b[:, :0], b], 1).reshape(800, -1) @ np.arange(96.0),
+    "tiled": lambda a, b: np.tile(a[:, :1], (1, 3, 1)) * b + np.repeat(b[:, 2:], 3, 1),
     "one row": lambda a, b: a[5, 1] * b,
     "into a product": lambda a, b: a[:, 0, 4:] @ b[:12, 1] + a[:, 1],
     "a lookup among them": lambda a, b: a[:, 1, 2:][np.arange(800) // 3] * b[:, 0, :14],
@@ -48,19 +51,41 @@ def test_views_of_rows_train_as_in_numpy(name, layout):
     assert (gradients * way).sum() == pytest.approx(slope, rel=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(9,), (9, 4), (9, 2, 4)], ids=["numbers", "rows", "matrices"])
-@pytest.mark.parametrize("view", [np.s_[:, 1], np.s_[..., 1:], np.s_[1:, None]], ids=str)
-def test_a_view_that_is_an_output_keeps_the_values_from_before_the_update(view, shape):
+OUTPUTS = {
+    "a position": lambda rows: rows[:, 1],
+    "columns": lambda rows: rows[..., 1:],
+    "examples": lambda rows: rows[1:, None],
+    "a join": lambda rows: np.concatenate([rows, rows[:, ::-1]], 1),
+}
+
+
+@pytest.mark.parametrize("shape", [(9,), (9, 16), (9, 2, 16)], ids=["numbers", "rows", "matrices"])
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_view_that_is_an_output_keeps_the_values_from_before_the_update(name, shape):
+    view = OUTPUTS[name]
     table, ids, optimizer = RNG.normal(size=shape), RNG.integers(9, size=(3000, 2)), sp.optim.SGD(1)
 
     def step(table, ids):
         rows = table[ids]
         gradient = sp.SparseRows(ids.ravel(), rows.reshape(-1, *shape[1:]), shape)
-        return optimizer.update(table, gradient, optimizer.init(table))[0], rows[view]
+        return optimizer.update(table, gradient, optimizer.init(table))[0], view(rows)
 
     with sp.Job(step, table) as job:
-        np.testing.assert_array_equal(job.step(ids), table[ids][view], strict=True)
+        np.testing.assert_array_equal(job.step(ids), view(table[ids]), strict=True)
         np.testing.assert_allclose(job.state, (table.T * (1 - np.bincount(ids.ravel(), minlength=9))).T)
+
+
+def test_joined_rows_as_a_gradient_are_those_from_before_the_update():
+    table, optimizer = RNG.normal(size=(600, 16)), sp.optim.SGD(1)
+    ids = RNG.permutation(600).reshape(300, 2)  # none repeats, so the merge copies no row
+
+    def step(table, ids):
+        gradient = sp.SparseRows(ids, np.stack([table[ids[:, 1]], table[ids[:, 0]]], 1), table.shape)
+        return optimizer.update(table, gradient, optimizer.init(table))[0], ()
+
+    with sp.Job(step, table) as job:
+        job.step(ids)
+        np.testing.assert_allclose(job.state[ids], table[ids] - table[ids[:, ::-1]])
 
 
 @pytest.mark.parametrize("lists", [[[1, 2, 1], [], [0]], [[], [], []]], ids=["some", "none"])
@@ -75,11 +100,11 @@ def test_columns_of_ragged_rows_equal_numpy(lists):
         np.testing.assert_array_equal(job.step(bags), step(table, bags)[1], strict=True)
 
 
-def test_sliced_rows_are_neither_copied_nor_counted():
+def test_sliced_and_joined_rows_are_neither_copied_nor_counted():
     table, ids = RNG.normal(size=(50, 256)), RNG.integers(50, size=(2000, 2))
 
     def step(table, ids):
-        rows = table[ids]
+        rows = np.stack([table[ids[:, 0]], table[ids[:, 1]]], 1)
         return table, (rows[:, 0, :128] * rows[:, 1, 128:]).sum(-1)
 
     with sp.Job(step, table) as job:

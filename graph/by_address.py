@@ -1,0 +1,56 @@
+"""Which values the runtime holds as the addresses of their rows, and so need not write out."""
+
+from sparcel.graph.alignment import is_large
+from sparcel.graph.ir import Node, Value
+from sparcel.graph.ops.movement import bounds_along
+
+_GIVE_ROWS = ("Serve", "Stitch", "Deal", "MergeRows", "Repeat")
+_MOST_VIEWS = 4  # so that a long chain of them takes linear time
+_SHORTEST_JOINED = 128  # bytes; shorter rows are quicker to read from a copy
+
+
+def gives_rows(node: Node) -> bool:
+    """`x[:, ids]` does not. It is a lookup in a transpose, whose rows lie apart."""
+    if _keeps_rows(node):
+        return _gives_vectors(maker := under_views(node.outputs[0]).node) or _joins_rows(maker)
+    if node.op != "Gather":
+        return node.op in _GIVE_ROWS or _joins_rows(node)
+    maker = node.inputs[0].node
+    return not node.attrs.get("batch") and (maker.inputs[0].node if maker.op == "Reshape" else maker).op != "Transpose"
+
+
+def copies_its_table(node: Node) -> bool:
+    """Whether it looks up rows among looked-up rows, which are then written out."""
+    return node.op == "Gather" and gives_rows(node.inputs[0].node)
+
+
+def under_views(value: Value) -> Value:
+    """The array whose rows, or parts of them, a few slices and reshapes have picked."""
+    for _ in range(_MOST_VIEWS):
+        if not _keeps_rows(value.node):
+            break
+        value = value.node.inputs[0]
+    return value
+
+
+def _keeps_rows(node: Node) -> bool:
+    if node.op not in ("Slice", "Reshape") or node.inputs[0].shape[-1:] in ((), (None,)):
+        return False
+    if node.op == "Slice":  # a small one is quicker to take from a copy
+        return is_large(node.outputs[0]) and bounds_along(node, -1).step == 1
+    return node.inputs[0].shape[-1:] == node.outputs[0].shape[-1:]
+
+
+def _gives_vectors(node: Node) -> bool:
+    """Whether it is a lookup whose rows are its last axis."""
+    if node.op not in ("Gather", "Stitch") or not gives_rows(node):
+        return False
+    return len(node.outputs[0].shape) == len(node.inputs[node.op == "Gather"].shape) + 1
+
+
+def _joins_rows(node: Node) -> bool:
+    if node.op != "Concat" or any(None in part.shape for part in node.inputs):
+        return False
+    (y,), are_looked_up = node.outputs, all(_gives_vectors(under_views(part).node) for part in node.inputs)
+    is_worth_it = is_large(y) and y.shape[-1] * y.dtype.itemsize >= _SHORTEST_JOINED
+    return 0 < node.attrs["axis"] < len(y.shape) - 1 and are_looked_up and is_worth_it
