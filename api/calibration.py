@@ -30,12 +30,10 @@ from sparcel.partition.strategy import Strategy
 
 State = dict[str, Any]
 _OPTIMIZER = Adagrad(1e-12)  # values that trained down to zero would be subnormal, which slows some processors
-_IDS, _SMALL = 16384, 4096  # a table of so few rows stays in the cache
+_IDS = {"row_seconds": 16384, "miss_seconds": 16384, "op_seconds": 256}  # in a probe's batch
+_SMALL = 4096  # a table of so few rows stays in the cache
 _ROUNDS, _BATCHES = 7, 32
 _FACTORS = (1 / 8, 4096.0)  # how much faster and slower than at first a rate may turn out
-# A probe that repeats one op keeps its code and data in the caches. A model does not, so one decides these.
-_COOLED = ("row_seconds", "op_seconds")
-_COOLED_FACTORS = (0.8, _FACTORS[1])  # cold code is no faster, so a model that seems so owes that to other rates
 
 
 @dataclass(frozen=True)
@@ -89,15 +87,12 @@ class Probing:
         return found
 
     def fitted(self, rounds: Sequence[Sequence[float]]) -> Hardware:
-        hardware, times = self.hardware, map(statistics.median, zip(*rounds, strict=True))
-        measured = list(zip(self.probes, self.plans.values(), times, strict=True))
-        for last in False, True:
-            hardware = fitted_rates(hardware, [found for found in measured if (found[0].rates == _COOLED) == last])
-        return hardware
+        times = map(statistics.median, zip(*rounds, strict=True))
+        return fitted_rates(self.hardware, list(zip(self.probes, self.plans.values(), times, strict=True)))
 
 
 def _step_times(job: Job, number: int, probe: Probe, seconds: float) -> list[float]:
-    rng, count = np.random.default_rng(number), _IDS if probe.rates[0] in ("row_seconds", "miss_seconds") else 1
+    rng, count = np.random.default_rng(number), _IDS.get(probe.rates[0], 1)
     batches = cycle([{str(number): rng.integers(0, 1 << 30, count)} for _ in range(_BATCHES)])
     stamps: list[float] = []
     for _ in job.run(batches):
@@ -113,7 +108,7 @@ def fitted_rates(hardware: Hardware, measured: Sequence[tuple[Probe, Plan, float
     for _ in range(4):
         for k, (probe, plan, seconds) in enumerate(measured):
             subgraphs, base = list(plan.subgraphs.values()), slowed(hardware, probe, 1 / factors[k])
-            costs, (low, high) = Costs(subgraphs), _COOLED_FACTORS if probe.rates == _COOLED else _FACTORS
+            costs, (low, high) = Costs(subgraphs), _FACTORS
             while high > 1.005 * low:
                 factors[k] = math.sqrt(low * high)
                 hardware = slowed(base, probe, factors[k])
@@ -142,7 +137,6 @@ def _probes(hardware: Hardware) -> Iterator[Probe]:
         together = names[: max(1, cores // hardware.devices[0].threads) if cores else None]
         for rate, work in _COMPUTING.items():
             yield Probe((rate,), _on_each(work), together, host=host)
-        yield Probe(_COOLED, _on_each(_small_model), together, host=host)
     pairs = {"within_host": max(by_host.values(), key=len)[:2], "between_hosts": [n[0] for n in by_host.values()][:2]}
     for link, pair in pairs.items():
         if len(pair) == 2:
@@ -212,6 +206,8 @@ def _training(name: str) -> Callable[[State, Array], Array]:
 
 
 def _small_model(mine: State, ids: Array) -> Array:
+    """One op that is repeated keeps its code in the caches, and starts twice as fast as a model's do."""
+
     def loss(params: list[Array]) -> Array:
         *tables, weights = params
         rows = [table[part] for table, part in zip(tables, np.split(ids & (_SMALL - 1), len(tables)), strict=True)]
@@ -224,7 +220,7 @@ def _small_model(mine: State, ids: Array) -> Array:
 
 
 _COMPUTING = {
-    "op_seconds": _repeated("tiny", 100, lambda x, y: (x * 0.5 + y) / y.size + x.sum() / 64),
+    "op_seconds": _small_model,
     "flops": lambda mine, ids: mine["rows"].T @ ((mine["rows"] @ mine["weights"]) @ mine["weights"].T)[:, :256],
     "cache_bandwidth": _repeated("rows", 4, _passes),
     "bandwidth": _repeated("large", 3, lambda x, y: y - x),

@@ -70,6 +70,8 @@ class Costs:
     def seconds(self, node: Node, host: Host, threads: int = 1) -> float:
         """Before the commit, and in all rounds of the loops that the node stands in."""
         once = self._seconds(node, host, threads) if node.inputs else 0.0
+        if copied := [value for value in node.outputs if value in self.written_out and gives_rows(node)]:
+            once += moving(2 * sum(map(self.sizes.nbytes, copied)), host)
         return once * self.rounds[node.region] if node.region else once
 
     def code(self, node: Node) -> str:
@@ -108,6 +110,8 @@ class Costs:
             return _WEIGHTING_CALLS * host.op_seconds + moving(written, host)
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
+        if gives_rows(node):
+            return 2 * len(node.inputs) * host.op_seconds
         if node in self.pasted_in_place:
             return 2 * host.op_seconds + moving(3 * nbytes(node.inputs[0]), host)
         result, read = node.outputs[0], read_inputs(node)

@@ -32,12 +32,6 @@ def test_the_probes_give_back_the_rates_of_the_machine_that_they_ran_on(probing)
     assert found.within_host.bandwidth == pytest.approx(5e9, rel=0.2)
 
 
-def test_a_small_model_that_runs_fast_does_not_overrule_the_other_probes(probing):
-    pairs = zip(probing.probes, simulated(probing), strict=True)
-    found = probing.fitted([[s / 2 if probe.rates == ("row_seconds", "op_seconds") else s for probe, s in pairs]])
-    assert astuple(found.host(0))[1:] == pytest.approx(astuple(HOST)[1:], rel=0.3)
-
-
 def test_probing_leaves_its_tables_as_they_were_so_that_none_decays_to_subnormal_numbers(probing):
     table = probing._job.state["cpu:0"]["small_table"][0]
     before = np.array(table)
