@@ -1,6 +1,6 @@
 """Which values the runtime holds as the addresses of their rows, and so need not write out."""
 
-from sparcel.graph.alignment import is_large
+from sparcel.graph.alignment import has_gaps, is_large
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.ops.movement import bounds_along
 
@@ -25,7 +25,7 @@ def copies_its_table(node: Node) -> bool:
 
 
 def under_views(value: Value) -> Value:
-    """The array whose rows, or parts of them, a few slices and reshapes have picked."""
+    """The array whose rows, or parts of them, a few views have picked."""
     for _ in range(_MOST_VIEWS):
         if not _keeps_rows(value.node):
             break
@@ -34,10 +34,12 @@ def under_views(value: Value) -> Value:
 
 
 def _keeps_rows(node: Node) -> bool:
-    if node.op not in ("Slice", "Reshape") or node.inputs[0].shape[-1:] in ((), (None,)):
+    if node.op not in ("Slice", "Reshape", "Transpose") or node.inputs[0].shape[-1:] in ((), (None,)):
         return False
     if node.op == "Slice":  # a small one is quicker to take from a copy
         return is_large(node.outputs[0]) and bounds_along(node, -1).step == 1
+    if node.op == "Transpose":
+        return not has_gaps(node.outputs[0])
     return node.inputs[0].shape[-1:] == node.outputs[0].shape[-1:]
 
 
@@ -53,4 +55,4 @@ def _joins_rows(node: Node) -> bool:
         return False
     (y,), are_looked_up = node.outputs, all(_gives_vectors(under_views(part).node) for part in node.inputs)
     is_worth_it = is_large(y) and y.shape[-1] * y.dtype.itemsize >= _SHORTEST_JOINED
-    return 0 < node.attrs["axis"] < len(y.shape) - 1 and are_looked_up and is_worth_it
+    return node.attrs["axis"] < len(y.shape) - 1 and are_looked_up and is_worth_it

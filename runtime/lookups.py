@@ -19,7 +19,18 @@ from sparcel.runtime.halves import for_dtype, recast
 from sparcel.runtime.instructions import Fast, Kernel, in_portions
 from sparcel.runtime.lanes import HALF, SINGLE
 from sparcel.runtime.native import address_of
-from sparcel.runtime.rows import Rows, as_rows, every_row, identities, look_up, source, split, vectors, zero_row
+from sparcel.runtime.rows import (
+    Pending,
+    Rows,
+    as_rows,
+    every_row,
+    identities,
+    look_up,
+    source,
+    split,
+    vectors,
+    zero_row,
+)
 from sparcel.runtime.sorting import stable_order
 from sparcel.runtime.weighted import unweighted
 
@@ -76,7 +87,7 @@ def _remainder(node: Node) -> Kernel | None:
 def _gather(node: Node) -> Kernel | None:
     def one_row_each(*xs: Any) -> list[Any]:
         pairs = zip(xs[0::2], xs[1::2], strict=True)
-        return [table[k] if type(table) is np.ndarray and k >= 0 else look_up([table], [k])[0] for table, k in pairs]
+        return [np.asarray(x)[k] if type(x) is not Pending and k >= 0 else look_up([x], [k])[0] for x, k in pairs]
 
     if not gives_rows(node):
         return None

@@ -1,4 +1,4 @@
-"""Slices and reshapes of looked-up rows, which only pick and move their addresses."""
+"""Slices, reshapes and transposes of looked-up rows, which only pick and move their addresses."""
 
 from collections.abc import Callable
 from functools import partial
@@ -39,8 +39,9 @@ def _reshaped(node: Node) -> Callable[[Rows], np.ndarray]:
     return lambda x: x.addresses.reshape(lead)
 
 
-_ALL = slice(None)
-FAST = {
-    "Slice": Fast(partial(_viewing, _sliced), _ALL, _ALL),
-    "Reshape": Fast(partial(_viewing, _reshaped), _ALL, _ALL),
-}
+def _transposed(node: Node) -> Callable[[Rows], np.ndarray]:
+    return lambda x: x.addresses.reshape(x.shape[:-1]).transpose(node.attrs["order"][:-1])
+
+
+_MOVES = {"Slice": _sliced, "Reshape": _reshaped, "Transpose": _transposed}
+FAST = {op: Fast(partial(_viewing, moves), slice(None), slice(None)) for op, moves in _MOVES.items()}

@@ -1,4 +1,4 @@
-"""Slices, reshapes and joins of looked-up rows, against NumPy and finite differences."""
+"""Views and joins of looked-up rows, against NumPy and finite differences."""
 
 import tracemalloc
 
@@ -28,6 +28,10 @@ VIEWS = {
     "joined positions": lambda a, b: np.concatenate([a[:, :1], b, a[:, ::-1]], 1)[:, 1:] * b[:, :1],
     "joined into a product": lambda a, b: np.concatenate([a, b[:, :0], b], 1).reshape(800, -1) @ np.arange(96.0),
     "tiled": lambda a, b: np.tile(a[:, :1], (1, 3, 1)) * b + np.repeat(b[:, 2:], 3, 1),
+    "time first": lambda a, b: (a.transpose(1, 0, 2) * b[:, 0]).sum(-1),
+    "columns first": lambda a, b: a.T * b.transpose(2, 1, 0),
+    "joined on the first axis": lambda a, b: np.stack([a, b]).mean(0) + np.concatenate([b, a])[400:1200],
+    "scanned": lambda a, b: sp.scan(lambda h, x: (np.tanh(h) * x, ()), b[:, 0, 1:], a[..., 1:].swapaxes(0, 1))[0],
     "one row": lambda a, b: a[5, 1] * b,
     "into a product": lambda a, b: a[:, 0, 4:] @ b[:12, 1] + a[:, 1],
     "a lookup among them": lambda a, b: a[:, 1, 2:][np.arange(800) // 3] * b[:, 0, :14],
