@@ -73,6 +73,48 @@ def scanned(batch=512, history=50, items=200_000, width=64):
     return batches, sp.optim.Adagrad(0.05), (loss_by(unrolled), params, None), (loss_by(sp.scan), params, None)
 
 
+def by_one_lookup(user, items, ids):
+    return (user[:, None] * items[ids]).sum(-1)
+
+
+def by_slices(user, items, ids):
+    rows = items[ids]
+    return np.column_stack([(user * rows[:, 0]).sum(-1), (user[:, None] * rows[:, 1:]).sum(-1)])
+
+
+def by_a_join(user, items, ids):
+    return (user[:, None] * np.concatenate([items[ids[:, :1]], items[ids[:, 1:]]], axis=1)).sum(-1)
+
+
+def with_negatives(scores, batch=2048, rows=200_000, width=64, negatives=8):
+    def loss_by(scores):
+        return lambda p, ids: -sp.nn.log_softmax(scores(p["users"][ids[:, 0]], p["items"], ids[:, 1:]))[:, 0].mean()
+
+    rng, params = np.random.default_rng(0), dict.fromkeys(("users", "items"), sp.init.normal((rows, width), 0.1))
+    batches = [workloads.skewed_ids(rng, rows, (batch, 2 + negatives)) for _ in range(workloads.BATCHES)]
+    return batches, sp.optim.Adagrad(0.05), (loss_by(by_one_lookup), params, None), (loss_by(scores), params, None)
+
+
+def tower_twice(batch=2048, rows=200_000, width=32, history=10):
+    def tower(p, ids):
+        return np.maximum(p["items"][ids[:, 2:]].mean(1) @ p["w"][0], 0) @ p["w"][1]
+
+    def ranked(p, ids, *users):
+        liked, other = ((user * p["items"][ids[:, k]]).sum(-1) for k, user in enumerate(users))
+        return -sp.nn.log_sigmoid(liked - other).mean()
+
+    def once(p, ids):
+        return ranked(p, ids, *[tower(p, ids)] * 2)
+
+    def twice(p, ids):
+        return ranked(p, ids, tower(p, ids), tower(p, ids))
+
+    rng, layers = np.random.default_rng(0), [sp.init.normal(shape, 0.1) for shape in ((width, 128), (128, width))]
+    params = {"items": sp.init.normal((rows, width), 0.1), "w": layers}
+    batches = [workloads.skewed_ids(rng, rows, (batch, 2 + history)) for _ in range(workloads.BATCHES)]
+    return batches, sp.optim.Adagrad(0.05), (once, params, None), (twice, params, None)
+
+
 VARIATIONS = {
     "ratings with clip_norm": lambda: clipped("ratings"),
     "clicks with clip_norm": lambda: clipped("clicks"),
@@ -81,6 +123,9 @@ VARIATIONS = {
     "bags by their maximum, against their mean": largest_of_each_bag,
     "bags by a weighted sum, against their mean": weighted_bags,
     "a recurrent cell by sp.scan, against a Python loop": scanned,
+    "a positive and its negatives as slices of one lookup": lambda: with_negatives(by_slices),
+    "a positive and its negatives as two lookups that are joined": lambda: with_negatives(by_a_join),
+    "a tower that is called for each of two scores, against once": tower_twice,
 }
 
 

@@ -70,6 +70,17 @@ def test_devices_that_share_a_network_card_take_turns():
     assert seconds(graph, "abad", between_hosts=link) == about(2 + 2 * PRODUCT_SECONDS)
 
 
+def test_looked_up_rows_cost_a_copy_only_if_they_are_needed_as_an_array():
+    def estimate(columns):
+        def total(table, ids):
+            return np.stack([table[ids], table[ids + 1]], 1)[:, 0, columns].sum(-1)
+
+        return seconds(sp.trace(total, sp.init.normal((100, SIZE)), np.zeros(SIZE, int)), "a")
+
+    copy = moving(4 * MATRIX_BYTES, Host())
+    assert estimate(np.s_[:8:2]) - estimate(np.s_[:4]) == pytest.approx(copy, rel=0.2)  # the sums differ too
+
+
 def test_a_lookup_costs_by_the_batch_and_not_by_the_table():
     small, large, longer = (
         planned(tables((rows,), batch), 1).estimate.step_seconds
