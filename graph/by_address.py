@@ -1,16 +1,19 @@
 """Which values the runtime holds as the addresses of their rows, and so need not write out."""
 
-from sparcel.graph.alignment import has_gaps, is_large
+import math
+
+from sparcel.graph.alignment import has_gaps
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.ops.movement import bounds_along
 
 _GIVE_ROWS = ("Serve", "Stitch", "Deal", "MergeRows", "Repeat")
 _MOST_VIEWS = 4  # so that a long chain of them takes linear time
-_SHORTEST_JOINED = 128  # bytes; shorter rows are quicker to read from a copy
+_FEWEST_ELEMENTS = 1 << 13  # fewer are quicker to copy than their addresses are to work out
+_SHORTEST_JOINED, _MOST_JOINED = 128, 16  # bytes in a row, and parts; past these a copy is as quick to read
 
 
 def gives_rows(node: Node) -> bool:
-    """`x[:, ids]` does not. It is a lookup in a transpose, whose rows lie apart."""
+    """Whether its result is the address of each row. `x[:, ids]` is a lookup in a transpose, whose rows lie apart."""
     if _keeps_rows(node):
         return _gives_vectors(maker := under_views(node.outputs[0]).node) or _joins_rows(maker)
     if node.op != "Gather":
@@ -36,11 +39,15 @@ def under_views(value: Value) -> Value:
 def _keeps_rows(node: Node) -> bool:
     if node.op not in ("Slice", "Reshape", "Transpose") or node.inputs[0].shape[-1:] in ((), (None,)):
         return False
-    if node.op == "Slice":  # a small one is quicker to take from a copy
-        return is_large(node.outputs[0]) and bounds_along(node, -1).step == 1
+    if node.op == "Slice":
+        return _is_worth_a_call(node.outputs[0]) and bounds_along(node, -1).step == 1
     if node.op == "Transpose":
         return not has_gaps(node.outputs[0])
     return node.inputs[0].shape[-1:] == node.outputs[0].shape[-1:]
+
+
+def _is_worth_a_call(value: Value) -> bool:
+    return None in value.shape or math.prod(value.shape) >= _FEWEST_ELEMENTS
 
 
 def _gives_vectors(node: Node) -> bool:
@@ -51,8 +58,8 @@ def _gives_vectors(node: Node) -> bool:
 
 
 def _joins_rows(node: Node) -> bool:
-    if node.op != "Concat" or any(None in part.shape for part in node.inputs):
+    if node.op != "Concat" or len(node.inputs) > _MOST_JOINED or any(None in part.shape for part in node.inputs):
         return False
     (y,), are_looked_up = node.outputs, all(_gives_vectors(under_views(part).node) for part in node.inputs)
-    is_worth_it = is_large(y) and y.shape[-1] * y.dtype.itemsize >= _SHORTEST_JOINED
+    is_worth_it = _is_worth_a_call(y) and y.shape[-1] * y.dtype.itemsize >= _SHORTEST_JOINED
     return node.attrs["axis"] < len(y.shape) - 1 and are_looked_up and is_worth_it

@@ -66,6 +66,10 @@ class Chain:
     def is_full(self, value: Value) -> bool:
         return self.aligned[value] == self.shape
 
+    def keeps_rows(self, value: Value) -> bool:
+        """Whether the loop's rows are the value's own, so that it can read them by address."""
+        return self.aligned.get(value, value.shape)[-1:] == value.shape[-1:]
+
     def is_long(self, last_read: Mapping[Value, int], position: int) -> bool:
         """It ends sooner at a `position` past all its readers, such as between two variables' updates."""
         if len(self.nodes) < _ENOUGH_NODES:
@@ -145,7 +149,7 @@ class Chain:
     def _is_slow_alone(self, node: Node) -> bool:
         """NumPy has no vector code for many ops. It also copies looked-up rows first, and may go row by row."""
         uneven = any(1 < math.prod(shape) < math.prod(self.shape) for shape in self.aligned.values())
-        looked_up = any(gives_rows(value.node) for value in self.reads())
+        looked_up = any(gives_rows(value.node) and self.keeps_rows(value) for value in self.reads())
         by_row = uneven and self.shape[-1] <= _SHORT_ROW and not any(map(has_gaps, self.reads()))
         is_for_blas = len(self.shape) == 2 and bool(self.totals) and not all(map(self.is_wide, node.inputs))  # v @ x
         has_halves = any(value.dtype.name == "float16" for value in (*node.inputs, *node.outputs))

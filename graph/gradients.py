@@ -21,7 +21,7 @@ from sparcel.graph.registry import OPS
 from sparcel.graph.sparse import GRADIENTS, SparseRows, dense, flat_pairs, from_flat_pairs
 from sparcel.graph.tracer import Tracer, asarray, bind, current, dims, lift, traced, with_dims
 from sparcel.graph.tracing import check_repeatable, tracing
-from sparcel.graph.types import Array, fits, type_of
+from sparcel.graph.types import FULL_FLOATS, Array, fits, type_of
 
 
 def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs: Sequence[Value]) -> list[Any]:
@@ -47,11 +47,15 @@ def backpropagate(nodes: Sequence[Node], seeds: Sequence[tuple[Value, Any]], xs:
 
 
 def _first_equals(nodes: Sequence[Node], xs: set[Value], varying: set[Value]) -> dict[Value, Value]:
-    """What is computed twice, as by a penalty or for each of two scores, is differentiated once."""
+    """What is computed twice, as by a penalty or for each of two scores, is differentiated once.
+
+    Not in float16, where the sum of two cotangents could overflow. Nor with no gradient, or the error could name the
+    line that needs none.
+    """
     seen, firsts = dict[Hashable, Node](), dict[Value, Value]()
     for node in nodes:
         is_computed = (node.inputs or node.op == "Const") and not node.control and xs.isdisjoint(node.outputs)
-        if is_computed and (OPS[node.op].gradient or varying.isdisjoint(node.outputs)):  # an error names its own line
+        if is_computed and all(OPS[node.op].gradient and y.dtype in FULL_FLOATS for y in node.outputs if y in varying):
             first = seen.setdefault(computation(node, [firsts.get(value, value) for value in node.inputs]), node)
             firsts.update(zip(node.outputs, first.outputs, strict=True))
     return firsts

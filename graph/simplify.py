@@ -1,4 +1,4 @@
-"""Drop what no result needs, fold constants, read past writes, reduce by row, and compute equal things once."""
+"""Drop what no result needs, fold constants, compute equal things once, and spare the copies that a spelling makes."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -64,12 +64,12 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _without_transposed_products(graph: Graph) -> Graph:
-    """A product writes its axes in the order that its one reader wants, as attention's heads are put back together."""
+    """Attention's heads are joined by a transpose and a reshape. That is no copy if their product writes them so."""
     uses, orders = use_counts(graph), dict[Node, Sequence[int]]()
-    for node in graph.nodes:
-        if node.op == "Transpose" and (product := node.inputs[0].node).op == "Contract" and uses[node.inputs[0]] == 1:
-            is_free = not (node.control or product.control) and node.device == product.device
-            if is_free and not alignment(product):  # which a loop takes only in its operands' order
+    for turned in (node.inputs[0] for node in graph.nodes if node.op == "Reshape"):
+        if (node := turned.node).op == "Transpose" and not has_gaps(turned) and uses[node.inputs[0]] == 1:
+            product = node.inputs[0].node
+            if _multiplies_stacks(product) and node.device == product.device and not (node.control or product.control):
                 orders[product] = node.attrs["order"]
 
     def rewrite(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
@@ -79,6 +79,13 @@ def _without_transposed_products(graph: Graph) -> Graph:
         return inputs if node.op == "Transpose" and node.inputs[0].node in orders else None
 
     return rebuild(graph, rewrite)
+
+
+def _multiplies_stacks(node: Node) -> bool:
+    """One pair of matrices, or a loop's product, is quicker in the order of its operands."""
+    if node.op != "Contract" or alignment(node):
+        return False
+    return any(label in node.attrs["left"] and label in node.attrs["right"] for label in node.attrs["out"])
 
 
 def constant(value: Value) -> np.ndarray | None:
@@ -113,9 +120,10 @@ def _unstretched(node: Node, inputs: list[Value]) -> list[Value]:
 
 def _by_slice(ids: Value, rows: Value, cut: Callable[[Value, Node], Value]) -> list[Value]:
     """Rows that were read a few positions at a time get a pair for each slice, so the parts are never joined."""
-    axis, writes = (not rows.node.region and filled_axis(rows.node)) or (0, [])
-    if 0 < axis < len(ids.shape) and all(is_large(write.inputs[0]) for write in writes):
-        return [value for write in writes for value in (cut(ids, write), write.inputs[0])]
+    if rows.dtype in FULL_FLOATS and not rows.node.region and (fill := filled_axis(rows.node)):
+        axis, writes = fill
+        if 0 < axis < len(ids.shape) and all(is_large(write.inputs[0]) for write in writes):
+            return [value for write in writes for value in (cut(ids, write), write.inputs[0])]
     return [ids, rows]
 
 

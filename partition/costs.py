@@ -40,7 +40,8 @@ _BY_ROW: dict[str, tuple[float, float]] = {
 _MATH = {"Log1p": 1.5, "Expm1": 1.5, "Pow": 8, "Tanh": 1.5, "LogAddExp": 3}
 _SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 0.3}
 _SCALAR |= {"TopK": 0.3, "ArgSort": 2, "Sort": 0.3, "CumSum": 0.5}
-_TAKES_ROWS = ("Send", "Concat", "Scatter", "ScatterMax", *SEGMENTS, "SparseApply", "Carry", "Leave", "Choose")
+_TAKES_ROWS = ("Send", "Scatter", "ScatterMax", *SEGMENTS, "SparseApply")
+_HANDS_ON = ("Carry", "Leave", "Choose")
 _WEIGHTING_CALLS = 4
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
 _LANES = 8  # in a loop, a function of a narrow value takes a whole vector
@@ -65,7 +66,8 @@ class Costs:
             uses = use_counts(graph)
             self._find_loops(graph, uses)
             self._find_merges(graph, uses)
-            self._find_arrays(graph)
+            reads = ((node, value) for node in graph.nodes for value in node.inputs)
+            self.written_out.update(under_views(x) for node, x in reads if not self._reads_by_address(node, x))
 
     def seconds(self, node: Node, host: Host, threads: int = 1) -> float:
         """Before the commit, and in all rounds of the loops that the node stands in."""
@@ -172,12 +174,17 @@ class Costs:
         merges = (node for node in graph.nodes if node.op in ("Deal", "MergeRows"))
         self.merged |= {node: node.inputs for node in merges if node.outputs[0] not in self.unwritten}
 
-    def _find_arrays(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            if copies_its_table(node):
-                self.written_out.add(under_views(node.inputs[0]))
-            elif not (node.op in _TAKES_ROWS or gives_rows(node) or node in self.loops or node in self.weighted):
-                self.written_out.update(map(under_views, node.inputs))
+    def _reads_by_address(self, node: Node, value: Value) -> bool:
+        if node in self.loops:
+            return self.loops[node].keeps_rows(value)
+        if gives_rows(node):
+            return not copies_its_table(node)
+        if node.op == "Concat":
+            axis = node.attrs["axis"]
+            return node.outputs[0] in self.unwritten or (axis > 0 and set(value.shape[axis:-1]) <= {1})
+        if node.op in _HANDS_ON:  # to readers that are not known here; tables pass by reference
+            return not gives_rows(value.node)
+        return node.op in _TAKES_ROWS or node in self.weighted
 
 
 def moving(nbytes: float, host: Host) -> float:

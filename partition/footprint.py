@@ -128,5 +128,5 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
 
 
 def _addresses(node: Node, value: Value, costs: Costs) -> int:
-    rows = costs.merged_ids(node) if node.op == "SparseApply" else math.prod(costs.sizes.shape(value)[:1])
-    return _ADDRESS_BYTES * rows
+    shape = costs.sizes.shape(value)
+    return _ADDRESS_BYTES * (costs.merged_ids(node) if node.op == "SparseApply" else math.prod(shape[:-1] or shape))

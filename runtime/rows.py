@@ -37,22 +37,28 @@ class Deferred:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def tobytes(self) -> bytes:
-        return self.__array__().tobytes()
+        return self._written().tobytes()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        if copy:
+            return self._written()
         if self._array is None:
-            self._array = self._written()
-        return self._array.copy() if copy else self._array
+            self._array = self._shared()
+        return self._array
 
     def _written(self) -> np.ndarray:
         self.write_to(array := np.empty(self.shape, self.dtype))
         return array
 
+    def _shared(self) -> np.ndarray:
+        """The array that all readers get."""
+        return self._written()
+
 
 class Rows(Deferred):
     """An array of shape `lead + row`, as the address of each row. `memory` keeps what they point into alive.
 
-    With a `view`, that is other rows, and the view of their array is this one's.
+    If they are picked from other rows, `memory` is those, and `view` makes this array from theirs.
     """
 
     def __init__(
@@ -75,8 +81,8 @@ class Rows(Deferred):
         """The array is then quicker to read than the rows, which lie apart."""
         return self.memory.is_written if self._view else self._array is not None
 
-    def _written(self) -> np.ndarray:
-        return self._view(np.asarray(self.memory)) if self._view else super()._written()
+    def _shared(self) -> np.ndarray:
+        return self._view(np.asarray(self.memory)) if self._view else self._written()
 
 
 class Pending(Deferred):

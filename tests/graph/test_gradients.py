@@ -60,6 +60,13 @@ def test_what_is_computed_twice_is_differentiated_once():
     assert_allclose(sp.grad(loss)(W, x), x.T @ (8 / np.cosh(x @ W * 2) ** 2))
 
 
+def test_the_gradients_of_two_equal_float16_values_are_added_after_the_cast():
+    def loss(x):
+        return sum((x.astype(np.float16) * np.float16(200)).astype(np.float32).sum() * 200 for _ in range(2))
+
+    assert_array_equal(sp.grad(loss)(np.ones(2, np.float32)), [80_000, 80_000])
+
+
 def test_two_dropouts_of_one_value_keep_their_own_masks():
     def loss(x):
         first, second = sp.nn.dropout(x, 0.5), sp.nn.dropout(x, 0.5)

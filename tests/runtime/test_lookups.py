@@ -61,9 +61,8 @@ PRODUCTS = {
     "of two transposes": lambda x, y: x.transpose(1, 2, 0) @ y.transpose(2, 0, 1),
     "with a diagonal": lambda x, y: np.einsum("iij,jkl->ikl", x.transpose(2, 0, 1), y.T),
     "that is transposed": lambda x, y: (x @ y).transpose(1, 0, 2).reshape(5, 25),
-    "whose batch axis goes last": lambda x, y: (x @ y).transpose(2, 1, 0),
-    "that is read both ways": lambda x, y: (z := x @ y) * z.transpose(1, 2, 0),
-    "that is transposed twice": lambda x, y: (x @ y).transpose(1, 2, 0).transpose(1, 0, 2),
+    "whose batch axis goes last": lambda x, y: (x @ y).transpose(2, 1, 0).reshape(5, 25),
+    "that is read both ways": lambda x, y: (z := x @ y).ravel() * z.transpose(1, 0, 2).ravel(),
 }
 
 
@@ -80,8 +79,8 @@ def test_a_product_of_a_transpose_and_its_gradient_equal_numpy(name):
     assert (gradient * way).sum() == pytest.approx((total(x + 1e-6 * way) - total(x - 1e-6 * way)) / 2e-6, rel=1e-6)
 
 
-def test_a_product_writes_its_axes_in_the_order_of_its_transpose():
-    with sp.Job(lambda x, _: (x, np.tanh((x @ x).transpose(1, 0, 2))), RNG.normal(size=(3, 5, 5))) as job:
+def test_a_product_writes_its_heads_in_the_order_in_which_they_are_joined():
+    with sp.Job(lambda x, _: (x, (x @ x).transpose(1, 0, 2).reshape(5, 15)), RNG.normal(size=(3, 5, 5))) as job:
         job.step(())
         assert "Transpose" not in [node.op for node in job.plan.graph.nodes]
 

@@ -80,7 +80,7 @@ def test_a_view_that_is_an_output_keeps_the_values_from_before_the_update(name, 
 
 
 def test_joined_rows_as_a_gradient_are_those_from_before_the_update():
-    table, optimizer = RNG.normal(size=(600, 16)), sp.optim.SGD(1)
+    table, optimizer = RNG.normal(size=(600, 32)), sp.optim.SGD(1)
     ids = RNG.permutation(600).reshape(300, 2)  # none repeats, so the merge copies no row
 
     def step(table, ids):
@@ -104,6 +104,14 @@ def test_columns_of_ragged_rows_equal_numpy(lists):
         np.testing.assert_array_equal(job.step(bags), step(table, bags)[1], strict=True)
 
 
+def measured_step(job, batch):
+    job.step(batch)
+    tracemalloc.start()
+    found, peak = job.step(batch), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return found, peak
+
+
 def test_sliced_and_joined_rows_are_neither_copied_nor_counted():
     table, ids = RNG.normal(size=(50, 256)), RNG.integers(50, size=(2000, 2))
 
@@ -112,9 +120,25 @@ def test_sliced_and_joined_rows_are_neither_copied_nor_counted():
         return table, (rows[:, 0, :128] * rows[:, 1, 128:]).sum(-1)
 
     with sp.Job(step, table) as job:
-        job.step(ids)
-        tracemalloc.start()
-        found, peak = job.step(ids), tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        found, peak = measured_step(job, ids)
         assert max(peak, *job.plan.estimate.memory.values()) < table[ids].nbytes / 8
     np.testing.assert_allclose(found, step(table, ids)[1])
+
+
+READERS = {
+    "an output": lambda x: x[:, 0],
+    "a sum of all": lambda x: x[:, 1:].sum(),
+    "short rows": lambda x: x[..., :1].sum(1),
+    "a join with a result": lambda x: np.concatenate([x[:, :2], x[:, :1] * 2], 1).sum(),
+    "a branch": lambda x: sp.cond(x[0, 0, 0] > 0, np.sum, np.max, x[:, 1]),
+    "a scan": lambda x: sp.scan(lambda total, row: (total + row, ()), np.zeros((1000, 32)), x.swapaxes(0, 1))[0],
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_the_estimate_counts_the_copy_that_a_reader_of_a_view_needs(name):
+    table, ids = RNG.normal(size=(50, 32)), RNG.integers(50, size=(1000, 40))
+    with sp.Job(lambda table, ids: (table, READERS[name](table[ids])), table) as job:
+        found, peak = measured_step(job, ids)
+        assert peak < 1.2 * max(job.plan.estimate.memory.values())
+    np.testing.assert_allclose(found, READERS[name](table[ids]))
