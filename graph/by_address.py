@@ -8,8 +8,9 @@ from sparcel.graph.ops.movement import bounds_along
 
 _GIVE_ROWS = ("Serve", "Stitch", "Deal", "MergeRows", "Repeat")
 _MOST_VIEWS = 4  # so that a long chain of them takes linear time
-_FEWEST_ELEMENTS = 1 << 13  # fewer are quicker to copy than their addresses are to work out
-_SHORTEST_JOINED, _MOST_JOINED = 128, 16  # bytes in a row, and parts; past these a copy is as quick to read
+_FEWEST_ELEMENTS = 1 << 15  # fewer are quicker to copy than their addresses are to work out
+_SHORTEST_JOINED = 128  # bytes in a row; shorter ones are quicker to read from a copy
+_MOST_PARTS = 16  # and so is an array that is cut or joined more finely, as by a loop over time steps
 
 
 def gives_rows(node: Node) -> bool:
@@ -40,7 +41,8 @@ def _keeps_rows(node: Node) -> bool:
     if node.op not in ("Slice", "Reshape", "Transpose") or node.inputs[0].shape[-1:] in ((), (None,)):
         return False
     if node.op == "Slice":
-        return _is_worth_a_call(node.outputs[0]) and bounds_along(node, -1).step == 1
+        whole, part = (math.prod(filter(None, value.shape)) for value in (*node.inputs, *node.outputs))
+        return whole <= _MOST_PARTS * part and _is_worth_a_call(node.outputs[0]) and bounds_along(node, -1).step == 1
     if node.op == "Transpose":
         return not has_gaps(node.outputs[0])
     return node.inputs[0].shape[-1:] == node.outputs[0].shape[-1:]
@@ -58,7 +60,7 @@ def _gives_vectors(node: Node) -> bool:
 
 
 def _joins_rows(node: Node) -> bool:
-    if node.op != "Concat" or len(node.inputs) > _MOST_JOINED or any(None in part.shape for part in node.inputs):
+    if node.op != "Concat" or len(node.inputs) > _MOST_PARTS or any(None in part.shape for part in node.inputs):
         return False
     (y,), are_looked_up = node.outputs, all(_gives_vectors(under_views(part).node) for part in node.inputs)
     is_worth_it = _is_worth_a_call(y) and y.shape[-1] * y.dtype.itemsize >= _SHORTEST_JOINED

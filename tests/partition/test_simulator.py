@@ -78,7 +78,7 @@ def test_looked_up_rows_cost_a_copy_only_if_they_are_needed_as_an_array():
         return seconds(sp.trace(total, sp.init.normal((100, SIZE)), np.zeros(SIZE, int)), "a")
 
     copy = moving(4 * MATRIX_BYTES, Host())
-    assert estimate(np.s_[:16:2]) - estimate(np.s_[:8]) == pytest.approx(copy, rel=0.2)  # the sums differ too
+    assert estimate(np.s_[:256:2]) - estimate(np.s_[:128]) == pytest.approx(copy, rel=0.2)  # the sums differ too
 
 
 def test_a_lookup_costs_by_the_batch_and_not_by_the_table():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import sparcel as sp
+from sparcel.graph import by_address
 
 RNG = np.random.default_rng(0)
 VIEWS = {
@@ -36,6 +37,11 @@ VIEWS = {
     "into a product": lambda a, b: a[:, 0, 4:] @ b[:12, 1] + a[:, 1],
     "a lookup among them": lambda a, b: a[:, 1, 2:][np.arange(800) // 3] * b[:, 0, :14],
 }
+
+
+@pytest.fixture(autouse=True)
+def _even_small_views_go_by_address(monkeypatch):
+    monkeypatch.setattr(by_address, "_FEWEST_ELEMENTS", 1)
 
 
 @pytest.mark.parametrize("layout", ["single", "rows", "mirrored"])
