@@ -71,9 +71,9 @@ def by_element(node: Node) -> bool:
     return able and node.op not in _DIVISIONS and node.outputs[0].dtype.kind in "fb" and _has_fixed_rows(node)
 
 
-def is_large(value: Value) -> bool:
-    """Whether it may be worth compiled code."""
-    return None in value.shape or math.prod(value.shape) >= FEWEST_ELEMENTS
+def is_large(value: Value, fewest: int = FEWEST_ELEMENTS) -> bool:
+    """Whether it may have so many elements: by default, enough to be worth compiled code."""
+    return None in value.shape or math.prod(value.shape) >= fewest
 
 
 def has_gaps(value: Value) -> bool:

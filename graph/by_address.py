@@ -2,7 +2,7 @@
 
 import math
 
-from sparcel.graph.alignment import has_gaps
+from sparcel.graph.alignment import has_gaps, is_large
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.ops.movement import bounds_along
 
@@ -42,14 +42,11 @@ def _keeps_rows(node: Node) -> bool:
         return False
     if node.op == "Slice":
         whole, part = (math.prod(filter(None, value.shape)) for value in (*node.inputs, *node.outputs))
-        return whole <= _MOST_PARTS * part and _is_worth_a_call(node.outputs[0]) and bounds_along(node, -1).step == 1
+        is_worth_it = whole <= _MOST_PARTS * part and is_large(node.outputs[0], _FEWEST_ELEMENTS)
+        return is_worth_it and bounds_along(node, -1).step == 1
     if node.op == "Transpose":
         return not has_gaps(node.outputs[0])
     return node.inputs[0].shape[-1:] == node.outputs[0].shape[-1:]
-
-
-def _is_worth_a_call(value: Value) -> bool:
-    return None in value.shape or math.prod(value.shape) >= _FEWEST_ELEMENTS
 
 
 def _gives_vectors(node: Node) -> bool:
@@ -62,6 +59,6 @@ def _gives_vectors(node: Node) -> bool:
 def _joins_rows(node: Node) -> bool:
     if node.op != "Concat" or len(node.inputs) > _MOST_PARTS or any(None in part.shape for part in node.inputs):
         return False
-    (y,), are_looked_up = node.outputs, all(_gives_vectors(under_views(part).node) for part in node.inputs)
-    is_worth_it = _is_worth_a_call(y) and y.shape[-1] * y.dtype.itemsize >= _SHORTEST_JOINED
-    return node.attrs["axis"] < len(y.shape) - 1 and are_looked_up and is_worth_it
+    (y,), makers = node.outputs, (under_views(part).node for part in node.inputs)
+    is_worth_it = is_large(y, _FEWEST_ELEMENTS) and y.shape[-1] * y.dtype.itemsize >= _SHORTEST_JOINED
+    return node.attrs["axis"] < len(y.shape) - 1 and is_worth_it and all(map(_gives_vectors, makers))

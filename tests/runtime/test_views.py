@@ -1,9 +1,8 @@
 """Views and joins of looked-up rows, against NumPy and finite differences."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
+from allocations import allocations
 
 import sparcel as sp
 from sparcel.graph import by_address
@@ -62,6 +61,7 @@ def test_views_of_rows_train_as_in_numpy(name, layout):
 
 
 OUTPUTS = {
+    "a reshape": lambda rows: rows.reshape(-1, rows.shape[-1]),
     "a position": lambda rows: rows[:, 1],
     "columns": lambda rows: rows[..., 1:],
     "examples": lambda rows: rows[1:, None],
@@ -112,10 +112,9 @@ def test_columns_of_ragged_rows_equal_numpy(lists):
 
 def measured_step(job, batch):
     job.step(batch)
-    tracemalloc.start()
-    found, peak = job.step(batch), tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return found, peak
+    with allocations() as allocated:
+        found = job.step(batch)
+    return found, allocated.peak
 
 
 def test_sliced_and_joined_rows_are_neither_copied_nor_counted():
