@@ -15,6 +15,7 @@ from sparcel.graph.recorder import refuse
 from sparcel.graph.tracer import Tracer, bind, dims, operand
 from sparcel.graph.tracing import is_training
 from sparcel.graph.types import Array, fits
+from sparcel.graph.underflow import exp_beside_one
 from sparcel.handles import Handle
 
 __all__ = [
@@ -230,7 +231,10 @@ def logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False, where: Arra
 @in_float32
 def softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
     """`exp(x)`, scaled to sum to 1. Entries that `where` leaves out get 0."""
-    weights = np.exp(_shifted(x, axis, where))
+    return _shares(np.exp(_shifted(x, axis, where)), axis, where)
+
+
+def _shares(weights: Array, axis: Any, where: Array | None) -> Array:
     total = weights.sum(axis, keepdims=True)
     return weights / (total if where is None else np.where(total == 0, 1, total))
 
@@ -239,7 +243,7 @@ def softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
 def log_softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
     """The logarithm of `softmax`, without underflow."""
     shifted = _shifted(x, axis, where)
-    total = np.exp(shifted).sum(axis, keepdims=True)
+    total = exp_beside_one(shifted).sum(axis, keepdims=True)
     return shifted - np.log(total if where is None else np.where(total == 0, 1, total))
 
 
@@ -261,7 +265,8 @@ def dot_product_attention(
     scores = np.einsum("...qhd,...khd->...hqk", query, key) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         mask = np.tri(*scores.shape[-2:], dtype=np.bool_) & (True if mask is None else mask)
-    return np.einsum("...hqk,...khd->...qhd", softmax(scores if bias is None else scores + bias, where=mask), value)
+    weights = exp_beside_one(_shifted(scores if bias is None else scores + bias, -1, mask))
+    return np.einsum("...hqk,...khd->...qhd", _shares(weights, -1, mask), value)
 
 
 @in_float32

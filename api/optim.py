@@ -18,6 +18,7 @@ from sparcel.graph.sparse import SparseRows, dense, stored_values
 from sparcel.graph.sparse_apply import sparse_apply
 from sparcel.graph.tracer import dims, operand
 from sparcel.graph.types import Array, fits
+from sparcel.graph.underflow import flushed
 from sparcel.partition.strategy import matches
 
 __all__ = ["SGD", "Adagrad", "Adam", "ByPath", "Ftrl", "RowwiseAdagrad", "Rule", "clip_by_global_norm"]
@@ -138,7 +139,7 @@ class SGD(_WithRate):
 
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
         if self.momentum:
-            slots = {"velocity": self.momentum * slots["velocity"] + grad}
+            slots = {"velocity": flushed(self.momentum * slots["velocity"] + grad)}
         return rows - _rate(self.lr, step, rows.dtype) * slots.get("velocity", grad), slots
 
 
@@ -198,8 +199,9 @@ class Adam(_WithRate):
 
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
         (first, second), lr = map(float, self.betas), _rate(self.lr, step, np.float64)
-        mean = first * slots["mean"] + (1 - first) * grad
-        squares = second * slots["squares"] + (1 - second) * (grad * grad)
+        mean = flushed(first * slots["mean"] + (1 - first) * grad)
+        lost_in_eps = (1 - second) * (self.eps * float(np.finfo(rows.dtype).eps)) ** 2
+        squares = flushed(second * slots["squares"] + (1 - second) * (grad * grad), lost_in_eps)
         size = (lr / (1 - first ** (step + 1))).astype(rows.dtype)
         spread = (1 / np.sqrt(1 - second ** (step + 1))).astype(rows.dtype)
         if self.weight_decay:

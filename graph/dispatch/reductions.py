@@ -12,6 +12,7 @@ from sparcel.graph.dispatch.table import axes_of, cast, fixed_size, floating, im
 from sparcel.graph.origins import sized_like
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, bind, dims, operand
 from sparcel.graph.types import INDEX, Array, size_of
+from sparcel.graph.underflow import exp_beside_one
 
 _LARGE_MASK = 1 << 16
 
@@ -137,7 +138,7 @@ def logsumexp(a: Array, axis: Any = 0, *, keepdims: bool = False) -> Array:
     a = floating(a)
     peak = bind("StopGradient", np.max(a, axis, keepdims=True, initial=-np.inf))
     peak = np.where(np.isfinite(peak), peak, 0)
-    total = np.exp(a - peak).sum(axis, keepdims=True)
+    total = exp_beside_one(a - peak).sum(axis, keepdims=True)
     result = np.where(total == 0, -np.inf, np.log(np.where(total == 0, 1, total)) + peak)
     return result if keepdims else result.squeeze(axes_of(a, axis))[()]
 

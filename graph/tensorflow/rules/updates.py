@@ -17,6 +17,7 @@ from sparcel.graph.tensorflow.rules.sizes import filled
 from sparcel.graph.tensorflow.rules.table import RULES, Cell, check, flat, positions, read, rule, rules, walk
 from sparcel.graph.tracer import bind, dims, with_dims
 from sparcel.graph.types import Array, Type, fits
+from sparcel.graph.underflow import without_subnormals
 
 Formula = Callable[..., Sequence[Array]]
 _GRADIENTS: dict[str, tuple[int, int]] = {}  # for each op that adds rows up, which inputs are the rows and their ids
@@ -113,7 +114,8 @@ def _optimiser(name: str, slots: int, sparse: bool = True) -> Callable[[Formula]
         attrs = " ".join(name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY)
 
         def dense_form(*inputs: Any, **options: Any) -> Cell:
-            return _assign_all(inputs[:count], formula(*map(read, inputs), **options))
+            x, *others = formula(*map(read, inputs), **options)
+            return _assign_all(inputs[:count], [x, *map(without_subnormals, others)])  # as TensorFlow has them
 
         def sparse_form(*inputs: Any, merges: bool, **options: Any) -> Cell:
             ids, others = positions(inputs[at_ids], inputs[0].value.shape[0]), [*inputs[:at_ids], *inputs[at_ids + 1 :]]

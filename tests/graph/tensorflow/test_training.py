@@ -51,3 +51,27 @@ def test_sparse_updates_get_their_concat_nodes(model, tmp_path):
     for node in updates:
         for suffix in ("aggr_concat", "aggr_concat2"):
             assert len(graph[f"{node.name}/{suffix}"].inputs) == 2
+
+
+def test_a_slot_that_decays_ends_at_zero_as_tensorflows_does(tmp_path):
+    def constant(name, value, size=None):
+        shape = f"tensor_shape {{ dim {{ size: {size} }} }}" if size else ""
+        tensor = f"tensor {{ dtype: DT_FLOAT {shape} float_val: {value} }}"
+        return f'node {{ name: "{name}" op: "Const" attr {{ key: "value" value {{ {tensor} }} }} }}'
+
+    def variable(name, first):
+        return f"""
+            node {{ name: "{name}" op: "VariableV2" attr {{ key: "dtype" value {{ type: DT_FLOAT }} }}
+                    attr {{ key: "shape" value {{ shape {{ dim {{ size: 4096 }} }} }} }} }}
+            node {{ name: "{name}/Assign" op: "Assign" input: ["{name}", "{first}"] }}"""
+
+    nodes = [constant("zeros", 0, 4096), constant("small", 2.0**-124, 4096), constant("half", 0.5)]
+    nodes += [variable("w", "zeros"), variable("speed", "small")]
+    nodes.append('node { name: "train" op: "ApplyMomentum" input: ["w", "speed", "half", "zeros", "half"] }')
+    (tmp_path / "model").write_text("\n".join(nodes))
+    speeds = []
+    with sp.Session(sp.load(tmp_path / "model")) as session:
+        for _ in range(3):
+            session.run({}, ["train"])
+            speeds.append(session.run({}, ["speed"])[0].max())
+    assert speeds == [2.0**-125, 2.0**-126, 0]
