@@ -67,6 +67,8 @@ def positions(x: Array) -> Array:
 
 
 def _reshape_gradient(g: Array, y: Array, x: Array, shape: Shape) -> Array:
+    if 0 in dims(x):
+        return np.zeros_like(x)
     if dims(x).count(None) < 2:
         return bind("Reshape", g, shape=dims(x))
     return bind("Gather", g.ravel(), positions(x))  # a Reshape could not work out both sizes

@@ -219,3 +219,11 @@ def test_a_zero_spreads_no_nan(case):
     with np.errstate(all="ignore"):
         slope = (function(x + 1e-7)[1] - function(x - 1e-7)[1]) / 2e-7
     assert_allclose(sp.grad(lambda x: function(x).sum())(x), [0, slope], 1e-6)
+
+
+def test_an_empty_slice_of_picked_rows_can_be_reshaped():
+    def loss(x):
+        rows = x[x[:, 0] > 0]
+        return rows[:, None][:, :0].reshape(-1, 2).sum() + rows.sum()
+
+    assert_array_equal(sp.grad(loss)(np.array([[1.0, 2], [-1, 2]])), [[1, 1], [0, 0]])
