@@ -19,6 +19,7 @@ from sparcel.graph.spare import spare_operands
 from sparcel.graph.weighting import weightings
 from sparcel.partition.devices import Host
 from sparcel.partition.sizes import Sizes, distinct, rounds
+from sparcel.partition.strides import is_copied
 
 _CACHE_BYTES = 8 << 20
 _TABLE_CACHE_BYTES, _HOT_BYTES = 20 << 20, 1 << 18  # what stays cached of all of a device's tables, and of each
@@ -60,12 +61,14 @@ class Costs:
         self.written_out: set[Value] = set()  # if they are rows, since something needs them as an array
         self.merged: dict[Node, Sequence[Value]] = {}  # the (ids, rows) pairs of each node that merges some
         self.pasted_in_place: set[Node] = set()
+        self.copied: set[Node] = set()  # reshapes that cannot be views
         self.rounds = rounds(graphs)
         self.held = max(sum(self.sizes.nbytes(n.outputs[0]) for n in g.nodes if n.op == "Variable") for g in graphs)
         for graph in graphs:
             uses = use_counts(graph)
             self._find_loops(graph, uses)
             self._find_merges(graph, uses)
+            self.copied.update(n for n in filter(is_copied, graph.nodes) if not (gives_rows(n) or n in self.loops))
             reads = ((node, value) for node in graph.nodes for value in node.inputs)
             self.written_out.update(under_views(x) for node, x in reads if not self._reads_by_address(node, x))
 
@@ -110,6 +113,8 @@ class Costs:
         if node in self.weighted:
             written = 0 if node.outputs[0] in self.unwritten else nbytes(node.outputs[0])
             return _WEIGHTING_CALLS * host.op_seconds + moving(written, host)
+        if node in self.copied:
+            return host.op_seconds + moving(2 * nbytes(node.outputs[0]), host)
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
         if gives_rows(node):

@@ -112,7 +112,7 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
             continue
         by_address = node.op == "SparseApply" or gives_rows(node)
         sources = node.inputs[:1] if OPS[node.op].view else node.inputs
-        if not (by_address or OPS[node.op].view or node.outputs[0] in costs.unwritten):
+        if node in costs.copied or not (by_address or OPS[node.op].view or node.outputs[0] in costs.unwritten):
             for value in node.outputs:
                 own[value] = costs.sizes.nbytes(value)
             continue

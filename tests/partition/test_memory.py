@@ -137,3 +137,12 @@ def test_compiling_a_product_is_counted_beside_the_same_arrays():
         return sp.plan(graph, sp.Cluster.inline(1)).estimate.memory["cpu:0"]
 
     assert estimated(lambda x: x @ x) - estimated(lambda x: x * x) == 2 << 20
+
+
+def test_the_copy_that_flattens_a_tiled_array_is_counted():
+    def loss(w, x):
+        return np.tanh(np.tile(x[:, None], (1, 50, 1)).reshape(-1, 64) @ w).mean()
+
+    with sp.Trainer(loss, np.ones((64, 2), np.float32), sp.optim.SGD(0.1)) as trainer:
+        peak = allocated_by_a_step(trainer, np.ones((1024, 64), np.float32))
+        assert 0.8 < trainer.plan.estimate.memory["cpu:0"] / peak < 1.3
