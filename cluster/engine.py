@@ -19,7 +19,7 @@ from sparcel.cluster.checkpoint_file import CheckpointFile, Position, Record, wr
 from sparcel.cluster.checkpoint_folder import Folder, open_checkpoint
 from sparcel.cluster.cluster import Cluster, as_cluster
 from sparcel.cluster.dispatcher import Dispatcher
-from sparcel.cluster.programs import KEPT_PROGRAMS, Computation, Loaded, Programs
+from sparcel.cluster.programs import Computation, Loaded, Programs
 from sparcel.cluster.recovery import Checkpoints, Recovery
 from sparcel.cluster.timeline import Events
 from sparcel.cluster.variables import Variables, first_sources
@@ -97,7 +97,7 @@ class Engine:
     def cached(self, key: Hashable, make: Callable[[], Computation]) -> Computation:
         with self._lock:
             self._computations[key] = found = self._computations.pop(key, None) or make()
-            if len(self._computations) > 2 * KEPT_PROGRAMS:  # a step with ragged weights takes two
+            while len(self._computations) > 2 * self._programs.kept:  # a step with ragged weights takes two
                 self._computations.popitem(last=False)
         return found
 

@@ -14,14 +14,15 @@ from sparcel.cluster.checkpoint_file import Choices
 from sparcel.cluster.dispatcher import Dispatcher
 from sparcel.cluster.variables import Variables
 from sparcel.graph.codec import encode_graph, pack
-from sparcel.graph.errors import PlacementError
+from sparcel.graph.errors import PlacementError, warn
 from sparcel.graph.feeds import fed_part
 from sparcel.graph.ir import Graph, Node
 from sparcel.partition.plan import Plan, following, homes_in, leaves_room
 from sparcel.partition.planner import make_plan
 from sparcel.partition.strategy import Home, Strategy
 
-KEPT_PROGRAMS = 32
+_FEWEST_KEPT = 32
+_ROOM_PROGRAMS, _ROOM_NODES, _ROOM_CONSTANT_BYTES = 512, 250_000, 32 << 20  # each alone would fill the room for more
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,7 @@ class Loaded:
     outputs: Sequence[tuple[int, int]]  # each output's device, and its place in that device's answer
     updates: bool
     spares_a_core: bool  # the driver then waits awake, or Linux would wake it on a device's core
+    share: float  # of the room for programs
 
 
 class Programs:
@@ -52,7 +54,7 @@ class Programs:
         self.dispatcher, self.variables, self.strategy = dispatcher, variables, strategy
         self.loaded: OrderedDict[Computation, Loaded] = OrderedDict()
         self.inherited = Choices()  # from before the variables lost their homes
-        self._numbers = count()
+        self._numbers, self._has_warned = count(), False
         self._first: Plan | None = None  # which gave the variables their homes
         self._before: tuple[list[int | None], dict[str, Home], dict[Computation, Plan], bool] | None = None
 
@@ -73,10 +75,16 @@ class Programs:
             self._first = plan
         elif self._first and plan.graph.updates:
             plan = following(plan, self._first)
-        self._unload(keep=0 if moving else KEPT_PROGRAMS - 1)
         if moving:
+            while self.loaded:
+                self._unload_oldest()
             self.variables.unsettle()
+        self._make_room(_share(computation, plan))
         return self._install(computation, plan)
+
+    @property
+    def kept(self) -> int:
+        return max(_FEWEST_KEPT, len(self.loaded))
 
     def submit(self, loaded: Loaded, feeds: Mapping[str, np.ndarray], timed: bool = False) -> int:
         header = (loaded.number, loaded.updates, timed)
@@ -130,11 +138,22 @@ class Programs:
                 return make_plan(graph, hardware, replace(self.strategy, layouts=patterns, replicas=replicas), {})
         return make_plan(graph, hardware, self.strategy, {} if moving else self.variables.homes())
 
-    def _unload(self, keep: int) -> None:
-        while len(self.loaded) > keep:
-            _, old = self.loaded.popitem(last=False)
-            for device in old.inputs:
-                self.dispatcher.tell(device, ("unload", old.number))
+    def _make_room(self, share: float) -> None:
+        """Batches that are padded to their longest example come in many shapes. No plan counts the others' memory."""
+        room = 0 if any(_capacities(self.dispatcher)) else 1 - share
+        while len(self.loaded) >= _FEWEST_KEPT and sum(loaded.share for loaded in self.loaded.values()) > room:
+            if self._unload_oldest().is_step and not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"only {len(self.loaded) + 1} plans are kept, one for each function and batch shape, so a shape "
+                    "that comes back may be planned again. That is slow; pad batches to fewer shapes"
+                )
+
+    def _unload_oldest(self) -> Computation:
+        computation, old = self.loaded.popitem(last=False)
+        for device in old.inputs:
+            self.dispatcher.tell(device, ("unload", old.number))
+        return computation
 
     def _install(self, computation: Computation, plan: Plan) -> Loaded:
         plans = [plan, *(loaded.plan for loaded in self.loaded.values())]
@@ -150,10 +169,24 @@ class Programs:
         outputs = [(device, next(places[device])) for device in sources]
         spare = self.dispatcher.crew.hardware.spares_a_core(busy)
         with self.dispatcher.shield:
-            self.loaded[computation] = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates), spare)
+            self.loaded[computation] = Loaded(
+                number, plan, inputs, outputs, bool(plan.graph.updates), spare, _share(computation, plan)
+            )
             if plan.graph.updates:
                 self.variables.fix()
         return self.loaded[computation]
+
+
+def _share(computation: Computation, plan: Plan) -> float:
+    constants = sum(node.attrs["value"].nbytes for node in _every_node(computation.graph) if node.op == "Const")
+    return 1 / _ROOM_PROGRAMS + len(_every_node(plan.graph)) / _ROOM_NODES + constants / _ROOM_CONSTANT_BYTES
+
+
+def _every_node(graph: Graph) -> list[Node]:
+    nodes = [*graph.nodes]
+    for node in nodes:
+        nodes += (inner for body in node.attrs.values() if isinstance(body, Graph) for inner in body.nodes)
+    return nodes
 
 
 def _capacities(dispatcher: Dispatcher) -> list[int | None]:

@@ -138,3 +138,21 @@ def test_a_finished_run_holds_no_result_until_the_next_collection(request):
     with sp.Job(lambda total, x: (total + x.sum(), x * 2), 0.0) as job:
         results = [weakref.ref(result) for result in job.run([np.ones(3)] * 2)]
         assert [result() is None for result in results] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("memory", "constant_bytes", "plans"), [(None, 8, 70), ("1GiB", 8, 140), (None, 1 << 20, 140)], ids=str
+)
+def test_plans_for_many_shapes_are_kept_while_they_take_little_memory(memory, constant_bytes, plans, caplog):
+    constant, made = np.arange(constant_bytes / 8), []
+
+    def step(total, x):
+        return total + x.sum(), (x.sum() * constant).max()
+
+    with sp.Job(step, 0.0, devices=sp.Cluster.inline(1, memory)) as job:
+        for length in [*range(1, 71)] * 2:
+            job.step(np.ones((2, length)))
+            made.append(job.plan)
+        assert np.asarray(job.state) == 2 * 70 * 71
+    assert len({*map(id, made)}) == plans
+    assert caplog.text.count("only 32 plans are kept") == (plans > 70)
