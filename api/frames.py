@@ -27,8 +27,9 @@ def _converted(path: str, leaf: Any) -> Any:
     if not hasattr(leaf, "to_numpy"):
         return leaf
     array = column_array(leaf, path)
-    missing = _missing(leaf)
-    if missing and isinstance(array, np.ndarray) and not _holds_floats(leaf):
+    if isinstance(array, np.ndarray) and array.dtype.kind in "biu":  # which could not hold a missing value
+        return array
+    if isinstance(array, np.ndarray) and not _holds_floats(leaf) and (missing := _missing(leaf)):
         raise TraceError(f"the column {path!r} has {missing} missing value(s); drop those rows, or fill them")
     for values in tree.flatten(array).values():
         if (values.values if isinstance(values, Ragged) else values).dtype.kind not in "biuf":
