@@ -27,6 +27,7 @@ PARTS = {  # the input's shape, the function, and NumPy's best if that is writte
     "the top 2 of 8": ((16384, 8), lambda x: sp.nn.top_k(x, 2)[1], lambda x: np.argsort(-x)[:, :2]),
     "the top 20 of 1,024": ((1024, 1024), lambda x: sp.nn.top_k(x, 20)[1], partial(top, k=20)),
     "the top 100 of 100,000": ((32, 100_000), lambda x: sp.nn.top_k(x, 100)[1], partial(top, k=100)),
+    "a matrix of 1,024 plus its transpose": ((1024, 1024), lambda x: x + x.T),
     "32 buckets": ((8192, 13), lambda x: np.digitize(x, EDGES)),
     "sorting rows of 50": ((4096, 50), np.sort),
 }

@@ -36,6 +36,7 @@ _ENOUGH_NODES, _MOST_NODES = 24, 64  # a longer loop goes over more arrays at on
 _ENOUGH_ARRAYS = 8  # to read side by side; one loop over more is slower than several
 _SHORT_ROW = 256  # NumPy's call for each row no longer counts beside a longer one
 _CHEAP_ROW = 32  # to read it again is quicker than to call a function such as exp for it alone
+_FEWEST_CROSSED = 1 << 18  # elements; fewer stay in the cache
 _SLOW_IN_NUMPY = ("Where", *TRANSCENDENTALS)
 _PLACING = ("Unslice", "Paste")
 MAY_WAIT = ("Send", "Recv", "If", "While")
@@ -153,7 +154,12 @@ class Chain:
         by_row = uneven and self.shape[-1] <= _SHORT_ROW and not any(map(has_gaps, self.reads()))
         is_for_blas = len(self.shape) == 2 and bool(self.totals) and not all(map(self.is_wide, node.inputs))  # v @ x
         has_halves = any(value.dtype.name == "float16" for value in (*node.inputs, *node.outputs))
-        return node.op in _SLOW_IN_NUMPY or has_halves or looked_up or (by_row and not is_for_blas)
+        return node.op in _SLOW_IN_NUMPY or has_halves or looked_up or (by_row and not is_for_blas) or self._crosses()
+
+    def _crosses(self) -> bool:
+        """Whether it joins a large array and a transpose, one of which NumPy would read across its rows."""
+        layouts = {has_gaps(value) for value in self.reads() if self.is_full(value)}
+        return len(layouts) > 1 and math.prod(self.shape) >= _FEWEST_CROSSED
 
     def _narrow(self, node: Node) -> Mapping[Value, Shape]:
         """The alignment of a node that goes on with narrow values."""

@@ -42,6 +42,15 @@ def end_to_end(b: ir.IRBuilder, parts: Sequence[Lanes]) -> Lanes:
     return b.shuffle_vector(first, second, ir.VectorType(INT, 2 * first.type.count)([*range(2 * first.type.count)]))
 
 
+def transposed(b: ir.IRBuilder, rows: Sequence[Lanes]) -> Sequence[Lanes]:
+    """The entries of the transpose, in as many vectors. Each zip moves a bit of the row's number into the column's."""
+    size, half = rows[0].type.count, len(rows) // 2
+    zips = [ir.VectorType(INT, size)([start + k // 2 + k % 2 * size for k in range(size)]) for start in (0, size // 2)]
+    for _ in range(half.bit_length() if size > 1 else 0):
+        rows = [b.shuffle_vector(rows[k], rows[half + k], order) for k in range(half) for order in zips]
+    return rows
+
+
 def spread(b: ir.IRBuilder, x: Any, lanes: int) -> Lanes:
     """A scalar in every lane."""
     return shuffled(b, b.insert_element(ir.VectorType(x.type, 1)(None), x, INT(0)), [0] * lanes)

@@ -17,8 +17,7 @@ from sparcel.graph.types import Shape
 from sparcel.runtime import kernels
 from sparcel.runtime.grouping import find
 from sparcel.runtime.native import address_of
-
-_FEWEST_TURNED, _ALIASING, _STRIP = 1 << 16, 1024, 16  # elements, bytes and columns
+from sparcel.runtime.transposes import turned
 
 
 class Deferred:
@@ -138,19 +137,10 @@ def source(x: Any, lead: int) -> np.ndarray:
 
 
 def _matrix(array: np.ndarray, lead: int) -> np.ndarray:
-    if array.ndim > 1 and array.size >= _FEWEST_TURNED and array.strides[-1] and not array.strides[-1] % _ALIASING:
-        array = _copied_in_strips(array)
+    array = turned(array)
     if array.ndim != 2 or lead != 1:
         array = array.reshape(math.prod(array.shape[:lead]), math.prod(array.shape[lead:]))
     return array if array.strides[1] == array.itemsize or array.shape[1] == 1 else array.copy()
-
-
-def _copied_in_strips(array: np.ndarray) -> np.ndarray:
-    """For a transpose whose rows' entries compete for a few cache sets, which makes NumPy's own copy slow."""
-    copy = np.empty(array.shape, array.dtype)
-    for start in range(0, array.shape[-1], _STRIP):
-        copy[..., start : start + _STRIP] = array[..., start : start + _STRIP]
-    return copy
 
 
 def identities(arrays: Iterable[np.ndarray]) -> np.ndarray:

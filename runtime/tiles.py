@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from sparcel.runtime import native
 from sparcel.runtime.codegen import counting, fields_of, load, new_function, store, word
-from sparcel.runtime.lanes import INT, WORD, Lanes, builtin, element, shuffled
+from sparcel.runtime.lanes import WORD, builtin, element, shuffled, transposed
 from sparcel.runtime.nests import DEEP_IN_TRANSPOSE, Axis, Tiling
 from sparcel.runtime.pointers import LINE, emit_prefetch
 
@@ -141,7 +141,7 @@ class _Code:
         if not terms:
             return store(b, load(b, source, _ZERO, dtype, lanes), target, column, dtype)
         parts = [load(b, b.add(source, b.mul(self.columns.y, WORD(k))), _ZERO, dtype, terms) for k in range(lanes)]
-        for k, part in enumerate(_transposed(b, parts)):
+        for k, part in enumerate(transposed(b, parts)):
             term, lane = divmod(k * terms, lanes)
             store(b, part, b.add(target, WORD(term * self.tiling.span + lane * dtype.itemsize)), column, dtype)
 
@@ -171,12 +171,3 @@ class _Code:
 
     def _least(self, x: Any, y: Any) -> Any:
         return self.b.select(self.b.icmp_signed("<", x, y), x, y)
-
-
-def _transposed(b: ir.IRBuilder, rows: Sequence[Lanes]) -> Sequence[Lanes]:
-    """The entries of the transpose, in as many vectors. Each zip moves a bit of the row's number into the column's."""
-    size, half = rows[0].type.count, len(rows) // 2
-    zips = [ir.VectorType(INT, size)([start + k // 2 + k % 2 * size for k in range(size)]) for start in (0, size // 2)]
-    for _ in range(half.bit_length() if size > 1 else 0):
-        rows = [b.shuffle_vector(rows[k], rows[half + k], order) for k in range(half) for order in zips]
-    return rows
