@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from llvmlite import ir
+from threadpoolctl import threadpool_limits
 
 from sparcel.runtime import native
 from sparcel.runtime.codegen import new_function
@@ -13,10 +14,18 @@ from sparcel.runtime.instructions import Kernel
 from sparcel.runtime.lanes import INT, declared
 
 _FLUSH = 0x8040  # in the thread's MXCSR register: flush results to zero, and take operands for zero
+has_flushing_blas = False  # in the user's own process, BLAS's threads serve the user too
+
+
+def start_blas_threads(count: int) -> None:
+    """A thread takes the mode of the one that starts it. Ray has BLAS start none, unless the user says otherwise."""
+    global has_flushing_blas
+    flushing(threadpool_limits)(count)
+    has_flushing_blas = True
 
 
 def flushing(kernel: Kernel) -> Kernel:
-    """For a kernel that runs on the calling thread alone."""
+    """As far as it runs on the calling thread."""
 
     def run(*xs: Any) -> Any:
         switch(_FLUSH)

@@ -1,4 +1,7 @@
+import os
 import platform
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -28,3 +31,20 @@ def test_a_kernel_that_fails_leaves_the_thread_as_it_was():
     with pytest.raises(ValueError, match="mismatch"):
         flushing(np.matmul)(np.ones(2), np.ones(3))
     assert SUBNORMAL * np.float32(2) > 0
+
+
+ON_TWO_THREADS = """
+import numpy as np
+import sparcel as sp
+from sparcel.runtime import process
+
+x = np.full((512, 512), 2.0**-140, np.float32)
+with sp.Job(lambda ones, x: (ones, x @ ones), np.ones_like(x)) as job:
+    process.dedicate(2)
+    print(np.count_nonzero(job.step(x)))
+"""
+
+
+def test_the_threads_that_an_actor_starts_flush_too():
+    as_in_ray = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    assert subprocess.check_output([sys.executable, "-c", ON_TWO_THREADS], env=as_in_ray, text=True) == "0\n"
