@@ -7,6 +7,7 @@ update's gradient where they lie. What it never writes out costs neither time no
 import math
 from collections.abc import Mapping, Sequence
 
+from sparcel.graph.alignment import has_gaps
 from sparcel.graph.by_address import copies_its_table, gives_rows, under_views
 from sparcel.graph.chains import Chain, chained, updating
 from sparcel.graph.ir import Graph, Node, Value, read_inputs, results
@@ -61,7 +62,7 @@ class Costs:
         self.written_out: set[Value] = set()  # if they are rows, since something needs them as an array
         self.merged: dict[Node, Sequence[Value]] = {}  # the (ids, rows) pairs of each node that merges some
         self.pasted_in_place: set[Node] = set()
-        self.copied: set[Node] = set()  # reshapes that cannot be views
+        self.copied: set[Node] = set()  # reshapes that cannot be views, and transposes that a loop reads
         self.rounds = rounds(graphs)
         self.held = max(sum(self.sizes.nbytes(n.outputs[0]) for n in g.nodes if n.op == "Variable") for g in graphs)
         for graph in graphs:
@@ -164,6 +165,7 @@ class Costs:
         items = list(chained(graph.nodes, lambda node: node not in weighted))
         chains = [item for item in items if isinstance(item, Chain)]
         self.loops |= {node: chain for chain in chains for node in chain.nodes}
+        self.copied.update(value.node for chain in chains for value in chain.reads() if has_gaps(value))
         in_place = updating(chains, graph, uses)
         for chain in chains:
             self.unwritten |= chain.made if chain in in_place else chain.made.difference(chain.results(uses))

@@ -112,7 +112,8 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
             continue
         by_address = node.op == "SparseApply" or gives_rows(node)
         sources = node.inputs[:1] if OPS[node.op].view else node.inputs
-        if node in costs.copied or not (by_address or OPS[node.op].view or node.outputs[0] in costs.unwritten):
+        is_view = OPS[node.op].view and not (node.op == "Reshape" and node in costs.copied)
+        if not (by_address or is_view or node.outputs[0] in costs.unwritten):
             for value in node.outputs:
                 own[value] = costs.sizes.nbytes(value)
             continue
@@ -120,6 +121,8 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
         for value in node.outputs:
             if by_address:
                 own[value] = costs.sizes.nbytes(value) * (value in costs.written_out) + _addresses(node, value, costs)
+            elif node in costs.copied:  # by the loop that reads it, so what it views is still alive
+                own[value] = costs.sizes.nbytes(value)
             if node.op == "Repeat" and node.attrs.get("mean"):  # its rows lie in a divided copy
                 own[value] += costs.sizes.nbytes(node.inputs[0])
             else:

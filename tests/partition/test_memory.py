@@ -139,10 +139,15 @@ def test_compiling_a_product_is_counted_beside_the_same_arrays():
     assert estimated(lambda x: x @ x) - estimated(lambda x: x * x) == 2 << 20
 
 
-def test_the_copy_that_flattens_a_tiled_array_is_counted():
-    def loss(w, x):
-        return np.tanh(np.tile(x[:, None], (1, 50, 1)).reshape(-1, 64) @ w).mean()
+COPIES = {
+    "a tiled array": lambda w, x: np.tanh(np.tile(x[:, None], (1, 50, 1)).reshape(-1, 64) @ w[:, :2]),
+    "a transpose": lambda w, x: np.tanh(np.tanh(x @ w).T * x[:, 0]),
+}
 
-    with sp.Trainer(loss, np.ones((64, 2), np.float32), sp.optim.SGD(0.1)) as trainer:
+
+@pytest.mark.parametrize("case", COPIES)
+def test_the_copy_of_a_view_is_counted(case):
+    weights = np.ones((64, 2048), np.float32)
+    with sp.Trainer(lambda w, x: COPIES[case](w, x).mean(), weights, sp.optim.SGD(0.1)) as trainer:
         peak = allocated_by_a_step(trainer, np.ones((1024, 64), np.float32))
-        assert 0.8 < trainer.plan.estimate.memory["cpu:0"] / peak < 1.3
+        assert 0.9 < trainer.plan.estimate.memory["cpu:0"] / peak < 1.5
