@@ -12,13 +12,13 @@ from sparcel.graph.tracing import trace
 from sparcel.runtime.compiler import Peers
 from sparcel.runtime.lookups import merged
 from sparcel.runtime.program import Program
-from sparcel.runtime.subnormals import start_blas_threads
+from sparcel.runtime.subnormals import allow_flushing
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPS = -1, -3, -4  # glibc's numbers for them
 
 
 def dedicate(threads: int) -> None:
-    start_blas_threads(threads)
+    allow_flushing(threads)
     keep_freed_memory(everything=False)
     _warm_up()
     gc.freeze()  # the libraries' objects are not worth scanning again

@@ -16,10 +16,11 @@ from sparcel.graph.ir import Node
 from sparcel.graph.ops.contraction import Labels, Product, as_matmul
 from sparcel.graph.ops.reduction import FULL_ROW
 from sparcel.graph.types import FULL_FLOATS
-from sparcel.runtime import subnormals, tiles
+from sparcel.runtime import tiles
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.nests import Nest, Operand, Registers, nest_of
 from sparcel.runtime.pointers import LINE
+from sparcel.runtime.subnormals import flushing
 
 _FEWEST_TERMS, _CALL_TERMS = 1 << 18, 1 << 11  # that pay for compiling; and as long as one call of BLAS takes
 _SHORT_SIDE = 128  # past this, several calls of BLAS or a copy cost no more than one call
@@ -132,7 +133,7 @@ def _contract(node: Node) -> Kernel | None:
         operands = Operand(left, a.shape, a.strides), Operand(right, b.shape, b.strides)
         return _chosen(*operands, out, dtype, processor, alone)(np.asarray(a), np.asarray(b))
 
-    return subnormals.flushing(contract) if alone or subnormals.has_flushing_blas else contract
+    return flushing(contract)
 
 
 FAST = {"Contract": Fast(_contract)}

@@ -14,19 +14,17 @@ from sparcel.runtime.instructions import Kernel
 from sparcel.runtime.lanes import INT, declared
 
 _FLUSH = 0x8040  # in the thread's MXCSR register: flush results to zero, and take operands for zero
-has_flushing_blas = False  # in the user's own process, BLAS's threads serve the user too
+_is_allowed = False  # not in the user's own process: BLAS might start a thread meanwhile, which would flush for good
 
 
-def start_blas_threads(count: int) -> None:
-    """A thread takes the mode of the one that starts it. Ray has BLAS start none, unless the user says otherwise."""
-    global has_flushing_blas
-    flushing(threadpool_limits)(count)
-    has_flushing_blas = True
+def allow_flushing(threads: int) -> None:
+    """BLAS's threads take the mode of the one that starts them. Under Ray it has none yet, unless the user says so."""
+    global _is_allowed
+    _is_allowed = platform.machine() == "x86_64"
+    flushing(threadpool_limits)(threads)
 
 
 def flushing(kernel: Kernel) -> Kernel:
-    """As far as it runs on the calling thread."""
-
     def run(*xs: Any) -> Any:
         switch(_FLUSH)
         try:
@@ -34,7 +32,7 @@ def flushing(kernel: Kernel) -> Kernel:
         finally:
             switch(0)
 
-    if platform.machine() != "x86_64":
+    if not _is_allowed:
         return kernel
     switch = _switch()
     return run

@@ -5,31 +5,35 @@ import sys
 
 import numpy as np
 import pytest
-from plans import computed
-from threadpoolctl import threadpool_limits
 
-from sparcel.runtime import products
-from sparcel.runtime.subnormals import flushing
+import sparcel as sp
+from sparcel.runtime import products, subnormals
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64" or not products._processor(), reason="x86 alone")
 SUBNORMAL = np.float32(2.0**-140)
 
 
-@pytest.mark.parametrize("size", [48, 300])
-def test_a_product_takes_subnormal_numbers_for_zero_and_the_next_op_does_not(size):
-    def both(x, w):
-        return (product := x @ w), product + x
+def both(state, x):
+    return state, ((product := x @ np.ones(x.shape, x.dtype)), product + x)
 
-    x = np.full((size, size), SUBNORMAL)
-    with threadpool_limits(1):
-        product, total = computed(both, x, np.ones_like(x))
+
+@pytest.mark.parametrize("size", [96, 300])
+def test_an_actors_product_takes_subnormal_numbers_for_zero_and_its_next_op_does_not(size, actors):
+    with sp.Job(both, (), devices=actors) as job:
+        product, total = job.step(np.full((size, size), SUBNORMAL))
     assert not product.any()
     assert (total == SUBNORMAL).all()
 
 
-def test_a_kernel_that_fails_leaves_the_thread_as_it_was():
+def test_the_users_own_process_keeps_them():
+    with sp.Job(both, ()) as job:
+        assert (job.step(np.full((300, 300), SUBNORMAL))[0] == 300 * SUBNORMAL).all()
+
+
+def test_a_kernel_that_fails_leaves_the_thread_as_it_was(monkeypatch):
+    monkeypatch.setattr(subnormals, "_is_allowed", True)
     with pytest.raises(ValueError, match="mismatch"):
-        flushing(np.matmul)(np.ones(2), np.ones(3))
+        subnormals.flushing(np.matmul)(np.ones(2), np.ones(3))
     assert SUBNORMAL * np.float32(2) > 0
 
 
