@@ -113,8 +113,8 @@ class Job(Runner):
         return Request(computation, arguments.feeds)
 
     def _computation(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Computation:
-        key = (fn, is_step, arguments.signature())
-        return self._engine.cached(key, lambda: self._checked_trace(fn, arguments, is_step))
+        signature = (is_step, arguments.signature())
+        return self._engine.cached(fn, signature, lambda: self._checked_trace(fn, arguments, is_step))
 
     def _checked_trace(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Computation:
         computation = self._trace(fn, arguments, is_step)

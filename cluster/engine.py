@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,7 +33,7 @@ from sparcel.partition.plan import Plan
 from sparcel.partition.strategy import Strategy, check_patterns
 
 T = TypeVar("T")
-_PIPELINE_DEPTH = 8
+_PIPELINE_DEPTH, _KEPT_FUNCTIONS = 8, 64
 
 
 class Request(NamedTuple):
@@ -79,7 +79,7 @@ class Engine:
         self.positions: list[Position] = []  # of the calls of `fit` so far
         self.resumable: deque[Position] = deque()  # of those that a checkpoint knows, and that are still to come
         self.recovery: Recovery | None = None
-        self._computations: OrderedDict[Hashable, Computation] = OrderedDict()
+        self._computations: dict[tuple[Hashable, Hashable], Computation] = {}  # the latest used is the last
         _keep_freed_memory()
         with ExitStack() as held:
             if checkpoints is not None:
@@ -94,12 +94,19 @@ class Engine:
                 self._resume(newest)
             self.close = weakref.finalize(self, held.pop_all().close)
 
-    def cached(self, key: Hashable, make: Callable[[], Computation]) -> Computation:
+    def cached(self, function: Hashable, signature: Hashable, make: Callable[[], Computation]) -> Computation:
         with self._lock:
-            self._computations[key] = found = self._computations.pop(key, None) or make()
-            while len(self._computations) > 2 * self._programs.kept:  # a step with ragged weights takes two
-                self._computations.popitem(last=False)
+            known = self._computations.pop((function, signature), None)
+            self._computations[function, signature] = found = known or make()
+            if not known:
+                self._forget_oldest()
         return found
+
+    def _forget_oldest(self) -> None:
+        """A step with ragged weights takes two computations. A function keeps alive whatever it has captured."""
+        newest = [*reversed(self._computations)][: 2 * self._programs.kept]
+        functions = {*islice(dict.fromkeys(function for function, _ in newest), _KEPT_FUNCTIONS)}
+        self._computations = {key: self._computations[key] for key in reversed(newest) if key[0] in functions}
 
     def run(self, request: Request) -> Any:
         return self._advance([_Flight(request)])

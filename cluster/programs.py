@@ -142,18 +142,18 @@ class Programs:
         """Batches that are padded to their longest example come in many shapes. No plan counts the others' memory."""
         room = 0 if any(_capacities(self.dispatcher)) else 1 - share
         while len(self.loaded) >= _FEWEST_KEPT and sum(loaded.share for loaded in self.loaded.values()) > room:
-            if self._unload_oldest().is_step and not self._has_warned:
+            self._unload_oldest()
+            if not self._has_warned and 2 * sum(each.is_step for each in self.loaded) > len(self.loaded):
                 self._has_warned = True
                 warn(
                     f"only {len(self.loaded) + 1} plans are kept, one for each function and batch shape, so a shape "
                     "that comes back may be planned again. That is slow; pad batches to fewer shapes"
                 )
 
-    def _unload_oldest(self) -> Computation:
-        computation, old = self.loaded.popitem(last=False)
+    def _unload_oldest(self) -> None:
+        _, old = self.loaded.popitem(last=False)
         for device in old.inputs:
             self.dispatcher.tell(device, ("unload", old.number))
-        return computation
 
     def _install(self, computation: Computation, plan: Plan) -> Loaded:
         plans = [plan, *(loaded.plan for loaded in self.loaded.values())]
@@ -178,8 +178,9 @@ class Programs:
 
 
 def _share(computation: Computation, plan: Plan) -> float:
-    constants = sum(node.attrs["value"].nbytes for node in _every_node(computation.graph) if node.op == "Const")
-    return 1 / _ROOM_PROGRAMS + len(_every_node(plan.graph)) / _ROOM_NODES + constants / _ROOM_CONSTANT_BYTES
+    traced, planned = _every_node(computation.graph), _every_node(plan.graph)
+    constants = max(sum(n.attrs["value"].nbytes for n in nodes if n.op == "Const") for nodes in (traced, planned))
+    return 1 / _ROOM_PROGRAMS + len(planned) / _ROOM_NODES + constants / _ROOM_CONSTANT_BYTES
 
 
 def _every_node(graph: Graph) -> list[Node]:

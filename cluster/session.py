@@ -65,7 +65,7 @@ class Session(Runner):
             self._specializers[wanted, may_open] = Specializer(self._graph, wanted, may_open)
         specializer = self._specializers[wanted, may_open]
         key = specializer.key(arrays)
-        computation = self._engine.cached((specializer, key), lambda: Computation(specializer.lowered(arrays)))
+        computation = self._engine.cached(specializer, key, lambda: Computation(specializer.lowered(arrays)))
         if specializer.key(arrays) != key:
             return self._request(wanted, arrays, may_open)
         for value in computation.graph.inputs:

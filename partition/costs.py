@@ -17,10 +17,10 @@ from sparcel.graph.ops.lookup import SEGMENTS
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
+from sparcel.graph.strides import is_copied
 from sparcel.graph.weighting import weightings
 from sparcel.partition.devices import Host
 from sparcel.partition.sizes import Sizes, distinct, rounds
-from sparcel.partition.strides import is_copied
 
 _CACHE_BYTES = 8 << 20
 _TABLE_CACHE_BYTES, _HOT_BYTES = 20 << 20, 1 << 18  # what stays cached of all of a device's tables, and of each

@@ -17,6 +17,7 @@ from sparcel.graph.memory import applied_in_place, gradient_of, use_counts
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
 from sparcel.graph.spare import spare_operands
+from sparcel.graph.strides import is_copied
 from sparcel.graph.types import size_of
 from sparcel.graph.weighting import weightings
 from sparcel.runtime import draws, extremes, fusion, lookups, ordering, products, running_sums, runs, views
@@ -75,7 +76,7 @@ class Compiler:
             self.borrowed.update(node.outputs)
         elif node.op == "_Arg":
             self.lazy.update(node.outputs)
-        cheap = not node.inputs or (op.view and node.op != "CheckIds")
+        cheap = not node.inputs or (op.view and node.op != "CheckIds" and not is_copied(node))
         if cheap and op.kernel and not op.several and all(value in self.known for value in node.inputs):
             self.known[node.outputs[0]] = op.kernel(*map(self.known.get, node.inputs), **node.attrs)
         return node.op in ("Variable", "Input", "_Arg") or (bool(node.outputs) and node.outputs[0] in self.known)

@@ -9,6 +9,7 @@ import endurance
 import faults
 import numpy as np
 import pytest
+from allocations import allocations
 from faults import bits, examples, state, trainer
 
 import sparcel as sp
@@ -156,3 +157,30 @@ def test_plans_for_many_shapes_are_kept_while_they_take_little_memory(memory, co
         assert np.asarray(job.state) == 2 * 70 * 71
     assert len({*map(id, made)}) == plans
     assert caplog.text.count("only 32 plans are kept") == (plans > 70)
+
+
+def test_functions_that_are_used_once_are_let_go_and_a_steps_shapes_are_not(caplog):
+    traces, captured = [], []
+
+    def step(total, x):
+        traces.append(x.shape)
+        return total + x.sum(), ()
+
+    with sp.Job(step, 0.0) as job:
+        for k in range(200):
+            job.step(np.ones(1 + k % 100))
+            captured.append(weakref.ref(array := np.ones(3)))
+            job.apply(lambda total, _, array=array: total * len(array), ())
+        gc.collect()
+        assert sum(ref() is not None for ref in captured) <= 64
+    assert len(traces) == 1 + 100  # the first is traced twice, to see that it repeats
+    assert not caplog.text
+
+
+def test_a_plan_keeps_no_copy_of_a_broadcast_constant():
+    def loss(w, x):
+        return ((x.reshape(-1, 4) @ w).reshape(8, 128, -1).mean((0, 2)) * np.linspace(1, 2, 128)).sum()
+
+    with sp.Trainer(loss, np.ones((4, 2048)), sp.optim.SGD(0.1)) as job, allocations() as allocated:
+        job.step(np.ones((8, 128, 4)))
+    assert allocated.held < allocated.peak / 4

@@ -3,7 +3,7 @@ import math
 import numpy as np
 
 import sparcel as sp
-from sparcel.partition.strides import is_copied
+from sparcel.graph.strides import is_copied
 
 
 def viewed_and_reshaped(x, seed):
