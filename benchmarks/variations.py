@@ -10,6 +10,7 @@ from contender import for_sparcel
 from overheads import ROUNDS, seconds
 
 import sparcel as sp
+from sparcel.graph.tree import map_leaves
 
 
 def clipped(name):
@@ -26,6 +27,19 @@ def in_float16():
     _, params, batches = workloads.ratings()
     halves = {name: table.astype(np.float16) for name, table in params.items()}
     return batches, sp.optim.Adagrad(0.05), (loss, params, None), (loss, halves, None)
+
+
+def all_in_float16():
+    def halved(tree):
+        return map_leaves(lambda x: x.astype(np.float16) if x.dtype.kind == "f" else x, tree)
+
+    loss, params, batches = workloads.clicks()
+    return (
+        batches,
+        sp.optim.Adagrad(0.05),
+        (loss, params, None),
+        (lambda p, b: loss(p, halved(b)), halved(params), None),
+    )
 
 
 def largest_of_each_bag():
@@ -120,6 +134,7 @@ VARIATIONS = {
     "clicks with clip_norm": lambda: clipped("clicks"),
     "bags with clip_norm": lambda: clipped("bags"),
     "ratings with float16 tables": in_float16,
+    "clicks with all in float16": all_in_float16,
     "bags by their maximum, against their mean": largest_of_each_bag,
     "bags by a weighted sum, against their mean": weighted_bags,
     "a recurrent cell by sp.scan, against a Python loop": scanned,

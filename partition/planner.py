@@ -38,6 +38,7 @@ from sparcel.partition.regions import close_regions, closed_placement, open_regi
 from sparcel.partition.sketch import Sketch
 from sparcel.partition.strategy import Candidate, Home, Strategy
 from sparcel.partition.touched import by_touched_rows
+from sparcel.partition.widening import in_singles
 
 _MARGIN_EACH, _MOST_MARGIN = 0.015, 0.06  # for each device, since estimates are surer for a few; and at most
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
@@ -62,9 +63,10 @@ def make_plan(
             graph = open_regions(join_loops(graph))
         flat = simplify(graph)
         _check_pins(flat, hardware)
-        if (lighter := without_sorts(by_touched_rows(by_runs(flat)))) is not flat:
-            with suppress(PlacementError):  # it does more on one device, and ties more lookups to their table
-                return _Planner(lighter, flat, variables, hardware, strategy, homes or {}).plan()
+        lighter = without_sorts(by_touched_rows(by_runs(flat)))
+        for faster in (each for each in dict.fromkeys([in_singles(lighter), lighter]) if each is not flat):
+            with suppress(PlacementError):  # it may take more memory, or tie more lookups to their table
+                return _Planner(faster, flat, variables, hardware, strategy, homes or {}).plan()
         return _Planner(flat, flat, variables, hardware, strategy, homes or {}).plan()
 
 

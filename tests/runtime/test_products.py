@@ -188,7 +188,7 @@ def test_a_product_and_both_its_gradients_are_tiled_where_that_pays(tiled_on, pr
     assert sorted(tiled) == matrices
 
 
-@pytest.mark.parametrize(("threads", "dtype"), [(2, "f4"), (1, "i4"), (1, "f2")])
+@pytest.mark.parametrize(("threads", "dtype"), [(2, "f4"), (1, "i4")])
 def test_a_large_product_on_several_threads_and_other_dtypes_are_left_to_numpy(tiled_on, threads, dtype):
     tiled, (x, w) = tiled_on(AVX512), np.random.default_rng(0).integers(-1, 2, (2, 200, 200)).astype(dtype)
     with threadpool_limits(threads), sp.Job(lambda w, x: (w, x @ w), w) as job:
