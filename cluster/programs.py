@@ -168,13 +168,12 @@ class Programs:
         places = {device: count() for device in busy}
         outputs = [(device, next(places[device])) for device in sources]
         spare = self.dispatcher.crew.hardware.spares_a_core(busy)
+        loaded = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates), spare, _share(computation, plan))
         with self.dispatcher.shield:
-            self.loaded[computation] = Loaded(
-                number, plan, inputs, outputs, bool(plan.graph.updates), spare, _share(computation, plan)
-            )
+            self.loaded[computation] = loaded
             if plan.graph.updates:
                 self.variables.fix()
-        return self.loaded[computation]
+        return loaded
 
 
 def _share(computation: Computation, plan: Plan) -> float:

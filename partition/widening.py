@@ -20,9 +20,8 @@ _SINGLE = {"dtype": np.dtype(np.float32)}
 def in_singles(graph: Graph) -> Graph:
     def rewrite(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         def beside(inputs: Sequence[Value], **changes: object) -> Value:
-            return copy_node(
-                new, node, inputs, name=unused(unused(f"{node.name}/wide", graph), new), **changes
-            ).outputs[0]
+            name = unused(unused(f"{node.name}/wide", graph), new)
+            return copy_node(new, node, inputs, name=name, **changes).outputs[0]
 
         if not _is_slow(node):
             return None

@@ -6,19 +6,21 @@ from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from sparcel.graph.simplify import simplify
 from sparcel.graph.tracing import trace
 from sparcel.runtime.compiler import Peers
 from sparcel.runtime.lookups import merged
 from sparcel.runtime.program import Program
-from sparcel.runtime.subnormals import allow_flushing
+from sparcel.runtime.subnormals import allow_flushing, flushing
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPS = -1, -3, -4  # glibc's numbers for them
 
 
 def dedicate(threads: int) -> None:
-    allow_flushing(threads)
+    allow_flushing()
+    flushing(threadpool_limits)(threads)  # under Ray, BLAS starts its threads only now, and they inherit the mode
     keep_freed_memory(everything=False)
     _warm_up()
     gc.freeze()  # the libraries' objects are not worth scanning again

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 from llvmlite import ir
-from threadpoolctl import threadpool_limits
 
 from sparcel.runtime import native
 from sparcel.runtime.codegen import new_function
@@ -17,11 +16,9 @@ _FLUSH = 0x8040  # in the thread's MXCSR register: flush results to zero, and ta
 _is_allowed = False  # not in the user's own process: BLAS might start a thread meanwhile, which would flush for good
 
 
-def allow_flushing(threads: int) -> None:
-    """BLAS's threads take the mode of the one that starts them. Under Ray it has none yet, unless the user says so."""
+def allow_flushing() -> None:
     global _is_allowed
     _is_allowed = platform.machine() == "x86_64"
-    flushing(threadpool_limits)(threads)
 
 
 def flushing(kernel: Kernel) -> Kernel:
