@@ -16,7 +16,7 @@ from sparcel.graph.ir import Node, Value, read_inputs
 from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.ops.reduction import FULL_ROW
 from sparcel.graph.registry import OPS
-from sparcel.graph.types import Shape, size_of
+from sparcel.graph.types import Shape, Typed, size_of
 
 REDUCTIONS = ("Sum", "Prod", "Max", "Min")
 PICKS = ("Gather", "Scatter")
@@ -71,7 +71,7 @@ def by_element(node: Node) -> bool:
     return able and node.op not in _DIVISIONS and node.outputs[0].dtype.kind in "fb" and _has_fixed_rows(node)
 
 
-def is_large(value: Value, fewest: int = FEWEST_ELEMENTS) -> bool:
+def is_large(value: Typed, fewest: int = FEWEST_ELEMENTS) -> bool:
     """Whether it may have so many elements: by default, enough to be worth compiled code."""
     return None in value.shape or math.prod(value.shape) >= fewest
 

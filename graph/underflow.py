@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from sparcel.graph.alignment import FEWEST_ELEMENTS
+from sparcel.graph.alignment import is_large
 from sparcel.graph.tracer import dims
-from sparcel.graph.types import FULL_FLOATS, Array, size_of
+from sparcel.graph.types import FULL_FLOATS, Array, Type
 
 
 def flushed(x: Array, most: float = math.inf) -> Array:
@@ -37,4 +37,4 @@ def _negligible(x: Array) -> float:
 
 
 def _is_worth_it(x: Array) -> bool:
-    return x.dtype in FULL_FLOATS and (size_of(dims(x)) or math.inf) >= FEWEST_ELEMENTS
+    return x.dtype in FULL_FLOATS and is_large(Type(dims(x), x.dtype))

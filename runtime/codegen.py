@@ -37,6 +37,10 @@ def counting(b: ir.IRBuilder, count: Any, step: Any = None) -> Iterator[Any]:
     b.position_at_end(after)
 
 
+def least(b: ir.IRBuilder, x: Any, y: Any) -> Any:
+    return b.select(b.icmp_signed("<", x, y), x, y)
+
+
 def at(b: ir.IRBuilder, address: Any, start: Any, size: int, kind: ir.Type) -> Any:
     return b.inttoptr(b.add(address, b.mul(start, WORD(size))), kind.as_pointer())
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from sparcel.runtime.codegen import counting, fields_of, load, store, word
+from sparcel.runtime.codegen import counting, fields_of, least, load, store, word
 from sparcel.runtime.lanes import WORD, Lanes, end_to_end, power_of_two, shuffled
 from sparcel.runtime.pointers import LINE, emit_prefetch, look_ahead
 
@@ -102,6 +102,6 @@ class Operand:
     def _fetch_after(self, k: Any) -> None:
         b, span = self.b, min(self.width * self.dtype.itemsize, 16 * LINE)  # the processor follows a longer row
         later = b.add(k, WORD(look_ahead(span)))
-        ahead = word(b, self.first, b.select(b.icmp_signed("<", later, self.last), later, self.last))
+        ahead = word(b, self.first, least(b, later, self.last))
         for offset in (*range(0, span, LINE), span - 1) if span > 8 else (0,):
             emit_prefetch(b, b.add(ahead, WORD(offset)))

@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from sparcel.runtime import native
-from sparcel.runtime.codegen import counting, fields_of, load, new_function, store, word
+from sparcel.runtime.codegen import counting, fields_of, least, load, new_function, store, word
 from sparcel.runtime.lanes import WORD, builtin, element, shuffled, transposed
 from sparcel.runtime.nests import DEEP_IN_TRANSPOSE, Axis, Tiling
 from sparcel.runtime.pointers import LINE, emit_prefetch
@@ -120,7 +120,7 @@ class _Code:
         with self._over([y, self.panels], moves[:-1]) as place, ExitStack() as nested:
             term, column = [nested.enter_context(counting(b, *loop)) for loop in loops[::order]][::order]
             first_term, first_column = (
-                self._least(k, b.sub(size, step)) for k, (size, step) in zip((term, column), loops, strict=True)
+                least(b, k, b.sub(size, step)) for k, (size, step) in zip((term, column), loops, strict=True)
             )
             source, target = self._moved(place, moves[-1], first_term)
             width = WORD(tiling.vectors * tiling.lanes)
@@ -157,7 +157,7 @@ class _Code:
     @contextmanager
     def _blocks(self, place: Place, axis: Axis, size: Any) -> Iterator[tuple[Place, Axis]]:
         with counting(self.b, axis.size, size) as start:
-            yield self._moved(place, axis, start), axis._replace(size=self._least(size, self.b.sub(axis.size, start)))
+            yield self._moved(place, axis, start), axis._replace(size=least(self.b, size, self.b.sub(axis.size, start)))
 
     @contextmanager
     def _over(self, place: Place, axes: Sequence[Axis]) -> Iterator[Place]:
@@ -168,6 +168,3 @@ class _Code:
 
     def _moved(self, place: Place, axis: Axis, rounds: Any) -> Place:
         return [self.b.add(here, self.b.mul(rounds, step)) for here, step in zip(place, axis[1:], strict=False)]
-
-    def _least(self, x: Any, y: Any) -> Any:
-        return self.b.select(self.b.icmp_signed("<", x, y), x, y)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.runtime import kernels, native
-from sparcel.runtime.codegen import counting, fields_of, load, new_function, store, word
+from sparcel.runtime.codegen import counting, fields_of, least, load, new_function, store, word
 from sparcel.runtime.lanes import WORD, power_of_two, transposed
 from sparcel.runtime.pointers import LINE
 
@@ -43,16 +43,13 @@ def _compiled(dtype: np.dtype, lanes: int) -> Callable[..., None]:
     sources, targets, numbers = (word(b, fields_of(b, array), WORD(0)) for array in b.function.args[1:])
     rows, columns, from_step, to_step = (word(b, numbers, WORD(k)) for k in range(4))
 
-    def inside(k: Any, size: Any) -> Any:
-        return b.select(b.icmp_signed("<", k, last := b.sub(size, WORD(lanes))), k, last)
-
     def lines(first: Any, start: Any, step: Any) -> list[Any]:
         return [b.add(first, b.mul(b.add(start, WORD(k)), step)) for k in range(lanes)]
 
     with counting(b, b.function.args[0]) as matrix:
         source, target = word(b, sources, matrix), word(b, targets, matrix)
         with counting(b, rows, WORD(lanes)) as i, counting(b, columns, WORD(lanes)) as j:
-            row, column = inside(i, rows), inside(j, columns)
+            row, column = least(b, i, b.sub(rows, WORD(lanes))), least(b, j, b.sub(columns, WORD(lanes)))
             tile = [load(b, line, row, dtype, lanes) for line in lines(source, column, from_step)]
             for line, part in zip(lines(target, row, to_step), transposed(b, tile), strict=True):
                 store(b, part, line, column, dtype)
