@@ -73,13 +73,11 @@ class Programs:
             plan = self._plan(computation.graph, moving := True)
         if moving:
             self._first = plan
-        elif self._first and plan.graph.updates:
-            plan = following(plan, self._first)
-        if moving:
             while self.loaded:
                 self._unload_oldest()
             self.variables.unsettle()
-        self._make_room(_share(computation, plan))
+        elif self._first and plan.graph.updates:
+            plan = following(plan, self._first)
         return self._install(computation, plan)
 
     @property
@@ -156,6 +154,7 @@ class Programs:
             self.dispatcher.tell(device, ("unload", old.number))
 
     def _install(self, computation: Computation, plan: Plan) -> Loaded:
+        self._make_room(share := _share(computation, plan))
         plans = [plan, *(loaded.plan for loaded in self.loaded.values())]
         for device in range(len(self.dispatcher.names)):
             self.dispatcher.tell(device, ("room", all(leaves_room(each, device) for each in plans)))
@@ -168,7 +167,7 @@ class Programs:
         places = {device: count() for device in busy}
         outputs = [(device, next(places[device])) for device in sources]
         spare = self.dispatcher.crew.hardware.spares_a_core(busy)
-        loaded = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates), spare, _share(computation, plan))
+        loaded = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates), spare, share)
         with self.dispatcher.shield:
             self.loaded[computation] = loaded
             if plan.graph.updates:
