@@ -16,7 +16,7 @@ from sparcel.cluster.variables import Variables
 from sparcel.graph.codec import encode_graph, pack
 from sparcel.graph.errors import PlacementError, warn
 from sparcel.graph.feeds import fed_part
-from sparcel.graph.ir import Graph, Node
+from sparcel.graph.ir import Graph, Node, every_node
 from sparcel.partition.plan import Plan, following, homes_in, leaves_room
 from sparcel.partition.planner import make_plan
 from sparcel.partition.strategy import Home, Strategy
@@ -176,16 +176,9 @@ class Programs:
 
 
 def _share(computation: Computation, plan: Plan) -> float:
-    traced, planned = _every_node(computation.graph), _every_node(plan.graph)
+    traced, planned = every_node(computation.graph), every_node(plan.graph)
     constants = max(sum(n.attrs["value"].nbytes for n in nodes if n.op == "Const") for nodes in (traced, planned))
     return 1 / _ROOM_PROGRAMS + len(planned) / _ROOM_NODES + constants / _ROOM_CONSTANT_BYTES
-
-
-def _every_node(graph: Graph) -> list[Node]:
-    nodes = [*graph.nodes]
-    for node in nodes:
-        nodes += (inner for body in node.attrs.values() if isinstance(body, Graph) for inner in body.nodes)
-    return nodes
 
 
 def _capacities(dispatcher: Dispatcher) -> list[int | None]:

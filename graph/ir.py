@@ -194,6 +194,19 @@ def ancestors(graph: Graph, values: Iterable[Value]) -> list[Node]:
     return [node for node in graph.nodes if node in needed]
 
 
+def bodies_of(node: Node) -> dict[str, Graph]:
+    """The graphs among its attributes: branches, a loop's test and body, or an update's rule."""
+    return {key: attr for key, attr in node.attrs.items() if isinstance(attr, Graph)}
+
+
+def every_node(graph: Graph) -> list[Node]:
+    """Its own, and those of bodies at any depth."""
+    nodes = [*graph.nodes]
+    for node in nodes:
+        nodes += (inner for body in bodies_of(node).values() for inner in body.nodes)
+    return nodes
+
+
 def read_inputs(node: Node) -> list[Value]:
     """The inputs whose values matter, and not only their shapes."""
     unread = OPS[node.op].shape_only

@@ -9,7 +9,7 @@ import numpy as np
 
 from sparcel.graph.errors import GraphError
 from sparcel.graph.initializers import KINDS, Initializer
-from sparcel.graph.ir import Graph, Node, infer, results
+from sparcel.graph.ir import Graph, Node, bodies_of, infer, results
 from sparcel.graph.types import is_supported, type_of
 
 MAX_RANK = 64  # NumPy's
@@ -29,9 +29,8 @@ def verify(graph: Graph) -> None:
         if list(infer(node)) != [type_of(value) for value in node.outputs]:
             raise GraphError(f"the outputs of node {node.name!r} do not have the types that {node.op} gives")
         check_types(node)
-        for attr in node.attrs.values():
-            if isinstance(attr, Graph):
-                verify(attr)
+        for body in bodies_of(node).values():
+            verify(body)
         seen.add(node)
     check_ends(graph)
 

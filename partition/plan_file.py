@@ -2,11 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from sparcel.graph.codec import encode_graph, verified_graph, write_document
-from sparcel.graph.ir import Graph
+from sparcel.graph.ir import every_node
 from sparcel.partition.description import description_text, parse_description
 from sparcel.partition.estimate import SavedForecast
 from sparcel.partition.explanation import overview
@@ -78,16 +77,9 @@ def decode_plan(body: dict[str, Any]) -> Plan:
 
 
 def _check_messages(plan: Plan) -> None:
-    def messages(graph: Graph) -> Iterator[tuple[str, int, int]]:
-        for node in graph.nodes:
-            if node.op in ("Send", "Recv"):
-                yield node.op, node.attrs["key"], node.attrs["peer"]
-            for body in node.attrs.values():
-                yield from messages(body) if isinstance(body, Graph) else ()
-
-    found = [(device, *message) for device, graph in enumerate(plan.subgraphs.values()) for message in messages(graph)]
-    sent = {(key, device, peer) for device, op, key, peer in found if op == "Send"}
-    if sent != {(key, peer, device) for device, op, key, peer in found if op == "Recv"}:
+    found = [(device, node) for device, graph in enumerate(plan.subgraphs.values()) for node in every_node(graph)]
+    sent = {(node.attrs["key"], device, node.attrs["peer"]) for device, node in found if node.op == "Send"}
+    if sent != {(node.attrs["key"], node.attrs["peer"], device) for device, node in found if node.op == "Recv"}:
         raise ValueError("what its devices send is not what they receive")
 
 

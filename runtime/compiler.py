@@ -12,7 +12,7 @@ import numpy as np
 
 from sparcel.graph.by_address import copies_its_table, gives_rows
 from sparcel.graph.chains import Chain, chained, updating
-from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.ir import Graph, Node, Value, bodies_of, results
 from sparcel.graph.memory import applied_in_place, gradient_of, use_counts
 from sparcel.graph.ops.update import operands
 from sparcel.graph.registry import OPS
@@ -116,9 +116,7 @@ class Compiler:
         return Instruction([node], weighted_kernel(node, weighting), node.inputs, node.outputs, True, kind)
 
     def _control(self, node: Node) -> Kernel:
-        bodies = {
-            key: self.compile_body(attr, self.peers) for key, attr in node.attrs.items() if isinstance(attr, Graph)
-        }
+        bodies = {key: self.compile_body(body, self.peers) for key, body in bodies_of(node).items()}
 
         def loop(*inputs: Any) -> list[Any]:
             values, size = list(inputs), len(node.outputs)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sparcel.graph.errors import printable
-from sparcel.graph.ir import Graph, Node
+from sparcel.graph.ir import Graph, Node, bodies_of
 from sparcel.graph.ops.lookup import SEGMENTS
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import type_of
@@ -35,9 +35,7 @@ def opened(graph: Graph, arguments: Sequence[Node] = ()) -> Iterator[tuple[Node,
     for node in graph.nodes:
         if node.op not in ("_Arg", "_Retval"):
             reads = [maker(value.node) for value in node.inputs]
-            for body in [attr for attr in node.attrs.values() if isinstance(attr, Graph)] * (
-                node.op in ("If", "While")
-            ):
+            for body in bodies_of(node).values() if node.op in ("If", "While") else ():
                 inside = dict(opened(body, reads[node.op == "If" :]))
                 yield from inside.items()
                 reads += [value.node for end in body.outputs for value in end.node.inputs if value.node in inside]
