@@ -12,7 +12,10 @@ import workloads
 
 
 def chosen_workload():
-    """The command line is: workload, its arguments as a dict, and a number of threads or devices."""
+    """The command line is: workload, its arguments as a dict, and a number of threads or devices.
+
+    For Sparcel, a number of pretend hosts may follow.
+    """
     name, arguments = sys.argv[1], ast.literal_eval(sys.argv[2])
     return name, *getattr(interactions if name in interactions.INTERACTIONS else workloads, name)(**arguments)
 
@@ -41,8 +44,9 @@ def main():
 
     name, loss, params, batches = chosen_workload()
     optimizer, batches = for_sparcel(name, batches)
+    actors, hosts = (sys.argv[3:] + ["1"])[:2]
     with (
-        sp.Cluster.local(int(sys.argv[3]), threads=1) as cluster,
+        sp.Cluster.local(int(actors), threads=1, hosts=int(hosts)) as cluster,
         sp.Trainer(loss, params, optimizer, devices=cluster) as trainer,
     ):
         serve(lambda batches: list(trainer.run(batches))[-1], batches)

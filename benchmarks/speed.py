@@ -26,9 +26,9 @@ NOT_FOR_FBGEMM = ("dense", "attention", "recurrent", "classes")  # no table, and
 
 
 class Contender:
-    def __init__(self, stack, python, script, workload, arguments, count):
+    def __init__(self, stack, python, script, workload, arguments, *counts):
         path = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
-        command = [python, str(HERE / f"{script}.py"), workload, arguments, str(count)]
+        command = [python, str(HERE / f"{script}.py"), workload, arguments, *map(str, counts)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self.open = lambda: stack.enter_context(
             subprocess.Popen(command, text=True, env=os.environ | {"PYTHONPATH": path}, **pipes)
@@ -99,10 +99,11 @@ def main():
     parser.add_argument("--peers", required=True, help="a Python that has peers/requirements.txt")
     parser.add_argument("--arguments", default="{}", type=literal, help="for the workload, such as \"{'width': 32}\"")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--hosts", type=int, choices=(1, 2), default=1, help="with 2, the actors use the network")
     args = parser.parse_args()
     for workload in args.workloads:
         print(f"{workload}: the median, and the quartiles")
-        entries = {SPARCEL: (sys.executable, "contender", workload, args.arguments, 2)}
+        entries = {SPARCEL: (sys.executable, "contender", workload, args.arguments, 2, args.hosts)}
         for name, (script, count) in PEERS.items():
             if workload not in NOT_FOR_FBGEMM or script != "with_fbgemm":
                 entries[name] = (args.peers, f"peers/{script}", workload, args.arguments, count)
