@@ -44,7 +44,7 @@ def main():
 
     name, loss, params, batches = chosen_workload()
     optimizer, batches = for_sparcel(name, batches)
-    actors, hosts = (sys.argv[3:] + ["1"])[:2]
+    actors, hosts = [*sys.argv[3:], "1"][:2]
     with (
         sp.Cluster.local(int(actors), threads=1, hosts=int(hosts)) as cluster,
         sp.Trainer(loss, params, optimizer, devices=cluster) as trainer,

@@ -113,9 +113,10 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS), metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--rounds", type=int, default=17)
     parser.add_argument("--memory", action="store_true", help="only memory, which needs no quiet machine")
+    parser.add_argument("--hosts", type=int, choices=(1, 2), default=1, help="with 2, the actors use the network")
     args = parser.parse_args()
     with (
-        sp.Cluster.local(2, threads=1) as cluster,
+        sp.Cluster.local(2, threads=1, hosts=args.hosts) as cluster,
         nullcontext() if args.memory else closing(Probing(cluster)) as probing,
     ):
         for name in args.models:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from sparcel.graph.errors import PlacementError
 
 MAX_DEVICES = 4096
+_CIPHER = 1.5  # `math_seconds` for a byte at each end of a network channel; both are bound by the vector units
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (k + 1)
     for k, prefix in enumerate("kmgt")
@@ -63,6 +64,10 @@ class Hardware:
 
     def link(self, source: int, target: int) -> Link:
         return self.within_host if self.devices[source].host == self.devices[target].host else self.between_hosts
+
+    def cipher_seconds(self, device: int, peer: int) -> float:
+        """For how long each byte to or from `peer` keeps a core of this device's host busy with encryption."""
+        return _CIPHER * self.host(device).math_seconds * (self.devices[device].host != self.devices[peer].host)
 
     def spares_a_core(self, busy: Iterable[int]) -> bool:
         """Whether the driver has a core of its own while these devices work."""

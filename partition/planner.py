@@ -42,7 +42,8 @@ from sparcel.partition.widening import in_singles
 
 _MARGIN_EACH, _MOST_MARGIN = 0.015, 0.06  # for each device, since estimates are surer for a few; and at most
 _DOUBT = 1.3  # how far a rough cost may be from a simulated one
-_MOST_BUILT, _NODE_BUDGET = 5, 20_000  # once either is passed, the best so far stands
+_MOST_BUILT = 5
+_NODE_BUDGET = 20_000  # once so many have been built, the best so far stands
 _MOST_NODES = 150_000
 _TRIAL_SECONDS, _TRIAL_NODES, _TRIAL_BATCH = 1.2e-4, 2000, 32
 _TRIAL_SIZE = _TRIAL_BATCH * (64 << 20)  # examples, times the bytes of the tables
@@ -159,8 +160,11 @@ class _Planner:
         for need, excess, score, candidate in sorted(ranks, key=lambda rank: rank[:3]):
             if best is not None:
                 built = sum(len(graph.nodes) for draft in drafts for graph in draft.forecast.subgraphs)
-                if self.homes or excess or score > _DOUBT * best or len(drafts) >= _MOST_BUILT or built > _NODE_BUDGET:
+                if self.homes or excess or score > _DOUBT * best or built > _NODE_BUDGET:
                     return
+                # Rough costs err alike for the same number of replicas, so each number gets its turn.
+                if len(drafts) >= _MOST_BUILT and candidate.replicas in {draft.candidate.replicas for draft in drafts}:
+                    continue
             if need > room and drafts:  # one that cannot fit is built only to say by how much
                 return
             yield candidate

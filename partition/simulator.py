@@ -9,7 +9,7 @@ and a message between hosts passes through the network card of each.
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,6 +46,10 @@ class _Task(NamedTuple):
     awaits: Hashable = None
     sends: Message | None = None
     code: Hashable = None  # tasks that run the same code have the same one; None is its own
+    steady: float = 0  # those of its seconds that are bound by arithmetic, so that the caches do not matter
+
+    def slowed(self, factor: float, extra: float = 0) -> "_Task":
+        return self._replace(seconds=self.steady + (self.seconds - self.steady) * factor + extra)
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ def simulate(subgraphs: Sequence[Graph], costs: Costs, hardware: Hardware, overl
 def message_seconds(arrays: float, nbytes: float, hardware: Hardware, source: int, target: int) -> tuple[float, float]:
     """For how long a message keeps its sender busy, and its receiver. The sender copies it once."""
     overhead = hardware.link(source, target).overhead + arrays * hardware.host(source).op_seconds
+    overhead += nbytes * hardware.cipher_seconds(source, target)
     return overhead + nbytes / hardware.within_host.bandwidth, overhead
 
 
@@ -122,7 +127,7 @@ class _Programs:
         driver = [*commits, _Task("batch", "Batch", self.hardware.driver_seconds), *feeds, *reports]
         work = [sum(task.seconds for task in program) for program in programs]
         slower = driver_slowdown(self.hardware, work)
-        return [*programs, [task._replace(seconds=task.seconds * slower) for task in driver]]
+        return [*programs, [task.slowed(slower) for task in driver]]
 
     def _slowed(self, tasks: list[_Task], host: Host, busy: int) -> list[_Task]:
         """By cold code, and by the other devices that are `busy` on the host: its cores share caches and memory."""
@@ -130,32 +135,43 @@ class _Programs:
         crowding = min(1, (busy - 1) / (host.cores - 1)) if host.cores and host.cores > 1 else 0
         for k, task in enumerate(tasks):
             if task.seconds:
-                slower = 1 if task.code == "Contract" else 1 + _CONTENTION * crowding
                 cold = task.code is None or task.code not in warm
-                tasks[k] = task._replace(seconds=task.seconds * slower + extra * cold)
+                tasks[k] = task.slowed(1 + _CONTENTION * crowding, extra * cold)
                 warm.add(task.code)
         return tasks
 
     def _message(self, op: str, values: Sequence[Value], source: int, target: int) -> tuple[_Task, _Task]:
-        key, nbytes = (op, source, target), sum(map(self.costs.sizes.nbytes, values))
-        there, back = message_seconds(len(values), nbytes, self.hardware, source % self.driver, target % self.driver)
-        return _Task(op.lower(), op, there, None, Message(key, target, nbytes)), _Task(op.lower(), op, back, key)
+        named = op.lower(), op, values, (op, source, target)
+        return self._end(*named, source, target, sends=True), self._end(*named, target, source, sends=False)
 
-    def _nodes(self, device: int) -> list[_Task]:
+    def _end(
+        self,
+        name: str,
+        op: str,
+        values: Sequence[Value],
+        key: Hashable,
+        here: int,
+        peer: int,
+        sends: bool,
+        rounds: float = 1,
+    ) -> _Task:
+        nbytes, pair = sum(map(self.costs.sizes.nbytes, values)), (here % self.driver, peer % self.driver)
+        there, back = message_seconds(len(values), nbytes, self.hardware, *pair)
+        cipher = nbytes * self.hardware.cipher_seconds(*pair) * rounds
+        if sends:
+            return _Task(name, op, there * rounds, sends=Message(key, peer, nbytes, rounds), steady=cipher)
+        return _Task(name, op, back * rounds, awaits=key, steady=cipher)
+
+    def _nodes(self, device: int) -> Iterator[_Task]:
         costs, host, threads = self.costs, self.hardware.host(device), self.hardware.devices[device].threads
-        tasks = []
         for node in self.subgraphs[device].nodes:
-            if node.op not in ("Send", "Recv"):
-                tasks.append(_Task(node.name, node.op, costs.seconds(node, host, threads), code=costs.code(node)))
-                continue
-            peer, key, values = node.attrs["peer"], node.attrs["key"], node.inputs or node.outputs
-            nbytes, rounds = sum(map(costs.sizes.nbytes, node.inputs)), costs.rounds.get(node.region, 1)
-            there, back = message_seconds(len(values), nbytes, self.hardware, device, peer)
-            if node.op == "Send":
-                tasks.append(_Task(node.name, "Send", there * rounds, None, Message(key, peer, nbytes, rounds)))
+            if node.op in ("Send", "Recv"):
+                peer, key, rounds = node.attrs["peer"], node.attrs["key"], costs.rounds.get(node.region, 1)
+                values = node.inputs or node.outputs
+                yield self._end(node.name, node.op, values, key, device, peer, node.op == "Send", rounds)
             else:
-                tasks.append(_Task(node.name, "Recv", back * rounds, key))
-        return tasks
+                seconds, code = costs.seconds(node, host, threads), costs.code(node)
+                yield _Task(node.name, node.op, seconds, code=code, steady=seconds * (code == "Contract"))
 
 
 class _Run:
@@ -189,7 +205,7 @@ class _Run:
             time, process = heapq.heappop(ready)
             program, spans, cores = self.programs[process], self.spans[process], self._cores.get(self._hosts[process])
             while len(spans) < len(program):
-                name, op, seconds, awaits, message, _ = program[len(spans)]
+                name, op, seconds, awaits, message, _, _ = program[len(spans)]
                 if awaits is not None:
                     if awaits not in arrivals:
                         waiting[awaits] = (time, process)

@@ -87,7 +87,9 @@ class Sketch:
         driver = self.hardware.driver_seconds + 3 * active * link.overhead
         work = dense * self._crowding(replicas) + (sparse + messages) * self._crowding(active)
         slower = driver_slowdown(self.hardware, [work] * active)
-        return work + driver * (1 + (slower - 1) / (self.host.cores or 1))  # the cores share that
+        driver *= 1 + (slower - 1) / (self.host.cores or 1)  # the cores share that
+        fed_far = self._fed * max(0, 1 - self._on_first_host / replicas)
+        return driver + max(work, fed_far * self.hardware.cipher_seconds(0, replicas - 1))
 
     def table_seconds(self, family: Family, layout: str, candidate: Candidate) -> float:
         """What a table's lookups and updates add to each device's step."""
@@ -152,9 +154,13 @@ class Sketch:
     def _wire(self, nbytes: float, devices: int) -> float:
         """Sending that many bytes, while the others among the first `devices` do too."""
         hardware = self.hardware
-        seconds = nbytes / hardware.within_host.bandwidth
         neighbours = min(devices, self._on_first_host)
-        return seconds + nbytes * neighbours * (1 - neighbours / devices) / hardware.between_hosts.bandwidth
+        far = neighbours / hardware.between_hosts.bandwidth + 2 * hardware.cipher_seconds(0, devices - 1)
+        return nbytes * (1 / hardware.within_host.bandwidth + far * (1 - neighbours / devices))
+
+    @cached_property
+    def _fed(self) -> int:
+        return sum(map(self.costs.sizes.nbytes, self.graph.inputs))
 
     @cached_property
     def _on_first_host(self) -> int:

@@ -62,6 +62,14 @@ def test_a_strategy_is_obeyed_and_the_first_pattern_wins():
     assert {name.split("/")[0] for name in plan.placement if name.startswith("replica_")} == {"replica_0", "replica_1"}
 
 
+@pytest.mark.parametrize("batch", [4096, 16384])
+@pytest.mark.parametrize("rows", [(10**6, 10**5), (10**6, 10**5, 10**4, 3000, 1000, 100) * 4])
+def test_a_model_that_mostly_moves_rows_stays_on_one_host(rows, batch):
+    apart = replace(uniform(2), devices=tuple(replace(d, host=d.name) for d in uniform(2).devices))
+    assert planned(tables(rows, batch), 2).estimate.bytes_sent > 0
+    assert planned(tables(rows, batch), apart).estimate.bytes_sent == 0
+
+
 def test_a_slow_network_makes_fewer_replicas_worthwhile():
     fast = replace(uniform(2), devices=tuple(replace(d, host=d.name) for d in uniform(2).devices))
     fast = replace(fast, between_hosts=fast.within_host)

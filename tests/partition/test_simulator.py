@@ -70,6 +70,27 @@ def test_devices_that_share_a_network_card_take_turns():
     assert seconds(graph, "abad", between_hosts=link) == about(2 + 2 * PRODUCT_SECONDS)
 
 
+def test_each_end_of_a_message_between_hosts_pays_for_the_cipher_at_its_own_rate():
+    graph, free = routes([0, 1]), Link(0, 1e20, 0)
+    hosts = {"a": Host(math_seconds=1e-7), "b": Host(math_seconds=3e-7)}
+    cipher = 1.5 * MATRIX_BYTES * (1e-7 + 3e-7)
+    assert seconds(graph, "ab", between_hosts=free, hosts=hosts) == about(cipher + 2 * PRODUCT_SECONDS)
+    assert seconds(graph, "aa", between_hosts=free, hosts=hosts) == about(2 * PRODUCT_SECONDS)
+
+
+@pytest.mark.parametrize("cores", [None, 1])
+def test_the_driver_encrypts_a_batch_as_fast_with_no_core_of_its_own(cores):
+    def apart(near, far):
+        with sp.device("cpu:0"):
+            yield (near @ near).ravel()[0]
+        with sp.device("cpu:1"):
+            yield far.ravel()[0]
+
+    graph = sp.trace(lambda *xs: list(apart(*xs)), sp.init.normal((SIZE, SIZE)), np.ones((SIZE, SIZE), np.float32))
+    hosts = {"a": Host(cores=cores, math_seconds=1e-6)}
+    assert seconds(graph, "ab", hosts=hosts) == about(1.5 * MATRIX_BYTES * 1e-6)
+
+
 def test_looked_up_rows_cost_a_copy_only_if_they_are_needed_as_an_array():
     def estimate(columns):
         def total(table, ids):
