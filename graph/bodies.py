@@ -150,7 +150,10 @@ class Loop:
     def collect(self, rows: Array) -> int:
         """Carry every round's `rows`, joined along the first axis."""
         if None in dims(rows)[1:]:
-            raise refuse("a loop cannot collect, or keep for its gradient, a value whose shape depends on data")
+            raise refuse(
+                "a loop cannot collect, or keep for its gradient, a value whose shape depends on data; "
+                "write a Python loop, or pad the value to a fixed shape"
+            )
         number = self.carry(_no_rows(rows), with_size(dims(rows), 0, None))
         self[number] = bind("Append", self[number], rows)
         return number

@@ -8,6 +8,7 @@ import numpy as np
 from sparcel.graph.bodies import Loop, branch, inner, replay, returned
 from sparcel.graph.gradients import backpropagate, varying_with
 from sparcel.graph.ir import Graph, Value
+from sparcel.graph.ops.lookup import run_positions
 from sparcel.graph.recorder import recording, refuse
 from sparcel.graph.sparse import dense, from_flat_pairs
 from sparcel.graph.tracer import Tracer, bind, current, lift, traced
@@ -72,18 +73,18 @@ def while_gradient(
 
     loop = Loop()
     counter = loop.carry(rounds)
-    carried = {k: loop.carry(np.zeros_like(xs[k]) if gs[k] is None else gs[k]) for k in changing if k in active}
+    carried = {k: loop.carry(np.zeros_like(ys[k]) if gs[k] is None else gs[k]) for k in changing if k in active}
     summed = [k for k in fixed if k in active]
     with recording(loop.recorder):
         loop[counter] = round_ = loop[counter] - 1
-        arguments = fixed | {k: bind("Gather", stack, round_) for k, stack in history.items()}
+        arguments = fixed | {k: _recalled(round_, *kept) for k, kept in history.items()}
         seeds = [(nexts[k], loop[number]) for k, number in carried.items()]
         seeds += [(rows, _share(gs[k], round_, rows)) for k, rows in collected.items() if gs[k] is not None]
         found = _pull_through(
             body, {inputs[k]: x for k, x in arguments.items()}, seeds, [inputs[k] for k in (*carried, *summed)]
         )
-        for number, g in zip(carried.values(), found, strict=False):
-            loop[number] = np.zeros_like(loop[number]) if g is None else dense(g)
+        for (k, number), g in zip(carried.items(), found, strict=False):
+            loop[number] = np.zeros_like(arguments[k]) if g is None else dense(g)
         totals = {k: loop.add_up(g, xs[k]) for k, g in zip(summed, found[len(carried) :], strict=True) if g is not None}
     lasts = loop.close(lambda values: values[counter] > 0)
 
@@ -135,8 +136,8 @@ def _closure(start: Sequence[int], following: Callable[[int], set[int]]) -> set[
 
 def _rerun(
     xs: Sequence[Tracer], fixed: Mapping[int, Tracer], changing: Sequence[int], cond: Graph, body: Graph
-) -> tuple[Tracer, dict[int, Tracer]]:
-    """The number of rounds, and each changing value as it was at the start of every round."""
+) -> tuple[Tracer, dict[int, list[Tracer]]]:
+    """The number of rounds, and what is `_kept` of each changing value at the start of every round."""
     loop = Loop()
     counter, numbers = loop.carry(np.zeros((), INDEX)), {k: loop.carry(xs[k], body.inputs[k].shape) for k in changing}
 
@@ -144,9 +145,24 @@ def _rerun(
         return {graph.inputs[k]: x for k, x in ({**fixed} | {k: values[n] for k, n in numbers.items()}).items()}
 
     with recording(loop.recorder):
-        stacks = {k: loop.collect(loop[number][None]) for k, number in numbers.items()}
+        stacks = {k: _kept(loop, loop[number]) for k, number in numbers.items()}
         nexts = replay(body, arguments(body, loop), [returned(body)[k] for k in changing])
         for number, following in zip([counter, *numbers.values()], [loop[counter] + 1, *nexts], strict=True):
             loop[number] = following
     lasts = loop.close(lambda values: replay(cond, arguments(cond, values), returned(cond))[0])
-    return lasts[counter], {k: lasts[number] for k, number in stacks.items()}
+    return lasts[counter], {k: [lasts[number] for number in kept] for k, kept in stacks.items()}
+
+
+def _kept(loop: Loop, x: Tracer) -> list[int]:
+    """A stack of every round's `x`. If its length depends on data, its rows end to end, and each start and length."""
+    if x.dims[:1] != (None,):
+        return [loop.collect(x[None])]
+    rows = loop.collect(x)
+    return [rows, loop.collect(np.stack([loop[rows].shape[0], x.shape[0]])[None])]
+
+
+def _recalled(round_: Array, stack: Tracer, runs: Tracer | None = None) -> Array:
+    if runs is None:
+        return bind("Gather", stack, round_)
+    run = bind("Gather", runs, round_)
+    return bind("Gather", stack, run_positions(run[:1], run[1:]))

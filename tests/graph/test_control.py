@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from allocations import allocations
 from control_programs import check_control, check_control_passes, draw_control_program
+from numpy.testing import assert_allclose
+from plans import every_plan, fetched, on
 from programs import assert_close, assert_gradient
 
 import sparcel as sp
@@ -188,6 +190,54 @@ def test_second_derivatives_pass_through_loops_and_branches():
 
     w = np.array([0.7, -0.4, 1.1])
     assert_gradient(norm_of_gradient, w, sp.grad(norm_of_gradient)(w))
+
+
+def passing_messages(scan, p, bags):
+    def layer(nodes, w):
+        pooled = np.zeros_like(nodes, shape=(len(bags), 3))
+        np.add.at(pooled, owners, nodes)
+        return np.tanh(nodes @ w + pooled[owners]), (nodes**2).sum()
+
+    owners = np.repeat(sp.asarray(np.arange(len(bags))), bags.lengths)
+    nodes, sizes = scan(layer, p["table"][bags.values], p["w"])
+    return np.sin(nodes).sum() + sizes.mean()
+
+
+@every_plan
+def test_a_loop_that_carries_ragged_values_trains_as_a_python_loop_does(plan):
+    def unrolled(fn, carry, xs):
+        ys = []
+        for x in xs:
+            carry, y = fn(carry, x)
+            ys.append(y)
+        return carry, np.stack(ys)
+
+    rng, found = np.random.default_rng(0), []
+    params = {"table": rng.normal(size=(7, 3)), "w": rng.normal(size=(4, 3, 3))}
+    batches = [[[1, 2], [], [4, 4, 6]], [[], [5], []], [[0], [1, 2, 3, 6], [2]]]
+    for scan, options in (sp.scan, on(plan, "table")), (unrolled, {}):
+        with sp.Trainer(partial(passing_messages, scan), params, sp.optim.SGD(0.1), **options) as trainer:
+            found.append([list(trainer.run(map(sp.Ragged.from_lists, batches))), fetched(trainer.params)])
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("rounds", [0, 1, 3])
+@pytest.mark.parametrize("read", [0, 1])
+@pytest.mark.parametrize(
+    "change", [lambda x: np.concatenate([x, x[:1] ** 2]), lambda x: x[x < x.max()] * 1.5], ids=["grows", "shrinks"]
+)
+def test_a_carried_value_may_change_its_length_in_each_round(change, read, rounds):
+    def loss(x):
+        def body(carried):
+            values, total, _, k = carried
+            return change(values), total + np.sin(values).sum(), values * total, k + 1
+
+        first = x[x > 0]
+        return np.sum(sp.while_loop(lambda carried: carried[-1] < rounds, body, (first, 0.5, first, 0))[2 * read] ** 2)
+
+    x = np.array([0.3, -1, 1.2, 0.7, 0.9])
+    steps = np.eye(len(x)) * 1e-6
+    assert_allclose(sp.grad(loss)(x), [(loss(x + h) - loss(x - h)) / 2e-6 for h in steps], atol=1e-5)
 
 
 def test_each_round_draws_anew_and_the_gradient_sees_the_same_draws():
