@@ -93,7 +93,7 @@ class Trainer(Runner):
         if not results:
             raise TraceError("the data has no batches to predict for")
         parts = [tree.flatten(result) for result in results]
-        return tree.map_paths(lambda path, _: np.concatenate([np.atleast_1d(part[path]) for part in parts]), results[0])
+        return tree.map_paths(lambda path, _: _joined(path, [np.atleast_1d(part[path]) for part in parts]), results[0])
 
     def fit(
         self,
@@ -155,6 +155,13 @@ class Trainer(Runner):
         if not found:
             raise TraceError("the validation data has no batches")
         return float(np.average([float(loss) for loss, _ in found], weights=[examples for _, examples in found]))
+
+
+def _joined(path: str, parts: Sequence[np.ndarray]) -> np.ndarray:
+    if other := next((part.shape for part in parts if part.shape[1:] != parts[0].shape[1:]), None):
+        shapes = f"{path or 'the result'} has the shape {parts[0].shape} in one batch and {other} in another"
+        raise ValueError(f"predict joins along the first axis, but {shapes}; put the examples first, or use apply()")
+    return np.concatenate(parts)
 
 
 def _counted(run: Callable[[Iterable[Any]], Iterable[Any]], batches: Iterable[Arguments]) -> Iterator[tuple[Any, int]]:

@@ -75,6 +75,14 @@ def test_rows_written_through_a_handle_reach_every_replica(plan, tmp_path):
         assert_array_equal(handle, table)
 
 
+def test_predict_names_the_result_that_does_not_have_its_examples_first():
+    with (
+        sp.Trainer(loss, {"table": TABLE}, sp.optim.SGD(0)) as trainer,
+        pytest.raises(ValueError, match=r"turned has the shape \(2, 8\) in one batch and \(2, 3\) in another"),
+    ):
+        trainer.predict(lambda p, b: {"y": b["y"], "turned": p["table"][b["id"]].T}, DATA, batch_size=8)
+
+
 def test_a_lookup_through_a_handle_fetches_only_its_rows(monkeypatch):
     with sp.Trainer(loss, {"table": TABLE}, sp.optim.SGD(0), devices=sp.Cluster.inline(2)) as trainer:
         handle = trainer.params["table"]
