@@ -1,6 +1,6 @@
-"""Large float16 products, sums and extremes in float32, with one rounding at the end.
+"""float16 products, sums and large extremes in float32, with one rounding at the end.
 
-NumPy's own kernels do the same, but convert each number as they read it, and use no BLAS.
+So the pieces of a sum neither round nor overflow on their own, whatever the plan. NumPy also has no BLAS for float16.
 """
 
 import math
@@ -12,7 +12,7 @@ from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, unused
 from sparcel.graph.simplify import simplify
 
-_SLOW = ("Contract", "Sum", "Max", "Min", "TopK")
+_SUMS, _EXTREMES = ("Contract", "Sum"), ("Max", "Min", "TopK")
 _MOST_ELEMENTS = 1 << 26  # a larger table may leave no room for its copy
 _SINGLE = {"dtype": np.dtype(np.float32)}
 
@@ -23,18 +23,19 @@ def in_singles(graph: Graph) -> Graph:
             name = unused(unused(f"{node.name}/wide", graph), new)
             return copy_node(new, node, inputs, name=name, **changes).outputs[0]
 
-        if not _is_slow(node):
+        if not _is_widened(node):
             return None
         wide = [beside([x], op="Cast", attrs=_SINGLE) for x in inputs]
         if node.op == "TopK":  # which gives positions
             return copy_node(new, node, wide).outputs
         return copy_node(new, node, [beside(wide)], op="Cast", attrs={"dtype": inputs[0].dtype}).outputs
 
-    return simplify(rebuild(graph, rewrite)) if any(map(_is_slow, graph.nodes)) else graph
+    return simplify(rebuild(graph, rewrite)) if any(map(_is_widened, graph.nodes)) else graph
 
 
-def _is_slow(node: Node) -> bool:
-    if node.op not in _SLOW or node.inputs[0].dtype != np.float16 or node.control:
+def _is_widened(node: Node) -> bool:
+    if node.op not in (*_SUMS, *_EXTREMES) or node.inputs[0].dtype != np.float16 or node.control:
         return False
     values = (*node.inputs, *node.outputs)
-    return any(map(is_large, values)) and all(math.prod(filter(None, x.shape)) <= _MOST_ELEMENTS for x in values)
+    is_worth_it = node.op in _SUMS or any(map(is_large, values))
+    return is_worth_it and all(math.prod(filter(None, x.shape)) <= _MOST_ELEMENTS for x in values)

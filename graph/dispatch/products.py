@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sparcel.graph.dispatch.table import implements, promoted
+from sparcel.graph.dispatch.table import cast, implements, no_half, promoted
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, Tracer, bind, dims, operand
 from sparcel.graph.types import Array
 
@@ -22,6 +22,9 @@ def contract(xs: Sequence[Any], labels: Sequence[Sequence[Hashable]], out: Seque
     for x, names in zip(arrays, labels, strict=True):
         if x.ndim != len(names):
             raise ValueError(f"an operand of shape {dims(x)} is given {len(names)} subscripts")
+    has_steps = len(arrays) > 2 or (len(arrays) == 2 and ({*labels[0]} ^ {*labels[1]}) - {*out})
+    if has_steps and arrays[0].dtype == np.float16:  # NumPy rounds only once
+        return cast(contract([*map(no_half, arrays)], labels, out), np.float16)
     terms = [_diagonal(*_untransposed(x, list(names))) for x, names in zip(arrays, labels, strict=True)]
     sizes = {name: n for x, names in terms for name, n in zip(names, dims(x), strict=True) if n != 1}
     if any(

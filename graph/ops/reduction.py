@@ -64,8 +64,8 @@ def limits(dtype: np.dtype) -> tuple[Any, Any]:
 
 
 def _shared_by_ties(g: Array, y: Array, x: Array, axes: tuple[int, ...]) -> Array:
-    best = (x == y).astype(x.dtype)
-    return best * (g / best.sum(axes, keepdims=True))
+    best = (x == y).astype(np.promote_types(x.dtype, np.float32))  # float16 cannot count them all
+    return (best * (g / best.sum(axes, keepdims=True))).astype(x.dtype, copy=False)
 
 
 def _product_of_others(g: Array, y: Array, x: Array, axes: tuple[int, ...]) -> Array:

@@ -1,9 +1,11 @@
 """float16 products, sums and extremes, which run in float32, against NumPy's own in float16."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
-from plans import every_plan, on
+from numpy.testing import assert_allclose, assert_array_equal
+from plans import computed, every_plan, on
 
 import sparcel as sp
 
@@ -27,6 +29,28 @@ def test_they_round_once_and_overflow_as_numpys_do(plan):
         for found, expected in zip(job.step(X), results(W, X), strict=True):
             assert_array_equal(found, expected, strict=True)
         assert dtypes_of_products(job.plan) == {"float32"}
+
+
+@every_plan
+def test_the_pieces_of_a_short_sum_do_not_overflow_on_their_own(plan):
+    x = np.repeat(np.float16([6e4, -6e4]), 6)
+    with sp.Job(lambda w, x: (w, (x.sum(), x @ np.ones_like(x))), (), **on(plan)) as job:
+        assert job.step(x) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "values"),
+    [("bd,bd,bd->b", (300, 300, 1e-3)), ("bd,bd,bd->b", (1e-4, 1e-4, 1e3)), ("ij,kl->k", (1e3, 1e-4))],
+)
+def test_an_einsum_of_several_steps_rounds_once(subscripts, values):
+    arrays = [np.full((4, 64), value, np.float16) for value in values]
+    found = computed(partial(np.einsum, subscripts), *arrays)
+    assert found.dtype == np.float16
+    assert_allclose(found, np.einsum(subscripts, *map(np.float64, arrays)), rtol=1e-3)
+
+
+def test_more_ties_than_float16_can_count_share_a_maximums_gradient():
+    assert sp.grad(np.max)(np.zeros(1 << 17, np.float16)).sum(dtype=float) == 1
 
 
 def test_the_top_scores_keep_their_order_and_their_ties():
