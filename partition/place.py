@@ -175,13 +175,13 @@ class Placer:
                 if value.node in tasks:
                     readers.setdefault(value, []).append(task)
         links = [[hardware.link(source, target) for target in devices] for source in devices]
-        cipher = np.array([[hardware.cipher_seconds(device, peer) for peer in devices] for device in devices])
+        ciphers = [sum(hardware.cipher_seconds(device, peer) for peer in devices) for device in devices]
         return Problem(
             self._times(),
             [(tasks[value.node], consumers, self.costs.sizes.nbytes(value)) for value, consumers in readers.items()],
             latency=[[link.latency + 2 * link.overhead for link in row] for row in links],
-            bandwidth=1 / (np.array([[1 / link.bandwidth for link in row] for row in links]) + cipher + cipher.T),
-            overhead=0.5 / hardware.within_host.bandwidth,
+            bandwidth=[[link.bandwidth for link in row] for row in links],
+            overhead=0.5 / hardware.within_host.bandwidth + np.divide(ciphers, max(1, len(devices) - 1)),
             memory=self._memory,
             groups=[[tasks[node] for node in group.nodes] for group in self.constraints.open if len(group.nodes) > 1],
         )

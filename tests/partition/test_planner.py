@@ -16,6 +16,10 @@ from sparcel.partition.devices import Host, Link, uniform
 from sparcel.partition.plan import homes_in
 
 
+def apart(count):
+    return replace(uniform(count), devices=tuple(replace(d, host=d.name) for d in uniform(count).devices))
+
+
 def used(plan, op):
     return {plan.placement[node.name] for node in plan.graph.nodes if node.op == op}
 
@@ -65,14 +69,23 @@ def test_a_strategy_is_obeyed_and_the_first_pattern_wins():
 @pytest.mark.parametrize("batch", [4096, 16384])
 @pytest.mark.parametrize("rows", [(10**6, 10**5), (10**6, 10**5, 10**4, 3000, 1000, 100) * 4])
 def test_a_model_that_mostly_moves_rows_stays_on_one_host(rows, batch):
-    apart = replace(uniform(2), devices=tuple(replace(d, host=d.name) for d in uniform(2).devices))
     assert planned(tables(rows, batch), 2).estimate.bytes_sent > 0
-    assert planned(tables(rows, batch), apart).estimate.bytes_sent == 0
+    assert planned(tables(rows, batch), apart(2)).estimate.bytes_sent == 0
+
+
+def test_stages_on_several_hosts_are_cut_where_little_is_encrypted():
+    def branches(p, x):
+        return sum(np.tanh(np.tanh(x @ wide) @ narrow @ wide) @ narrow for wide, narrow in p).sum(1)
+
+    layers = [(sp.init.normal((64, 512)), sp.init.normal((512, 64)))] * 7
+    graph = sp.trace(branches, layers, np.ones((2048, 64), np.float32))
+    strategy = sp.Strategy(1, objective="throughput")
+    one, four = (planner.make_plan(graph, apart(count), strategy).estimate.step_seconds for count in (1, 4))
+    assert four < 0.4 * one
 
 
 def test_a_slow_network_makes_fewer_replicas_worthwhile():
-    fast = replace(uniform(2), devices=tuple(replace(d, host=d.name) for d in uniform(2).devices))
-    fast = replace(fast, between_hosts=fast.within_host)
+    fast = replace(apart(2), between_hosts=uniform(2).within_host)
     slow = replace(fast, between_hosts=Link(1e-2, 1e6, 1e-5))
     model = network(layers=2, batch=1024)
     assert used(planned(model, fast), "Contract") == {"cpu:0", "cpu:1"}
