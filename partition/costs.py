@@ -20,7 +20,7 @@ from sparcel.graph.spare import spare_operands
 from sparcel.graph.strides import is_copied
 from sparcel.graph.weighting import weightings
 from sparcel.partition.devices import Host
-from sparcel.partition.sizes import Sizes, distinct, rounds
+from sparcel.partition.sizes import Sizes, distinct
 
 _CACHE_BYTES = 8 << 20
 _TABLE_CACHE_BYTES, _HOT_BYTES = 20 << 20, 1 << 18  # what stays cached of all of a device's tables, and of each
@@ -63,7 +63,6 @@ class Costs:
         self.merged: dict[Node, Sequence[Value]] = {}  # the (ids, rows) pairs of each node that merges some
         self.pasted_in_place: set[Node] = set()
         self.copied: set[Node] = set()  # reshapes that cannot be views, and transposes that a loop reads
-        self.rounds = rounds(graphs)
         self.held = max(sum(self.sizes.nbytes(n.outputs[0]) for n in g.nodes if n.op == "Variable") for g in graphs)
         for graph in graphs:
             uses = use_counts(graph)
@@ -78,7 +77,7 @@ class Costs:
         once = self._seconds(node, host, threads) if node.inputs else 0.0
         if copied := [value for value in node.outputs if value in self.written_out and gives_rows(node)]:
             once += moving(2 * sum(map(self.sizes.nbytes, copied)), host)
-        return once * self.rounds[node.region] if node.region else once
+        return once * self.sizes.rounds(node.region)
 
     def code(self, node: Node) -> str:
         """Nodes with the same answer are run by much the same code."""

@@ -12,11 +12,13 @@ from sparcel.graph.memory import MOST_IDS_AT_ONCE, last_uses
 from sparcel.graph.registry import OPS
 from sparcel.graph.types import shard_shape
 from sparcel.partition.costs import Costs
+from sparcel.partition.sizes import is_collected
 from sparcel.partition.strategy import Home
 
 _LARGEST = 4
 _KEPT_ALIVE = 64  # more owners than this are not followed, so that a long chain of values takes linear time
 _ADDRESS_BYTES = 8
+_REGROWN = 2  # what a loop collects is copied to a larger buffer whenever that is full
 _NODE_BYTES = 3 << 10  # its objects, its kernel and its share of compiled code
 _COMPILING_BYTES = 2 << 20  # for the code of a matrix product, which is made in the middle of the first step
 _MERGING_BYTES = 60  # for each id of the gradients that are merged together
@@ -109,6 +111,9 @@ def _memory_of(graph: Graph, costs: Costs) -> tuple[dict[Value, int], dict[Value
     borrowed: dict[Value, Sequence[Value]] = {}
     for node in graph.nodes:
         if node.op in _HELD_ELSEWHERE or not node.outputs:
+            continue
+        if is_collected(node):
+            own[node.outputs[0]] = _REGROWN * costs.sizes.nbytes(node.outputs[0])
             continue
         by_address = node.op == "SparseApply" or gives_rows(node)
         sources = node.inputs[:1] if OPS[node.op].view else node.inputs

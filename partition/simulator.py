@@ -166,7 +166,7 @@ class _Programs:
         costs, host, threads = self.costs, self.hardware.host(device), self.hardware.devices[device].threads
         for node in self.subgraphs[device].nodes:
             if node.op in ("Send", "Recv"):
-                peer, key, rounds = node.attrs["peer"], node.attrs["key"], costs.rounds.get(node.region, 1)
+                peer, key, rounds = node.attrs["peer"], node.attrs["key"], costs.sizes.rounds(node.region)
                 values = node.inputs or node.outputs
                 yield self._end(node.name, node.op, values, key, device, peer, node.op == "Send", rounds)
             else:

@@ -24,12 +24,16 @@ class Sizes:
         self._ranges: dict[Value, float] = {}  # for ids, the number of rows that they point into
         ragged = (value.node for graph in graphs for value in graph.inputs if "expected" in value.node.attrs)
         self._ragged = {(n.attrs.get("lengths", feed_name(n)), n.attrs.get("rows")): n for n in ragged}
-        sent: dict[int, Node] = {}
+        self._sent: dict[int, Sequence[Value]] = {}
+        self._counts: dict[Construct, float] = {}  # how often a body runs once it is reached
         for node in _senders_first(graphs):
+            if node.op in MARKS:
+                construct = node.attrs["construct"]
+                self._counts[construct] = self._loop_rounds(node) if construct.is_loop else 0.5
             if node.op == "Send":
-                sent[node.attrs["key"]] = node
+                self._sent[node.attrs["key"]] = node.inputs
             elif node.op == "Recv":
-                self._pass_on(sent[node.attrs["key"]].inputs, node.outputs)
+                self._pass_on(self._sent[node.attrs["key"]], node.outputs)
             else:
                 for value in node.outputs:
                     if value.dtype == INDEX or None in value.shape:
@@ -47,6 +51,10 @@ class Sizes:
 
     def nbytes(self, value: Value) -> int:
         return math.prod(self._shapes.get(value, value.shape)) * value.dtype.itemsize
+
+    def rounds(self, region: Region) -> float:
+        """How often it is expected to run in a step. A branch is taken half the time."""
+        return self._counts[region[0]] * self.rounds(region[0].region) if region else 1
 
     def looked_up(self, nodes: Iterable[Node]) -> int:
         """The bytes that the lookups among these nodes read."""
@@ -85,6 +93,9 @@ class Sizes:
         counts = node.inputs[1].node if node.op == "Repeat" else None
         if counts and (values := self._ragged.get((feed_name(counts), counts.attrs.get("rows")))):
             return self._dynamic_size(values, rows)
+        if is_collected(node):
+            before, each = (self.shape(value)[0] for value in node.inputs[1].node.inputs)
+            return before + each * int(self._counts[node.attrs["construct"]])
         if node.op in _MERGING:
             return math.ceil(distinct(self.draws(node.inputs[0::2]), rows) / node.attrs.get("shards", 1))
         if node.op == "Concat" and node.outputs[0].shape[node.attrs["axis"]] is None:
@@ -95,29 +106,26 @@ class Sizes:
         sizes = [n for v in inputs for n, given in zip(self.shape(v), v.shape, strict=False) if given is None]
         return max(sizes or [math.prod(self.shape(value)[:1]) for value in inputs], default=1)
 
+    def _loop_rounds(self, mark: Node) -> float:
+        """A counter below a constant is taken to rise from 0 in ones, and a gradient's to fall from another loop's.
 
-def rounds(graphs: Sequence[Graph]) -> dict[Region, float]:
-    """How often each region is expected to run: a branch half the time, and a loop as `_loop_rounds` says."""
-    marks = [node for graph in graphs for node in graph.nodes if node.op in MARKS]
-    counts: dict[Construct, float] = {mark.attrs["construct"]: 0.0 for mark in marks}
-    for mark in marks:  # only the device that decides a predicate shows how it does
-        construct = mark.attrs["construct"]
-        counts[construct] = max(counts[construct], _loop_rounds(predicates(mark)[-1]) if construct.is_loop else 0.5)
-    found: dict[Region, float] = {}
-    for construct, count in counts.items():
-        region = construct.region
-        while region:
-            count, region = count * counts[region[0]], region[0].region
-        found[construct, 0] = found[construct, 1] = count
-    return found
+        Other loops are taken to run once.
+        """
+        first, test = (self._maker(predicates(mark)[k]) for k in (0, -1))
+        if first.op == "Greater" and (counter := self._maker(first.inputs[0])).op == "Leave":
+            return self._counts[counter.attrs["construct"]] if counter.outputs[0].dtype == INDEX else 1
+        if test.op != "Less" or test.inputs[1].node.op != "Const" or test.inputs[1].dtype.kind not in "iu":
+            return 1
+        return max(1, int(test.inputs[1].node.attrs["value"].max()))
+
+    def _maker(self, value: Value) -> Node:
+        """On whichever device."""
+        return self._maker(self._sent[value.node.attrs["key"]][value.port]) if value.node.op == "Recv" else value.node
 
 
-def _loop_rounds(predicate: Value) -> int:
-    """A loop that runs while a counter is below a constant is taken to count from 0 in ones. Others run once."""
-    test = predicate.node
-    if test.op != "Less" or test.inputs[1].node.op != "Const" or test.inputs[1].dtype.kind not in "iu":
-        return 1
-    return max(1, int(test.inputs[1].node.attrs["value"].max()))
+def is_collected(node: Node) -> bool:
+    """Whether it gives the rows of all a loop's rounds."""
+    return node.op == "Leave" and node.inputs[1].node.op == "Append" and node.inputs[1].node.inputs[0] is node.inputs[0]
 
 
 def _senders_first(graphs: Sequence[Graph]) -> Iterator[Node]:

@@ -112,7 +112,7 @@ class Sketch:
                 mine = 2 * waves * op + (4 * pieces * op + ids * reach) / owners + pooled
             else:
                 mine = 2 * waves * op + ids / replicas * reach
-            seconds += mine * self.costs.rounds.get(lookup.region, 1)
+            seconds += mine * self.costs.sizes.rounds(lookup.region)
         for apply in family.applies:
             tables, _, pairs = operands(apply.inputs, apply.attrs["rule"])
             ids, draws = sum(map(sizes.count, pairs[0::2])), sizes.draws(pairs[0::2])
@@ -190,7 +190,7 @@ class Sketch:
         counted = {node for family in self.tables for node in (*family.lookups, *family.applies)}
         counted.update(merged_for(self.graph))
         for node, seconds in zip(self.graph.nodes, self._seconds, strict=True):
-            signature, rounds = signatures[node], self.costs.rounds.get(node.region, 1)
+            signature, rounds = signatures[node], self.costs.sizes.rounds(node.region)
             lying.update(zip(node.outputs, signature.outputs, strict=True))
             if node in counted:
                 continue

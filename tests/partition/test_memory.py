@@ -131,6 +131,19 @@ def test_the_estimate_of_live_values_is_near_what_a_step_allocates():
     assert footprint.parts["values"] * 0.8 < peak < (footprint.parts["values"] + footprint.parts["buffers"]) * 1.2
 
 
+@pytest.mark.parametrize("rounds", [24, 48])
+def test_what_a_loop_keeps_for_its_gradient_is_counted(rounds):
+    def loss(w, x):
+        return sp.scan(lambda h, _: (np.tanh(h @ w), None), x, length=rounds)[0].sum()
+
+    x = np.ones((1024, 64), np.float32)
+    with sp.Trainer(loss, sp.init.normal((64, 64), 0.1), sp.optim.SGD(0)) as trainer:
+        trainer.step(x)
+        with allocations() as found:
+            trainer.step(x)
+        assert trainer.plan.estimate.memory["cpu:0"] == pytest.approx(found.peak, rel=0.35)
+
+
 def test_compiling_a_product_is_counted_beside_the_same_arrays():
     def estimated(function):
         graph = sp.trace(function, np.ones((1024, 1024)))

@@ -110,8 +110,17 @@ def test_a_lookup_costs_by_the_batch_and_not_by_the_table():
     assert large == about(small) and longer > 5 * small
 
 
+def looking_up_in_a_loop():
+    def loss(p, ids):
+        return sp.scan(lambda h, k: (np.tanh(h + p["tables"][0][k]), None), np.zeros((len(ids), 16)), ids.T)[0].sum()
+
+    ids = np.random.default_rng(0).integers(0, 200_000, (300, 20))
+    return loss, {"tables": [sp.init.normal((200_000, 16))]}, ids
+
+
+@pytest.mark.parametrize("model", [tables((20_000, 300), batch=3000), looking_up_in_a_loop()], ids=["plain", "loop"])
 @pytest.mark.parametrize("layout", ["single", "mirrored", "rows"])
-def test_the_estimate_of_bytes_is_what_the_devices_send(layout, monkeypatch):
+def test_the_estimate_of_bytes_is_what_the_devices_send(layout, model, monkeypatch):
     sent, send = [], worker.Worker.send
 
     def counting(self, peer, key, arrays):
@@ -119,7 +128,7 @@ def test_the_estimate_of_bytes_is_what_the_devices_send(layout, monkeypatch):
         send(self, peer, key, arrays)
 
     monkeypatch.setattr(worker.Worker, "send", counting)
-    loss, params, batch = tables((20_000, 300), batch=3000)
+    loss, params, batch = model
     options = {"devices": sp.Cluster.inline(3), "strategy": sp.Strategy(3, layouts={"tables/*": layout})}
     with sp.Trainer(loss, params, sp.optim.SGD(0.1), **options) as trainer:
         trainer.step(batch)
