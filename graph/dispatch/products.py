@@ -14,6 +14,7 @@ from sparcel.graph.tracer import FUNCTIONS, UFUNCS, Tracer, bind, dims, operand
 from sparcel.graph.types import Array
 
 Term = tuple[Array, list[Hashable]]
+_MOST_WIDENED = 1 << 22  # elements; only the planner knows whether there is room to copy a table
 
 
 def contract(xs: Sequence[Any], labels: Sequence[Sequence[Hashable]], out: Sequence[Hashable]) -> Array:
@@ -23,7 +24,8 @@ def contract(xs: Sequence[Any], labels: Sequence[Sequence[Hashable]], out: Seque
         if x.ndim != len(names):
             raise ValueError(f"an operand of shape {dims(x)} is given {len(names)} subscripts")
     has_steps = len(arrays) > 2 or (len(arrays) == 2 and ({*labels[0]} ^ {*labels[1]}) - {*out})
-    if has_steps and arrays[0].dtype == np.float16:  # NumPy rounds only once
+    are_copiable = all(math.prod(filter(None, dims(x))) <= _MOST_WIDENED for x in arrays)
+    if has_steps and are_copiable and arrays[0].dtype == np.float16:  # NumPy rounds only once
         return cast(contract([*map(no_half, arrays)], labels, out), np.float16)
     terms = [_diagonal(*_untransposed(x, list(names))) for x, names in zip(arrays, labels, strict=True)]
     sizes = {name: n for x, names in terms for name, n in zip(names, dims(x), strict=True) if n != 1}

@@ -49,6 +49,14 @@ def test_an_einsum_of_several_steps_rounds_once(subscripts, values):
     assert_allclose(found, np.einsum(subscripts, *map(np.float64, arrays)), rtol=1e-3)
 
 
+def test_an_einsum_of_several_steps_needs_no_room_to_copy_a_table():
+    table, x = sp.init.full((1 << 18, 32), 1, dtype=np.float16), np.ones((2, 32), np.float16)
+    with sp.Job(
+        lambda t, x: (t, np.einsum("bd,bd,nd->bn", x, x, t)), table, devices=sp.Cluster.inline(1, "32MiB")
+    ) as job:
+        assert (job.step(x) == 32).all()
+
+
 def test_more_ties_than_float16_can_count_share_a_maximums_gradient():
     assert sp.grad(np.max)(np.zeros(1 << 17, np.float16)).sum(dtype=float) == 1
 
