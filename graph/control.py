@@ -7,6 +7,7 @@ import numpy as np
 
 from sparcel.graph import tree
 from sparcel.graph.bodies import Loop, branch, inner
+from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import active, recording, refuse
 from sparcel.graph.sparse import SparseRows, dense
 from sparcel.graph.tracer import Tracer, asarray, bind, current, dims, lift, operand, traced
@@ -88,6 +89,8 @@ def _plain_scan(step: Callable[..., Any], carried: Any, count: int) -> tuple[Any
 def _loop(test: Callable[..., Any], step: Callable[..., Any], init: Any) -> tuple[Any, Any]:
     """The last carried tree and the stacked outputs, for functions of the round's number and the carried tree."""
     given = tree.flatten(init)
+    if any(isinstance(leaf, Ragged) for leaf in given.values()):
+        raise refuse("a loop cannot carry a Ragged; carry its values, and use its lengths from outside")
     firsts = {path: operand(dense(leaf)) for path, leaf in given.items()}
     draws = current().root.draws
     while True:

@@ -4,7 +4,8 @@ All programs follow one global order in which every Send comes before its Recv, 
 So no plan can deadlock. Values that go between the same two devices at the same stage share one message.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from sparcel.graph.ir import Graph, Node, Value, add_node, copy_node, rebuild, u
 from sparcel.graph.types import type_of
 from sparcel.partition.constraints import is_free
 from sparcel.partition.order import global_order
-from sparcel.partition.regions import MARKS, Construct, enclosing, predicates
+from sparcel.partition.regions import MARKS, Construct, around, enclosing, predicates
 
 
 def settle_sources(graph: Graph, placement: Mapping[str, int]) -> tuple[Graph, dict[str, int]]:
@@ -104,16 +105,15 @@ def cut(graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int], de
 def _guards(graph: Graph, placement: Mapping[str, int]) -> tuple[list[Node], dict[str, int]]:
     """Nodes that bring a construct's predicate to each device with a part in it, and the placement with them.
 
-    The device that decides a loop's predicate waits for every other in each round, so that it cannot run far ahead.
+    In each round of a loop, a device waits for word from all that it sends to, so that it cannot run far ahead.
     """
-    devices: dict[Construct, dict[int, None]] = {}
-    marks: dict[Construct, Node] = {}
-    for node in graph.nodes:
-        if node.op in MARKS:
-            marks[node.attrs["construct"]] = node
-        for construct in enclosing(node) if node.region or node.op in MARKS else ():
-            devices.setdefault(construct, {})[placement[node.name]] = None
-    added, placement = Graph(), dict(placement)
+    inside = [node for node in graph.nodes if node.region or node.op in MARKS]
+    last = {node.attrs["construct"]: node for node in inside if node.op in MARKS}
+    marks = {(construct, placement[node.name]): last[construct] for node in inside for construct in enclosing(node)}
+    marks |= {(node.attrs["construct"], placement[node.name]): node for node in inside if node.op in MARKS}
+    reads = [(value.node, placement[node.name]) for node in inside for value in node.inputs]
+    reads += [(value.node, device) for (_, device), mark in marks.items() for value in predicates(mark)]
+    added, placement, silent = Graph(), dict(placement), _silent(reads, placement)
 
     def add(op: str, device: int, mark: Node, inputs: Sequence[Value], **changes: Any) -> Node:
         name = unused(f"{mark.attrs['construct'].name}/{op.lower()}_{device}", graph)
@@ -121,15 +121,24 @@ def _guards(graph: Graph, placement: Mapping[str, int]) -> tuple[list[Node], dic
         placement[node.name] = device
         return node
 
-    for construct, mark in marks.items():
-        decider = placement[predicates(mark)[-1].node.name]
-        others = [device for device in devices[construct] if device != decider and construct.is_loop]
-        ticks = [
-            add("Tick", d, mark, (), attrs={}, region=(construct, 0)) for d in others if decider in devices[construct]
-        ]
-        for device in devices[construct]:
-            add("Guard", device, mark, predicates(mark), control=ticks if device == decider else ())
+    for (construct, device), mark in marks.items():
+        ticks = [add("Tick", other, mark, (), attrs={}, region=(construct, 0)) for other in silent[construct, device]]
+        add("Guard", device, mark, predicates(mark), control=ticks)
     return added.nodes, placement
+
+
+def _silent(
+    reads: Sequence[tuple[Node, int]], placement: Mapping[str, int]
+) -> Mapping[tuple[Construct, int], Collection[int]]:
+    """For each loop and device, the devices that read from it there and do not answer in every round."""
+    crossing = [(maker, placement[maker.name], reader) for maker, reader in reads if maker.region]
+    answers = {(maker.region[0], source, reader) for maker, source, reader in crossing}
+    found = defaultdict[tuple[Construct, int], dict[int, None]](dict)
+    for maker, source, reader in crossing:
+        for loop in around(maker.region) if source != reader else ():
+            if loop.is_loop and (loop, reader, source) not in answers:
+                found[loop, source][reader] = None
+    return found
 
 
 def _messages(

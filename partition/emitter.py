@@ -216,6 +216,10 @@ class Emitter:
             for flat, lane in zip(joined, lanes.all, strict=True)
         ]
 
+    def _compares_counts(self, predicate: Value) -> bool:
+        is_copied = self.lying[predicate] is None and predicate in self._copies
+        return is_copied and all(x.dtype.kind in "iu" and self.lying[x] is None for x in predicate.node.inputs)
+
     def inputs(self, node: Node, wanted: Sequence[Distribution], lane: Lane | None, piece: int = 0) -> list[Value]:
         """What the duplicate of `node` in a lane reads. Without a lane, it is the only one."""
         found = []
@@ -223,8 +227,9 @@ class Emitter:
             shape = piece_shape(value, lies, piece)
             if k in OPS[node.op].shape_only and None not in shape:
                 found.append(self.placeholder(node, shape))
-            elif node.op in MARKS and k > 1:  # a predicate is decided once
-                found.append(self.once(value))
+            elif node.op in MARKS and k > 1:  # a predicate is decided once, but each replica can count its own rounds
+                is_own = node.op == "Leave" and self._compares_counts(value)
+                found.append(self.copy(value, lane.replica) if lane and is_own else self.once(value))
             elif lies:
                 found.append(self.pieces(value, lies)[piece])
             elif node.device and value in self._copies:  # the copy nearest the pin

@@ -39,7 +39,10 @@ def enclosing(node: Node) -> Iterator[Construct]:
     """The constructs that a node marks or stands in, from the innermost out."""
     if node.op in MARKS:
         yield node.attrs["construct"]
-    region = node.region
+    yield from around(node.region)
+
+
+def around(region: Region) -> Iterator[Construct]:
     while region:
         yield region[0]
         region = region[0].region

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.types import INDEX, Shape, Type
-from sparcel.partition.regions import MARKS, Construct, Region, predicates
+from sparcel.partition.regions import MARKS, Construct, Region, around, predicates
 
 _MERGING = ("Route", "Deal", "MergeRows")
 
@@ -54,7 +54,7 @@ class Sizes:
 
     def rounds(self, region: Region) -> float:
         """How often it is expected to run in a step. A branch is taken half the time."""
-        return self._counts[region[0]] * self.rounds(region[0].region) if region else 1
+        return math.prod(map(self._counts.__getitem__, around(region))) if region else 1
 
     def looked_up(self, nodes: Iterable[Node]) -> int:
         """The bytes that the lookups among these nodes read."""

@@ -10,6 +10,7 @@ from programs import assert_close, assert_gradient
 
 import sparcel as sp
 from sparcel.graph import evaluate
+from sparcel.runtime.worker import Worker
 
 
 @pytest.fixture(params=["threads", "actors"])
@@ -165,7 +166,7 @@ def test_a_long_loop_has_a_short_plan_and_keeps_only_what_it_carries():
     w, x = np.eye(16) / 2, np.ones((32, 16))
     sizes, peaks = [], {}
     for rounds in (10, 1000):
-        with sp.Trainer(recurrence(rounds), w, sp.optim.SGD(0), devices=sp.Cluster.inline(2)) as trainer:
+        with sp.Trainer(recurrence(rounds), w, sp.optim.SGD(0), **on((2, "mirrored", 1))) as trainer:
             for name, run in (("forward", partial(trainer.apply, recurrence(rounds))), ("gradient", trainer.step)):
                 run(x)
                 with allocations() as allocated:
@@ -175,6 +176,54 @@ def test_a_long_loop_has_a_short_plan_and_keeps_only_what_it_carries():
     assert sizes[0] == sizes[1]
     assert peaks["forward", 1000] < peaks["forward", 10] + 20 * x.nbytes
     assert peaks["gradient", 1000] < 3 * 1000 * x.nbytes
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The sender and the receiver of each message, as it is "sent" and as it is "taken"."""
+    events, send, receive = [], Worker.send, Worker.receive
+
+    def sending(self, peer, *arguments):
+        events.append(("sent", self._number, peer))
+        send(self, peer, *arguments)
+
+    def receiving(self, peer, key):
+        arrays = receive(self, peer, key)
+        events.append(("taken", peer, self._number))
+        return arrays
+
+    monkeypatch.setattr(Worker, "send", sending)
+    monkeypatch.setattr(Worker, "receive", receiving)
+    return events
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_replicas_count_the_rounds_of_a_scan_without_messages(microbatches, traffic):
+    counts = []
+    for rounds in (3, 30):
+        with sp.Trainer(
+            recurrence(rounds), np.eye(16), sp.optim.SGD(0), **on((3, "mirrored", microbatches))
+        ) as trainer:
+            trainer.step(np.ones((32, 16)))
+        counts.append(len(traffic))
+    assert counts[1] == 2 * counts[0] > 0
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+@pytest.mark.parametrize(("maker", "reader"), [(0, 1), (1, 0), (1, 2)])
+def test_a_device_that_only_sends_in_a_loop_does_not_run_ahead(maker, reader, replicas, traffic):
+    def step(state, x):
+        def body(carried, _):
+            made = pinned(f"cpu:{maker}", lambda: carried[0] + 1)()
+            return (made, pinned(f"cpu:{reader}", lambda: carried[1] + np.sin(made + x).sum())()), None
+
+        return state, sp.scan(body, (0.0, 0.0), length=200)[0][1]
+
+    x = np.arange(6000.0)
+    with sp.Job(step, (), devices=sp.Cluster.inline(3), strategy=sp.Strategy(replicas)) as job:
+        assert job.step(x) == pytest.approx(np.sin(np.arange(1, 201)[:, None] + x).sum())
+    waiting = np.cumsum([1 if event == "sent" else -1 for event, *_ in traffic])
+    assert waiting.max() < 20
 
 
 def test_second_derivatives_pass_through_loops_and_branches():
@@ -219,6 +268,11 @@ def test_a_loop_that_carries_ragged_values_trains_as_a_python_loop_does(plan):
         with sp.Trainer(partial(passing_messages, scan), params, sp.optim.SGD(0.1), **options) as trainer:
             found.append([list(trainer.run(map(sp.Ragged.from_lists, batches))), fetched(trainer.params)])
     assert_close(*found)
+
+
+def test_a_loop_that_carries_a_ragged_is_told_to_carry_its_values():
+    with pytest.raises(sp.TraceError, match="carry its values"):
+        sp.trace(lambda bags: sp.scan(lambda bags, _: (bags, None), bags, length=2), sp.Ragged.from_lists([[1], []]))
 
 
 @pytest.mark.parametrize("rounds", [0, 1, 3])
