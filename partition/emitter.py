@@ -23,6 +23,7 @@ from sparcel.partition.regions import MARKS
 # Above this many elements, even three replicas each reduce one part of a partial value and share it.
 _REDUCE_IN_PARTS = 1 << 12
 _FAR_SMALLER, _MOST_REMADE = 8, 6  # times; and ops in a row
+_DEEPEST_TEST = 4  # ops in a row, in a predicate that replicas work out for themselves
 
 
 @dataclass
@@ -216,9 +217,11 @@ class Emitter:
             for flat, lane in zip(joined, lanes.all, strict=True)
         ]
 
-    def _compares_counts(self, predicate: Value) -> bool:
-        is_copied = self.lying[predicate] is None and predicate in self._copies
-        return is_copied and all(x.dtype.kind in "iu" and self.lying[x] is None for x in predicate.node.inputs)
+    def _is_of_counts(self, value: Value, depth: int = _DEEPEST_TEST) -> bool:
+        """Whether it is a whole integer, or a few comparisons of such, as in an imported loop's `i < n and t < m`."""
+        if self.lying[value] or value.dtype.kind != "b":
+            return not self.lying[value] and value.dtype.kind in "iu"
+        return depth > 0 and all(self._is_of_counts(x, depth - 1) for x in value.node.inputs)
 
     def inputs(self, node: Node, wanted: Sequence[Distribution], lane: Lane | None, piece: int = 0) -> list[Value]:
         """What the duplicate of `node` in a lane reads. Without a lane, it is the only one."""
@@ -228,7 +231,7 @@ class Emitter:
             if k in OPS[node.op].shape_only and None not in shape:
                 found.append(self.placeholder(node, shape))
             elif node.op in MARKS and k > 1:  # a predicate is decided once, but each replica can count its own rounds
-                is_own = node.op == "Leave" and self._compares_counts(value)
+                is_own = node.op == "Leave" and value in self._copies and self._is_of_counts(value)
                 found.append(self.copy(value, lane.replica) if lane and is_own else self.once(value))
             elif lies:
                 found.append(self.pieces(value, lies)[piece])

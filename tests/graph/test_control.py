@@ -197,13 +197,23 @@ def traffic(monkeypatch):
     return events
 
 
+def with_two_limits(rounds):
+    def loss(w, x):
+        def body(carried):
+            k, left, h = carried
+            return k + 1, left - 2, np.tanh(h @ w)
+
+        return sp.while_loop(lambda c: (c[0] < 99) & (c[1] > 0), body, (0, 2 * rounds, x))[2].sum()
+
+    return loss
+
+
+@pytest.mark.parametrize("model", [recurrence, with_two_limits])
 @pytest.mark.parametrize("microbatches", [1, 2])
-def test_replicas_count_the_rounds_of_a_scan_without_messages(microbatches, traffic):
+def test_replicas_count_a_loops_rounds_without_messages(model, microbatches, traffic):
     counts = []
     for rounds in (3, 30):
-        with sp.Trainer(
-            recurrence(rounds), np.eye(16), sp.optim.SGD(0), **on((3, "mirrored", microbatches))
-        ) as trainer:
+        with sp.Trainer(model(rounds), np.eye(16), sp.optim.SGD(0), **on((3, "mirrored", microbatches))) as trainer:
             trainer.step(np.ones((32, 16)))
         counts.append(len(traffic))
     assert counts[1] == 2 * counts[0] > 0
