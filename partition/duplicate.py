@@ -112,7 +112,7 @@ def _on_pieces(emitter: Emitter, node: Node, signature: Signature) -> None:
 def _keep_with_table(emitter: Emitter, node: Node) -> None:
     """A table does not travel: its device serves the lookups, and takes it through branches and loops."""
     tables = [value.node for value in node.inputs[: 1 + (node.op == "Choose")] if value.node in emitter.tables]
-    if node.op == "Leave":
+    if node.op == "Leave" or (node.op == "Append" and node.inputs[0].node.op == "Carry"):  # nor does a growing stack
         emitter.tie(node, node.inputs[0].node)
     elif node.op == "Gather" and tables and not node.attrs.get("batch"):
         emitter.tie(node, tables[0])

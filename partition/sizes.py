@@ -107,16 +107,18 @@ class Sizes:
         return max(sizes or [math.prod(self.shape(value)[:1]) for value in inputs], default=1)
 
     def _loop_rounds(self, mark: Node) -> float:
-        """A counter below a constant is taken to rise from 0 in ones, and a gradient's to fall from another loop's.
-
-        Other loops are taken to run once.
-        """
+        """Known if a counter rises by constants, or falls from another loop's as a gradient's does. Otherwise 1."""
         first, test = (self._maker(predicates(mark)[k]) for k in (0, -1))
         if first.op == "Greater" and (counter := self._maker(first.inputs[0])).op == "Leave":
             return self._counts[counter.attrs["construct"]] if counter.outputs[0].dtype == INDEX else 1
-        if test.op != "Less" or test.inputs[1].node.op != "Const" or test.inputs[1].dtype.kind not in "iu":
+        if test.op != "Less" or (step := self._maker(test.inputs[0])).op != "Add":
             return 1
-        return max(1, int(test.inputs[1].node.attrs["value"].max()))
+        carry, by = sorted(map(self._maker, step.inputs), key=lambda node: node.op != "Carry")
+        bounds = [*map(self._maker, (*carry.inputs[:1], test.inputs[1])), by]
+        if carry.op != "Carry" or any(node.op != "Const" or node.outputs[0].dtype.kind not in "iu" for node in bounds):
+            return 1
+        start, stop, stride = (int(node.attrs["value"].max()) for node in bounds)
+        return max(1, -((start - stop) // stride)) if stride > 0 else 1
 
     def _maker(self, value: Value) -> Node:
         """On whichever device."""

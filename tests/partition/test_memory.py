@@ -144,6 +144,26 @@ def test_what_a_loop_keeps_for_its_gradient_is_counted(rounds):
         assert trainer.plan.estimate.memory["cpu:0"] == pytest.approx(found.peak, rel=0.35)
 
 
+def test_no_placement_hides_what_a_loop_keeps():
+    def loss(w, x):
+        return sp.scan(lambda h, _: (np.tanh(h @ w), None), x, length=10**6)[0].sum()
+
+    with pytest.raises(sp.PlacementError, match="needs"):
+        planned((loss, np.eye(8), np.ones((4, 8))), 2, memory="1MiB")
+
+
+@pytest.mark.parametrize(
+    ("start", "advance"), [(1, lambda k: k * 10), (0, lambda k: 10**8 + k), (10**9 - 9, lambda k: k + 1)]
+)
+def test_a_short_loop_with_a_large_limit_is_not_refused(start, advance):
+    def loss(w, x):
+        return sp.while_loop(lambda c: c[0] < 10**9, lambda c: (advance(c[0]), np.tanh(c[1] @ w)), (start, x))[1].sum()
+
+    w, x = np.eye(8), np.ones((4, 8))
+    with sp.Trainer(loss, w, sp.optim.SGD(0), devices=sp.Cluster.inline(2, "1MiB")) as trainer:
+        assert trainer.step(x) == pytest.approx(loss(w, x))
+
+
 def test_compiling_a_product_is_counted_beside_the_same_arrays():
     def estimated(function):
         graph = sp.trace(function, np.ones((1024, 1024)))
