@@ -1,10 +1,9 @@
 """Which values the runtime holds as the addresses of their rows, and so need not write out."""
 
-import math
-
 from sparcel.graph.alignment import has_gaps, is_large
 from sparcel.graph.ir import Node, Value
 from sparcel.graph.ops.movement import bounds_along
+from sparcel.graph.types import known_size
 
 _GIVE_ROWS = ("Serve", "Stitch", "Deal", "MergeRows", "Repeat")
 _MOST_VIEWS = 4  # so that a long chain of them takes linear time
@@ -41,7 +40,7 @@ def _keeps_rows(node: Node) -> bool:
     if node.op not in ("Slice", "Reshape", "Transpose") or node.inputs[0].shape[-1:] in ((), (None,)):
         return False
     if node.op == "Slice":
-        whole, part = (math.prod(filter(None, value.shape)) for value in (*node.inputs, *node.outputs))
+        whole, part = (known_size(value.shape) for value in (*node.inputs, *node.outputs))
         is_worth_it = whole <= _MOST_PARTS * part and is_large(node.outputs[0], _FEWEST_ELEMENTS)
         return is_worth_it and bounds_along(node, -1).step == 1
     if node.op == "Transpose":

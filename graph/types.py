@@ -44,6 +44,11 @@ def size_of(shape: Shape) -> int | None:
     return None if None in shape else math.prod(shape)
 
 
+def known_size(shape: Shape) -> int:
+    """The product of the sizes that are fixed, and not 0."""
+    return math.prod(filter(None, shape))
+
+
 def fits(shape: Shape, other: Shape) -> bool:
     """Whether the two could be the same shape once their dynamic sizes are known."""
     if shape is None or other is None:

@@ -3,7 +3,6 @@
 So the pieces of a sum neither round nor overflow on their own, whatever the plan. NumPy also has no BLAS for float16.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Graph, Node, Value, copy_node, rebuild, unused
 from sparcel.graph.simplify import simplify
+from sparcel.graph.types import known_size
 
 _SUMS, _EXTREMES = ("Contract", "Sum"), ("Max", "Min", "TopK")
 _MOST_ELEMENTS = 1 << 26  # a larger table may leave no room for its copy
@@ -38,4 +38,4 @@ def _is_widened(node: Node) -> bool:
         return False
     values = (*node.inputs, *node.outputs)
     is_worth_it = node.op in _SUMS or any(map(is_large, values))
-    return is_worth_it and all(math.prod(filter(None, x.shape)) <= _MOST_ELEMENTS for x in values)
+    return is_worth_it and all(known_size(x.shape) <= _MOST_ELEMENTS for x in values)

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from sparcel.graph.dispatch.table import cast, implements, no_half, promoted
 from sparcel.graph.tracer import FUNCTIONS, UFUNCS, Tracer, bind, dims, operand
-from sparcel.graph.types import Array
+from sparcel.graph.types import Array, known_size
 
 Term = tuple[Array, list[Hashable]]
 _MOST_WIDENED = 1 << 22  # elements; only the planner knows whether there is room to copy a table
@@ -23,9 +23,8 @@ def contract(xs: Sequence[Any], labels: Sequence[Sequence[Hashable]], out: Seque
     for x, names in zip(arrays, labels, strict=True):
         if x.ndim != len(names):
             raise ValueError(f"an operand of shape {dims(x)} is given {len(names)} subscripts")
-    has_steps = len(arrays) > 2 or (len(arrays) == 2 and ({*labels[0]} ^ {*labels[1]}) - {*out})
-    are_copiable = all(math.prod(filter(None, dims(x))) <= _MOST_WIDENED for x in arrays)
-    if has_steps and are_copiable and arrays[0].dtype == np.float16:  # NumPy rounds only once
+    rounds_on_the_way = _has_steps(labels, out) and arrays[0].dtype == np.float16  # NumPy rounds only once
+    if rounds_on_the_way and all(known_size(dims(x)) <= _MOST_WIDENED for x in arrays):
         return cast(contract([*map(no_half, arrays)], labels, out), np.float16)
     terms = [_diagonal(*_untransposed(x, list(names))) for x, names in zip(arrays, labels, strict=True)]
     sizes = {name: n for x, names in terms for name, n in zip(names, dims(x), strict=True) if n != 1}
@@ -56,6 +55,11 @@ def contract(xs: Sequence[Any], labels: Sequence[Sequence[Hashable]], out: Seque
         terms = [(bind("Contract", a, b, **attrs), names), *(term for k, term in enumerate(terms) if k not in (i, j))]
     result, names = terms[0]
     return np.transpose(result, [names.index(name) for name in out])
+
+
+def _has_steps(labels: Sequence[Sequence[Hashable]], out: Sequence[Hashable]) -> bool:
+    """Whether it takes several contractions, or a sum over one operand's own axis before a contraction."""
+    return len(labels) > 2 or (len(labels) == 2 and not {*labels[0]} ^ {*labels[1]} <= {*out})
 
 
 def _untransposed(x: Array, names: list[Hashable]) -> Term:
