@@ -131,12 +131,12 @@ def _silent(
     reads: Sequence[tuple[Node, int]], placement: Mapping[str, int]
 ) -> Mapping[tuple[Construct, int], Collection[int]]:
     """For each loop and device, the devices that read from it there and do not answer in every round."""
-    crossing = [(maker, placement[maker.name], reader) for maker, reader in reads if maker.region]
-    answers = {(maker.region[0], source, reader) for maker, source, reader in crossing}
+    inside = ((maker.region, placement[maker.name], reader) for maker, reader in reads if maker.region)
+    crossing = dict.fromkeys((region, source, reader) for region, source, reader in inside if source != reader)
     found = defaultdict[tuple[Construct, int], dict[int, None]](dict)
-    for maker, source, reader in crossing:
-        for loop in around(maker.region) if source != reader else ():
-            if loop.is_loop and (loop, reader, source) not in answers:
+    for region, source, reader in crossing:
+        for loop in around(region):
+            if loop.is_loop and ((loop, 0), reader, source) not in crossing:
                 found[loop, source][reader] = None
     return found
 

@@ -180,16 +180,16 @@ def test_a_long_loop_has_a_short_plan_and_keeps_only_what_it_carries():
 
 @pytest.fixture
 def traffic(monkeypatch):
-    """The sender and the receiver of each message, as it is "sent" and as it is "taken"."""
+    """A 1 for each message that a device sends, and a -1 as one is taken."""
     events, send, receive = [], Worker.send, Worker.receive
 
-    def sending(self, peer, *arguments):
-        events.append(("sent", self._number, peer))
-        send(self, peer, *arguments)
+    def sending(*arguments):
+        events.append(1)
+        send(*arguments)
 
-    def receiving(self, peer, key):
-        arrays = receive(self, peer, key)
-        events.append(("taken", peer, self._number))
+    def receiving(*arguments):
+        arrays = receive(*arguments)
+        events.append(-1)
         return arrays
 
     monkeypatch.setattr(Worker, "send", sending)
@@ -232,8 +232,7 @@ def test_a_device_that_only_sends_in_a_loop_does_not_run_ahead(maker, reader, re
     x = np.arange(6000.0)
     with sp.Job(step, (), devices=sp.Cluster.inline(3), strategy=sp.Strategy(replicas)) as job:
         assert job.step(x) == pytest.approx(np.sin(np.arange(1, 201)[:, None] + x).sum())
-    waiting = np.cumsum([1 if event == "sent" else -1 for event, *_ in traffic])
-    assert waiting.max() < 20
+    assert np.cumsum(traffic).max() < 20
 
 
 def test_second_derivatives_pass_through_loops_and_branches():
