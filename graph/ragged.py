@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.errors import StepError
+from sparcel.graph.recorder import refuse
 from sparcel.graph.tracer import Tracer, lift
 from sparcel.graph.types import INDEX, Array
 
@@ -99,6 +100,11 @@ class Ragged:
         """One example's values, or the examples at a slice or an array of positions."""
         starts, lengths = self._bounds[:-1][examples], self.lengths[examples]
         if not np.ndim(lengths):
+            if isinstance(lengths, Tracer):  # which is also how NumPy would read it as an array
+                raise refuse(
+                    "a traced Ragged is not an array, nor a list of them; pool its rows with sp.nn.bag(table, ragged), "
+                    "or use its .values and .lengths"
+                )
             return self.values[starts : starts + lengths]
         if isinstance(examples, slice) and examples.step is None and type(starts) is np.ndarray and len(starts):
             return Ragged._of(self.values[starts[0] : starts[-1] + lengths[-1]].copy(), lengths)

@@ -37,3 +37,11 @@ def test_what_is_not_lists_is_refused():
     for array in pa.array([1]), pa.array([[1, None]]):
         with pytest.raises(sp.StepError):
             sp.Ragged.from_arrow(array)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda table, r: table[r], lambda _, r: np.sum(r), lambda t, r: sp.cond(t.sum() > 0, lambda: r, lambda: r)]
+)
+def test_a_traced_ragged_that_is_used_as_an_array_names_the_way_out(use):
+    with pytest.raises(sp.TraceError, match=r"sp\.nn\.bag.*\.values"):
+        sp.trace(use, np.ones((9, 2)), sp.Ragged.from_lists(LISTS))
