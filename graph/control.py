@@ -60,7 +60,7 @@ def scan(
     count = next(iter(tree.flatten(xs).values())).shape[0] if fixed is None else fixed
 
     def step(round_: Array, carried: Any) -> tuple[Any, Any]:
-        position = count - 1 - round_ if reverse else round_
+        position = count - 1 - round_ if reverse and fixed != 0 else round_
         result = fn(carried, tree.map_leaves(lambda x: bind("Gather", x, position)[()].copy(), xs))
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise refuse("scan's function must return a pair: the new carry, and this round's output or None")

@@ -320,3 +320,9 @@ def test_control_flow_survives_a_file_and_a_plans_graph_runs_in_the_interpreter(
     graph = sp.load(tmp_path / "graph")
     for runnable in (graph, sp.plan(graph, 3, sp.Strategy(3)).graph):
         assert_close(evaluate(runnable, {"x": x}), sp.value_and_grad(loss)(w, x))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_of_nothing_on_plain_arrays(reverse):
+    last, ys = sp.scan(lambda total, x: (total + x.sum(), x), 1.0, np.zeros((0, 3)), reverse=reverse)
+    assert (last, ys.shape) == (1.0, (0, 3))
