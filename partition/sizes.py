@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.types import INDEX, Shape, Type
-from sparcel.partition.regions import MARKS, Construct, Region, around, predicates
+from sparcel.partition.regions import MARKS, Construct, Region, around
+from sparcel.partition.rounds import Counters
 
 _MERGING = ("Route", "Deal", "MergeRows")
 
@@ -26,10 +27,11 @@ class Sizes:
         self._ragged = {(n.attrs.get("lengths", feed_name(n)), n.attrs.get("rows")): n for n in ragged}
         self._sent: dict[int, Sequence[Value]] = {}
         self._counts: dict[Construct, float] = {}  # how often a body runs once it is reached
+        counters = Counters(self._maker)
         for node in _senders_first(graphs):
             if node.op in MARKS:
                 construct = node.attrs["construct"]
-                self._counts[construct] = self._loop_rounds(node) if construct.is_loop else 0.5
+                self._counts[construct] = (counters.rounds(node) or 1) if construct.is_loop else 0.5
             if node.op == "Send":
                 self._sent[node.attrs["key"]] = node.inputs
             elif node.op == "Recv":
@@ -96,6 +98,9 @@ class Sizes:
         if is_collected(node):
             before, each = (self.shape(value)[0] for value in node.inputs[1].node.inputs)
             return before + each * int(self._counts[node.attrs["construct"]])
+        stack = self._maker(node.inputs[0]) if node.op == "Gather" else None
+        if stack and is_collected(stack) and (appended := stack.inputs[1].node.inputs[1]).shape[0] is None:
+            return self.shape(appended)[0]  # one round's ragged rows, on the way back
         if node.op in _MERGING:
             return math.ceil(distinct(self.draws(node.inputs[0::2]), rows) / node.attrs.get("shards", 1))
         if node.op == "Concat" and node.outputs[0].shape[node.attrs["axis"]] is None:
@@ -105,20 +110,6 @@ class Sizes:
     def _inherited(self, inputs: Sequence[Value]) -> int:
         sizes = [n for v in inputs for n, given in zip(self.shape(v), v.shape, strict=False) if given is None]
         return max(sizes or [math.prod(self.shape(value)[:1]) for value in inputs], default=1)
-
-    def _loop_rounds(self, mark: Node) -> float:
-        """Known if a counter rises by constants, or falls from another loop's as a gradient's does. Otherwise 1."""
-        first, test = (self._maker(predicates(mark)[k]) for k in (0, -1))
-        if first.op == "Greater" and (counter := self._maker(first.inputs[0])).op == "Leave":
-            return self._counts[counter.attrs["construct"]] if counter.outputs[0].dtype == INDEX else 1
-        if test.op != "Less" or (step := self._maker(test.inputs[0])).op != "Add":
-            return 1
-        carry, by = sorted(map(self._maker, step.inputs), key=lambda node: node.op != "Carry")
-        bounds = [*map(self._maker, (*carry.inputs[:1], test.inputs[1])), by]
-        if carry.op != "Carry" or any(node.op != "Const" or node.outputs[0].dtype.kind not in "iu" for node in bounds):
-            return 1
-        start, stop, stride = (int(node.attrs["value"].max()) for node in bounds)
-        return max(1, -((start - stop) // stride)) if stride > 0 else 1
 
     def _maker(self, value: Value) -> Node:
         """On whichever device."""

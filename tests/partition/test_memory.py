@@ -144,6 +144,19 @@ def test_what_a_loop_keeps_for_its_gradient_is_counted(rounds):
         assert trainer.plan.estimate.memory["cpu:0"] == pytest.approx(found.peak, rel=0.35)
 
 
+def test_a_loop_over_ragged_values_is_estimated_like_one_over_as_many_in_an_array():
+    def estimate(batch, get):
+        def loss(table, batch):
+            ids = get(batch)
+            return sp.scan(lambda h, k: (np.tanh(h + table[ids + k]), None), table[ids], np.arange(50))[0].sum()
+
+        return planned((loss, np.ones((600, 64)), batch), 1).estimate.memory["cpu:0"]
+
+    ids = np.arange(512)
+    ragged = estimate(sp.Ragged(ids, np.arange(513)), lambda batch: batch.values)
+    assert ragged == pytest.approx(estimate(ids, lambda batch: batch), rel=0.2)
+
+
 def test_no_placement_hides_what_a_loop_keeps():
     def loss(w, x):
         return sp.scan(lambda h, _: (np.tanh(h @ w), None), x, length=10**6)[0].sum()
