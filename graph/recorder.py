@@ -45,6 +45,7 @@ class Recorder:
     same_rows: list[Value] = field(default_factory=list)  # inputs that have equally many, as an update rule's do
     masks: dict[tuple[Value, ...], Value] = field(default_factory=dict)  # by the positions that np.nonzero gave
     lengths: dict[Value, Value] = field(default_factory=dict)  # of a Ragged, by its offsets
+    for_products: dict[Value, Callable[[], Any]] = field(default_factory=dict)  # each makes it again, as a transpose
     draws: int = 0
     iteration: Value | None = None  # in a loop, the number of rounds before this one
     refusal: TraceError | None = None  # kept, because NumPy replaces errors raised during its conversions

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from sparcel.graph.dispatch.table import cast, implements, no_half, promoted
-from sparcel.graph.tracer import FUNCTIONS, UFUNCS, Tracer, bind, dims, operand
+from sparcel.graph.tracer import FUNCTIONS, UFUNCS, Tracer, bind, current, dims, operand
 from sparcel.graph.types import Array, known_size
 
 Term = tuple[Array, list[Hashable]]
@@ -64,6 +64,8 @@ def _has_steps(labels: Sequence[Sequence[Hashable]], out: Sequence[Hashable]) ->
 
 def _untransposed(x: Array, names: list[Hashable]) -> Term:
     """Labels stand in for a transpose, so that the gradient is laid out as what was transposed is."""
+    if isinstance(x, Tracer) and x.value in current().for_products and not x.value.node.device:
+        x = current().for_products[x.value]()
     if not isinstance(x, Tracer) or (node := x.value.node).op != "Transpose" or node.device:
         return x, names
     return Tracer(x.recorder, node.inputs[0]), [names[node.attrs["order"].index(k)] for k in range(x.ndim)]

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -157,13 +158,23 @@ def _rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
 @implements(np.lib.stride_tricks.sliding_window_view)
 def _windows(x: Array, window_shape: Any, axis: Any = None) -> Array:
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
-    result = x
-    for k, width in zip(axes, _requested(window_shape), strict=True):
-        count = fixed_size(result, k) - width + 1
-        if count < 1:
-            raise ValueError(f"a window of {width} does not fit axis {k} of an array of shape {dims(x)}")
-        result = np.stack([result[(slice(None),) * k + (slice(start, start + count),)] for start in range(width)], -1)
+    widths = [*zip(axes, _requested(window_shape), strict=True)]
+    result = _stacked_windows(x, widths, x.ndim)
+    if widths:  # a product takes axes in any order, and whole rows are far quicker to copy than single elements
+        result.recorder.for_products[result.value] = partial(_stacked_windows, np.copy(x), widths, min(axes))
     return view(result, x)
+
+
+def _stacked_windows(x: Array, widths: Sequence[tuple[int, int]], at: int) -> Array:
+    """For pairs of an axis and a width. In memory, the axes within a window come before axis `at`."""
+    result = x
+    for done, (k, width) in enumerate(widths):
+        axis = k + done * (k >= at)
+        if (count := fixed_size(result, axis) - width + 1) < 1:
+            raise ValueError(f"a window of {width} does not fit axis {k} of an array of shape {dims(x)}")
+        taps = [result[(slice(None),) * axis + (slice(start, start + count),)] for start in range(width)]
+        result = np.stack(taps, at + done)
+    return _moveaxis(result, range(at, at + len(widths)), range(-len(widths), 0))
 
 
 FUNCTIONS.update(

@@ -16,6 +16,7 @@ import sparcel as sp
 from sparcel.graph import evaluate, tree
 from sparcel.graph.ops.elementwise import UFUNC_OPS
 from sparcel.graph.registry import OPS
+from sparcel.graph.simplify import simplify
 from sparcel.graph.tracer import FUNCTIONS, METHODS, UFUNCS
 
 rng = np.random.default_rng(0)
@@ -132,6 +133,8 @@ linalg.matrix_transpose(x); expand_dims(x, (0, -1)); squeeze(x[:1, None]); x[:, 
 rot90(t, -1, (1, 2)); atleast_1d(s); atleast_2d(v, x); atleast_3d(x), atleast_3d(v); broadcast_to(v, (2, 4, 3))
 broadcast_arrays(v, u[:, None]); meshgrid(u, v); meshgrid(u, v, [1, 2], indexing="ij"); flip(t); flip(x, 0); fliplr(x)
 flipud(x); lib.stride_tricks.sliding_window_view(x, (2, 2)); lib.stride_tricks.sliding_window_view(t, 2, axis=-1)
+einsum("bijkl,k,l", lib.stride_tricks.sliding_window_view(q, (3, 2), (2, 1)), v, u[:2])
+lib.stride_tricks.sliding_window_view(t, (2, 3), (0, 0)) @ v; lib.stride_tricks.sliding_window_view(x, (), ()) @ v
 concatenate([x, y, e]); concatenate((x, j), 1); concatenate([x, v], None); concatenate(t)
 concatenate([f, n], dtype=float32); stack([x, A], -1); stack([s, 2.0]); hstack([u, s]); hstack([x, y]); vstack([x, v])
 dstack([x, y]); column_stack([u, x]); append(x, 1); append(x, [[1, 2, 3]], 0); block([[x, y], [v, v]]); block([s, 1, v])
@@ -386,6 +389,14 @@ def test_every_op_that_numpy_reaches_can_be_differentiated_and_split():
             axes = op.axes(*node.inputs, **node.attrs)
             ranks = [len(value.shape) for value in (*node.inputs, *node.outputs)]
             assert [len(labels) for labels in (*axes.inputs, *axes.outputs)] == ranks, node
+
+
+def test_a_convolution_copies_whole_rows_of_its_input():
+    def convolve(x, w):
+        return np.einsum("bhwcij,ijcd", np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2)), w)
+
+    graph = simplify(sp.trace(convolve, np.ones((2, 6, 6, 8)), np.ones((3, 3, 8, 4))))
+    assert {node.outputs[0].shape[-1] for node in graph.nodes if node.op == "Concat"} == {8}
 
 
 def test_a_gradient_has_its_variables_dtype():
