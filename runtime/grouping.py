@@ -14,8 +14,8 @@ _GOLDEN, _ONE = uint64(0x9E3779B97F4A7C15), uint64(1)
 
 
 @jit
-def _firsts(ids: Vector, bounds: Vector) -> Vector:
-    """The position at which each id first appears in its run. For the id of no row, it is one past the end."""
+def _firsts(ids: Vector, bounds: Vector, least: int) -> Vector:
+    """The position at which each id first appears in its run. For an id below `least`, it is one past the end."""
     firsts = np.empty(len(ids), uint32)
     for run in range(len(bounds) - 1):
         bits = 4
@@ -23,7 +23,7 @@ def _firsts(ids: Vector, bounds: Vector) -> Vector:
             bits += 1
         table, mask = np.zeros(1 << bits, uint32), uint64((1 << bits) - 1)  # positions, counted from 1
         for k in range(uint64(bounds[run]), uint64(bounds[run + 1])):
-            if ids[k] < 0:
+            if ids[k] < least:
                 firsts[k] = len(ids)
                 continue
             slot = uint64(ids[k]) * _GOLDEN >> uint64(64 - bits)
@@ -37,9 +37,11 @@ def _firsts(ids: Vector, bounds: Vector) -> Vector:
 
 
 def find(distinct: Vector, ids: np.ndarray) -> np.ndarray:
-    """Where each id stands among the distinct ones, or -1."""
-    both = np.concatenate([distinct, ids.reshape(-1)])
-    firsts = _firsts(both, np.array([0, len(both)]))[len(distinct) :].astype(np.int64).reshape(ids.shape)
+    """Where each id first stands among the `distinct` ones, or -1."""
+    both = np.array(ids) if ids is distinct else np.concatenate([distinct, ids.reshape(-1)])
+    firsts = (
+        _firsts(both, np.array([0, len(both)]), -(2**63))[len(both) - ids.size :].astype(np.int64).reshape(ids.shape)
+    )
     return np.where(firsts < len(distinct), firsts, -1)
 
 
@@ -110,7 +112,7 @@ def _sum_repeats(addresses: Vector, firsts: Vector, like: np.ndarray, weights: V
 def route(arrays: Vector, shards: int) -> tuple[Vector, Vector, Vector]:
     """For each of some vectors: each id's place among the distinct ones or -1, their rows, and each shard's start."""
     ids, bounds = joined(arrays), bounds_of(arrays)
-    firsts, moved = _firsts(ids, bounds), np.empty(len(ids) + 1, np.int64)
+    firsts, moved = _firsts(ids, bounds, 0), np.empty(len(ids) + 1, np.int64)
     rows, positions, starts = _deal(ids, firsts, bounds, shards)
     for run in range(len(arrays)):
         start = starts[run * shards]
@@ -136,7 +138,7 @@ def merge(arrays: Vector, each: int, shards: int, like: np.ndarray, weights: Vec
     for run in range(len(bounds)):
         bounds[run] = pairs[run * each]
     ids, addresses = joined(vectors), joined(sources)
-    firsts = _firsts(ids, bounds)
+    firsts = _firsts(ids, bounds, 0)
     sums = _sum_repeats(addresses, firsts, like, weights)
     rows, positions, starts = _deal(ids, firsts, bounds, shards)
     merged = np.empty(len(rows), np.int64)

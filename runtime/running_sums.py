@@ -7,7 +7,7 @@ import numpy as np
 from sparcel.graph.alignment import is_large
 from sparcel.graph.ir import Node
 from sparcel.graph.jit import jit
-from sparcel.graph.types import FULL_FLOATS
+from sparcel.graph.types import FULL_FLOATS, INDEX
 from sparcel.runtime.instructions import Fast, Kernel
 
 
@@ -33,7 +33,7 @@ def _cumsum(node: Node) -> Kernel | None:
         return sums
 
     axis, result = node.attrs["axis"], node.outputs[0]
-    return cumsum if result.dtype in FULL_FLOATS and is_large(result) else None
+    return cumsum if result.dtype in (*FULL_FLOATS, INDEX) and is_large(result) else None
 
 
 FAST = {"CumSum": Fast(_cumsum)}

@@ -45,3 +45,4 @@ def _transposed(node: Node) -> Callable[[Rows], np.ndarray]:
 
 _MOVES = {"Slice": _sliced, "Reshape": _reshaped, "Transpose": _transposed}
 FAST = {op: Fast(partial(_viewing, moves), slice(None), slice(None)) for op, moves in _MOVES.items()}
+FAST["Size"] = Fast(lambda node: OPS["Size"].bound(node.attrs), slice(None))

@@ -255,7 +255,12 @@ def _nonzero(a: Array) -> tuple[Array, ...]:
 
 
 def _unravel(flat: Array, shape: Any) -> tuple[Array, ...]:
-    return tuple(flat // math.prod(shape[k + 1 :]) % size for k, size in enumerate(shape))
+    """For positions within the shape."""
+    found = [flat]
+    for size in shape[:0:-1]:
+        outer = found[0] // size
+        found[:1] = outer, found[0] - outer * size
+    return tuple(found[: len(shape)])
 
 
 @implements(np.ravel_multi_index)

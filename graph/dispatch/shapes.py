@@ -177,11 +177,17 @@ def _stacked_windows(x: Array, widths: Sequence[tuple[int, int]], at: int) -> Ar
     return _moveaxis(result, range(at, at + len(widths)), range(-len(widths), 0))
 
 
+def _size(a: Array, axis: Any = None) -> Any:
+    """That of one axis stays recognisable as its size."""
+    first, *others = [a.shape[k] for k in axes_of(a, axis)] or [1]
+    return math.prod(others, start=first)
+
+
 FUNCTIONS.update(
     {
         np.shape: lambda a: a.shape,
         np.ndim: lambda a: a.ndim,
-        np.size: lambda a, axis=None: math.prod(a.shape[k] for k in axes_of(a, axis)),
+        np.size: _size,
         np.atleast_1d: partial(_at_least, [(0,)]),
         np.atleast_2d: partial(_at_least, [(0, 1), (0,)]),
         np.atleast_3d: partial(_at_least, [(0, 1, 2), (0, 2), (2,)]),

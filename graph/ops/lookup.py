@@ -283,10 +283,10 @@ def _merge_gradient(gs: list[Array], ys: list[Array], xs: list[Array], wanted: l
 
 
 def find(distinct: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Where each id stands among the distinct ones, or NO_ROW."""
+    """Where each id first stands among the `distinct` ones, or NO_ROW. They may repeat, and be any integers."""
     if not len(distinct):
         return np.full(ids.shape, NO_ROW)
-    order = np.argsort(distinct)
+    order = np.argsort(distinct, kind="stable")
     found = order[np.searchsorted(distinct, ids, sorter=order).clip(max=len(distinct) - 1)]
     return np.where(distinct[found] == ids, found, NO_ROW)
 

@@ -62,7 +62,8 @@ def positions(x: Array) -> Array:
     for axis, size in enumerate(x.shape):
         others = tuple(k for k in range(x.ndim) if k != axis)
         steps = np.cumsum(np.ones_like(x.any(others), INDEX)) - 1 if dims(x)[axis] is None else np.arange(size)
-        found = found * size + np.expand_dims(steps, others)
+        steps = np.expand_dims(steps, others)
+        found = found * size + steps if axis else asarray(steps)
     return bind("Broadcast", found, x)
 
 
