@@ -53,21 +53,24 @@ class Session(Runner):
         arrays = {feed_name(node): checked_feed(node, feeds) for node in nodes}
         arrays.setdefault(RANDOM_KEY, self._engine.random_key(self._engine.steps))  # a draw may decide a shape
         try:
-            return self._engine.run(self._request(wanted, arrays, may_open=True))
+            return self._engine.run(self._request(wanted, arrays, bold=True))
         except (PlacementError, StepError):
-            if not self._specializers[wanted, True].open:
+            first = self._specializers[wanted, True]
+            if not (first.open or first.has_guessed):
                 raise
         # A few ops do less with an open size, such as broadcast it from 1, and errors name fixed ones better.
-        return self._engine.run(self._request(wanted, arrays, may_open=False))
+        results = self._engine.run(self._request(wanted, arrays, bold=False))
+        first.guesses &= not first.has_guessed
+        return results
 
-    def _request(self, wanted: tuple[Value, ...], arrays: dict[str, np.ndarray], may_open: bool) -> Request:
-        if (wanted, may_open) not in self._specializers:
-            self._specializers[wanted, may_open] = Specializer(self._graph, wanted, may_open)
-        specializer = self._specializers[wanted, may_open]
+    def _request(self, wanted: tuple[Value, ...], arrays: dict[str, np.ndarray], bold: bool) -> Request:
+        if (wanted, bold) not in self._specializers:
+            self._specializers[wanted, bold] = Specializer(self._graph, wanted, bold)
+        specializer = self._specializers[wanted, bold]
         key = specializer.key(arrays)
         computation = self._engine.cached(specializer, key, lambda: Computation(specializer.lowered(arrays)))
         if specializer.key(arrays) != key:
-            return self._request(wanted, arrays, may_open)
+            return self._request(wanted, arrays, bold)
         for value in computation.graph.inputs:
             if feed_name(value.node) not in arrays:
                 checked_feed(value.node, arrays)  # which says what is missing

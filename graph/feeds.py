@@ -8,7 +8,7 @@ import numpy as np
 
 from sparcel.graph.errors import StepError
 from sparcel.graph.ir import Graph, Node
-from sparcel.graph.types import fits, type_of
+from sparcel.graph.types import INDEX, fits, type_of
 
 # The input that keys a step's random values. Whatever runs the graph supplies it, unless it is fed.
 RANDOM_KEY = "$random"
@@ -20,8 +20,12 @@ def feed_name(node: Node) -> str:
 
 def batch_size(graph: Graph) -> int | None:
     """The leading size that most inputs share; of several such, the largest. Like ragged lengths count as one."""
-    votes = {(value.shape[0], value.node.attrs.get("expected", value)) for value in graph.inputs if value.shape}
-    sizes = Counter(size for size, _ in votes if size is not None)
+    opened = [x for x in graph.inputs if x.shape and x.shape[0] is None and "lengths" not in x.node.attrs]
+    fixed = [x for x in graph.inputs if x.shape and x.shape[0] is not None]
+    if opened:  # the shapes of their sparse tensors, and their bags' offsets, have no row for each example
+        others = {x.shape[1:] for x in opened if x.dtype == INDEX} | {(x.shape[0] + 1,) for x in fixed}
+        fixed = [x for x in fixed if x.dtype.kind != "i" or x.shape not in others]
+    sizes = Counter(size for size, _ in {(x.shape[0], x.node.attrs.get("expected", x)) for x in fixed})
     return max(sizes, key=lambda size: (sizes[size], size), default=None)
 
 

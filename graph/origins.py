@@ -38,7 +38,7 @@ class _Known:
                 is_fed = node.op == "Input" and not recorder.parent
                 self._add(value, feed_name(node) if is_fed else twin, outer.get(value))
                 if value in recorder.same_rows:
-                    self.of[value, 0] = self.of[recorder.same_rows[0], 0]
+                    self.of[value, 0] = self.of[recorder.same_rows[value], 0]
         self._seen[recorder] = len(recorder.graph.nodes)
 
     def _add(self, value: Value, contents: Hashable, captured: Value | None) -> None:

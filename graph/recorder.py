@@ -42,7 +42,7 @@ class Recorder:
     captures: dict[Value, Value] = field(default_factory=dict)  # the parent's value -> the input here
     per_step: dict[str, Callable[[int], Any]] = field(default_factory=dict)  # inputs computed from the step
     counters: list[Value] | None = None  # what those stand for the step of; None if they may not
-    same_rows: list[Value] = field(default_factory=list)  # inputs that have equally many, as an update rule's do
+    same_rows: dict[Value, Value] = field(default_factory=dict)  # for an input, the first that has equally many
     masks: dict[tuple[Value, ...], Value] = field(default_factory=dict)  # by the positions that np.nonzero gave
     lengths: dict[Value, Value] = field(default_factory=dict)  # of a Ragged, by its offsets
     for_products: dict[Value, Callable[[], Any]] = field(default_factory=dict)  # each makes it again, as a transpose

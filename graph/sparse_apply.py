@@ -93,7 +93,7 @@ def _trace_rule(rule: Rule, tables: Sequence[Array]) -> tuple[Graph, list[Value]
 
     with tracing(Recorder(parent=current())) as body:
         gradient, old = rows_like(tables[0]), [rows_like(table) for table in tables]
-        body.same_rows = [*body.graph.inputs]
+        body.same_rows = dict.fromkeys(body.graph.inputs, gradient.value)
         body.graph.outputs = [*map(lift, rule(gradient, old))]
     _check_row_wise(body.graph)
     return _hoisted(body)

@@ -5,8 +5,8 @@ a trace: shape arithmetic then folds by itself, because shapes are plain numbers
 `read(path) -> Graph` and `lower(graph, bindings, fetches) -> (outputs, updates by variable name)`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -35,12 +35,14 @@ class Bindings:
     source: Callable[[Node], Array]  # the value of an Input or a Variable node
     static: Callable[[Array], np.ndarray]  # a value that decides a shape, and so must be known now; or NotStatic
     fed: Callable[[Node], bool]  # whether an Input is fed, for one that has a default
+    guess: Callable[[Array], np.ndarray | None] = lambda _: None  # a value that seldom changes; each step must check it
 
 
 @dataclass(frozen=True)
 class Specialized:
     graph: Graph
     baked: frozenset[str] = frozenset()  # feeds whose values, and not only shapes, it is for
+    guessed: bool = False  # whether a step may fail only because a size has changed
 
 
 def dialect_named(name: str) -> Any:
@@ -57,11 +59,16 @@ def dialect_of(graph: Graph) -> Any:
 
 
 def specialize(
-    graph: Graph, feeds: Mapping[str, Any], fetches: Sequence[Value], open_: Set[str] = frozenset()
+    graph: Graph,
+    feeds: Mapping[str, Any],
+    fetches: Sequence[Value],
+    open_: Collection[Set[str]] = (),
+    may_guess: bool = False,
 ) -> Specialized:
     """The graph's outputs are the fetches. Its variables carry no first values.
 
-    An input that is not fed has the shape that it declares. The feeds in `open_` may have any leading size.
+    An input that is not fed has the shape that it declares. The feeds of each group in `open_` may have any leading
+    size, but all the same.
     """
     dialect = dialect_of(graph)
     if dialect is None:
@@ -69,7 +76,7 @@ def specialize(
             graph = functional_part(graph, fetches)
             fetches = graph.outputs
         return Specialized(rebuild(graph, _without_init, fetches))
-    recorder, baked = Recorder(), set[str]()
+    recorder, baked, guesses = Recorder(), set[str](), list[Array]()
     # A `fixed` variable is a weight that nothing in the graph assigns, so a shape may depend on it.
     known = {node.name: node.attrs["init"] for node in graph.nodes if node.op == "Variable" and "fixed" in node.attrs}
     known |= feeds
@@ -80,14 +87,24 @@ def specialize(
             checked_feed(node, feeds)  # which says what is missing
         return sources[node].__copy__()
 
-    def static(x: Array) -> np.ndarray:
+    def feeds_behind(x: Array) -> list[str]:
         needs = [node for node in _sources_of(x) if node.op != "Const"]
         for node in needs:
             unknown = (node.name == RANDOM_KEY or node.op == "Variable") and node.name not in known
             if unknown or x.recorder is not recorder:
                 raise NotStatic(f"a shape depends on {node.name!r}, which is not known before the graph runs")
-        baked.update(node.name for node in needs if node.op == "Input")
+        return [node.name for node in needs if node.op == "Input"]
+
+    def static(x: Array) -> np.ndarray:
+        baked.update(feeds_behind(x))
         return value_of(x)
+
+    def guess(x: Array) -> np.ndarray | None:
+        with suppress(NotStatic):
+            if may_guess and feeds_behind(x):
+                guesses.append(x)
+                return value_of(x)
+        return None
 
     with recording(recorder):
         # Sources come first, so that no other node takes one's name.
@@ -95,11 +112,11 @@ def specialize(
             node: _source(recorder, node, feeds, open_) for node in graph.nodes if node.op in ("Input", "Variable")
         }
         outputs, updates = dialect.lower(
-            graph, Bindings(source, static, lambda node: feed_name(node) in feeds), fetches
+            graph, Bindings(source, static, lambda node: feed_name(node) in feeds, guess), fetches
         )
         recorder.graph.outputs = [lift(output) for output in outputs]
         recorder.graph.updates = {name: lift(new) for name, new in updates.items()}
-    return Specialized(rebuild(recorder.graph), frozenset(baked))
+    return Specialized(rebuild(recorder.graph), frozenset(baked), bool(guesses))
 
 
 def as_declared(graph: Graph, fetches: Sequence[Value] | None = None) -> Graph:
@@ -142,7 +159,7 @@ def _is_concrete(value: Value) -> bool:
     return value.shape is not None and None not in value.shape
 
 
-def _source(recorder: Recorder, node: Node, feeds: Mapping[str, Any], open_: Set[str]) -> Any:
+def _source(recorder: Recorder, node: Node, feeds: Mapping[str, Any], open_: Collection[Set[str]]) -> Any:
     value = node.outputs[0]
     with scope(prefix="", source=node.source or printable(repr(node.name))):
         if node.op == "Variable":
@@ -150,9 +167,12 @@ def _source(recorder: Recorder, node: Node, feeds: Mapping[str, Any], open_: Set
         if feed_name(node) not in feeds and not _is_concrete(value):
             return None
         shape = checked_feed(node, feeds).shape if feed_name(node) in feeds else value.shape
-        is_open = shape and feed_name(node) in open_
-        sizes = {"shape": (None, *shape[1:]), "expected": shape[0]} if is_open else {"shape": shape}
-        return traced(recorder.add("Input", (), node.name, dtype=value.dtype, **sizes).outputs[0])
+        group = next((group for group in open_ if shape and feed_name(node) in group), None)
+        sizes = {"shape": (None, *shape[1:]), "expected": shape[0]} if group else {"shape": shape}
+        (made,) = recorder.add("Input", (), node.name, dtype=value.dtype, **sizes).outputs
+        if group:
+            recorder.same_rows[made] = next((x for x in recorder.same_rows if x.name in group), made)
+        return traced(made)
 
 
 def _sources_of(x: Array) -> list[Node]:

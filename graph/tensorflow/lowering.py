@@ -70,8 +70,8 @@ def _refuse_unsupported(nodes: Sequence[Node]) -> None:
 
 class _Lowering(Walk):
     def __init__(self, graph: Graph, bindings: Bindings, fixed_sizes: bool = False) -> None:
-        super().__init__(bindings.static, fixed_sizes)
-        self.graph, self.bindings = graph, bindings
+        super().__init__(bindings, fixed_sizes)
+        self.graph = graph
         self.variables: dict[str, Cell] = {}
         self.orders: dict[Graph, list[Node]] = {}
         self.steps = 0

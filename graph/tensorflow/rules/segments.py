@@ -7,8 +7,9 @@ import numpy as np
 
 from sparcel.graph.ops.lookup import NO_ROW
 from sparcel.graph.ops.movement import positions as places_of
+from sparcel.graph.partial_shapes import sizes_in
 from sparcel.graph.tensorflow.rules.arithmetic import divide
-from sparcel.graph.tensorflow.rules.sizes import filled, known, one, sizing
+from sparcel.graph.tensorflow.rules.sizes import filled, known, one, sizing, steady
 from sparcel.graph.tensorflow.rules.table import INT32, flat, positions, rule, take, widened
 from sparcel.graph.tracer import Tracer, bind, dims
 from sparcel.graph.types import INDEX, Array
@@ -25,35 +26,33 @@ def inverted(order: Array) -> Array:
     return bind("Scatter", order, order, places_of(order))
 
 
-def _runs(ids: Array) -> tuple[Array, Array, Array]:
-    """A stable order by id, and in that order whether each entry is the first, and the last, of its id."""
-    order = np.argsort(ids, kind="stable")
-    ids = _at(ids, order)
-    differs, edge = ids[1:] != ids[:-1], np.ones_like(ids[:1], bool)
-    return order, np.concatenate([edge, differs]), np.concatenate([differs, edge])
+def _firsts(x: Array) -> Array:
+    """Where each entry's value first stands. No NaN equals another."""
+    if x.dtype.kind == "f":
+        x = np.where(np.isnan(x), -1 - places_of(x), np.searchsorted(np.sort(x), x))
+    return bind("Find", *[x.astype(INDEX, copy=False)] * 2)
 
 
 def last_written(ids: Array) -> Array:
     """`ids` with NO_ROW wherever the same id comes again."""
-    order, _, last = _runs(ids)
-    return np.where(_at(last, inverted(order)), ids, NO_ROW)
+    return np.where((_firsts(ids[::-1]) == places_of(ids))[::-1], ids, NO_ROW)
 
 
 def combined(merge: np.ufunc, rows: Array, ids: Array, size: Any) -> tuple[Array, Array]:
     """The rows of each id merged, by doubling along their runs; and which of the `size` ids have any."""
-    order, _, last = _runs(ids)
+    order = np.argsort(ids, kind="stable")
     rows, ids, reach = _at(rows, order), _at(ids, order), 1
     while reach < len(ids):
         same = widened(ids[reach:] == ids[:-reach], rows)
         rows = np.concatenate([rows[:reach], np.where(same, merge(rows[reach:], rows[:-reach]), rows[reach:])])
         reach *= 2
-    ends = bind("Scatter", filled([size], 0, INDEX), np.where(last, ids, NO_ROW), np.arange(1, len(ids) + 1)) - 1
+    ends = bind("Scatter", filled([size], 0, INDEX), last_written(ids), np.arange(1, len(ids) + 1)) - 1
     return _at(rows, ends), widened(ends >= 0, rows)
 
 
 def _size(count: Array) -> Any:
     count = sizing(count.reshape(()))
-    return count if isinstance(count, Tracer) else int(count)
+    return sizes_in(count)[0] if isinstance(count, Tracer) else int(count)
 
 
 def segments(how: str, x: Array, ids: Array, count: Array, empty: Any = None) -> Array:
@@ -82,7 +81,7 @@ def _scaled(how: str, sums: Array, ids: Array, size: Any) -> Array:
 
 
 def _sorted_segments(how: str, x: Array, ids: Array, count: Array = None) -> Array:
-    return segments(how, x, ids, np.max(ids, initial=-1) + 1 if count is None else count, 0)
+    return segments(how, x, ids, steady(np.max(ids, initial=-1) + 1) if count is None else count, 0)
 
 
 def _sparse_segments(how: str, x: Array, indices: Array, ids: Array, count: Array = None) -> Array:
@@ -119,11 +118,9 @@ for _how in ("Sum", "Mean", "SqrtN"):
 def _unique(x: Array, *, out_idx: np.dtype = INT32) -> list[Array]:
     """In the order of first appearance."""
     x = sizing(x)
-    order, first, _ = _runs(x)
-    back = inverted(order)
-    is_first = _at(first, back).astype(INDEX)
-    numbers = bind("Repeat", _at(np.cumsum(is_first) - 1, order), first.astype(INDEX))  # of each run
-    ids, distinct = _at(_at(numbers, np.cumsum(first) - 1), back), bind("Repeat", x, is_first)
+    firsts = _firsts(x)
+    is_first = (firsts == places_of(x)).astype(INDEX)
+    ids, distinct = _at(np.cumsum(is_first) - 1, firsts), bind("Repeat", x, is_first)
     return [distinct, ids.astype(out_idx), bind("Scatter", distinct, ids, np.ones_like(ids)).astype(out_idx)]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.partial_shapes import is_shape_like, settled, sizes_in
-from sparcel.graph.tensorflow.rules.table import walk
+from sparcel.graph.tensorflow.rules.table import check, walk
 from sparcel.graph.tracer import Tracer, bind
 from sparcel.graph.types import INDEX, Array
 
@@ -18,7 +18,7 @@ _FROM_DATA = {"Size", "Sum", "Max", "Min"}
 
 def known(x: Array) -> np.ndarray:
     x = settled(x)
-    return walk().static(x) if isinstance(x, Tracer) else np.asarray(x)
+    return walk().bindings.static(x) if isinstance(x, Tracer) else np.asarray(x)
 
 
 def ints(x: Array) -> list[int]:
@@ -33,6 +33,14 @@ def sizing(x: Array) -> Array:
     """A value that decides a dynamic size. Where later ops cannot work with one, it is taken from the feeds."""
     walk().has_dynamic_sizes |= isinstance(x, Tracer)
     return known(x) if walk().fixed_sizes else x
+
+
+def steady(count: Array) -> Array:
+    """A size that comes from the data and yet seldom changes, such as the batch's. A fixed one can be split."""
+    if not isinstance(count, Tracer) or (guess := walk().bindings.guess(count)) is None:
+        return count
+    check(count == guess, "a size has changed")
+    return guess
 
 
 def _varies(x: Tracer) -> bool:

@@ -7,9 +7,9 @@ import numpy as np
 
 from sparcel.graph.tensorflow.rules.indexing import unraveled
 from sparcel.graph.tensorflow.rules.segments import inverted, segments, tallies
-from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, known, sizing
+from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, known, sizing, steady
 from sparcel.graph.tensorflow.rules.table import check, positions, rule, take
-from sparcel.graph.tracer import bind, operand
+from sparcel.graph.tracer import bind, is_traced, operand
 from sparcel.graph.types import INDEX, Array
 
 
@@ -32,14 +32,16 @@ def _reshape(indices: Array, shape: Array, wanted: Array) -> list[Array]:
     flat = sum(indices[:, axis] * math.prod(old[axis + 1 :]) for axis in range(len(old)))
     if len(old) != len(new):
         return [np.stack(unraveled(flat, new), 1), wanted]
-    same = np.all(wanted == shape)  # then TensorFlow keeps even an index that is out of range
+    same = steady(np.all(wanted == shape))  # then TensorFlow keeps even an index that is out of range
+    if not is_traced(same) and same:
+        return [indices, wanted]
     return [np.where(same, indices, np.stack(unraveled(np.where(same, 0, flat), new), 1)), wanted]
 
 
 @rule("SparseFillEmptyRows", "output_indices output_values empty_row_indicator reverse_index_map")
 def _fill_empty_rows(indices: Array, values: Array, shape: Array, default: Array) -> list[Array]:
     """The entries in a stable order by row, with `default` at the start of each row that has none."""
-    count: Any = sizing(operand(entries(shape)[0]))
+    count: Any = sizing(steady(operand(entries(shape)[0])))
     rows = positions(indices[:, 0], count)
     is_empty = sizing(tallies(rows, count) == 0)
     added = np.nonzero(is_empty)[0]

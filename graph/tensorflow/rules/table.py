@@ -16,6 +16,7 @@ import numpy as np
 from sparcel.graph.gradients import grad
 from sparcel.graph.ir import Graph
 from sparcel.graph.sparse import dense
+from sparcel.graph.specialize import Bindings
 from sparcel.graph.tracer import Tracer, asarray, bind, dims
 from sparcel.graph.types import Array, size_of
 
@@ -91,8 +92,8 @@ def read(x: Any) -> Any:
 class Walk:
     """One lowering in progress."""
 
-    def __init__(self, static: Callable[[Array], np.ndarray], fixed_sizes: bool) -> None:
-        self.static, self.fixed_sizes, self.has_dynamic_sizes = static, fixed_sizes, False
+    def __init__(self, bindings: Bindings, fixed_sizes: bool) -> None:
+        self.bindings, self.fixed_sizes, self.has_dynamic_sizes = bindings, fixed_sizes, False
         self.cells: list[Cell] = []
         self.sides: dict[int, bool] = {}  # of the branches being traced, by the id of their predicate
         self.checks = self.cell(np.array(True))  # every check passes through this, so that none is dropped as unused

@@ -15,7 +15,7 @@ from sparcel.graph.tensorflow.rules.indexing import scattered, scattered_nd, str
 from sparcel.graph.tensorflow.rules.segments import last_written
 from sparcel.graph.tensorflow.rules.sizes import filled
 from sparcel.graph.tensorflow.rules.table import RULES, Cell, check, flat, positions, read, rule, rules, walk
-from sparcel.graph.tracer import bind, dims, with_dims
+from sparcel.graph.tracer import Tracer, bind, dims, is_traced, with_dims
 from sparcel.graph.types import Array, Type, fits
 from sparcel.graph.underflow import without_subnormals
 
@@ -40,6 +40,15 @@ def without_merging(node: Node) -> tuple[Sequence[Value], bool]:
     return inputs, False
 
 
+def _before_merging(ids: Array, rows: Array) -> tuple[Array, Array, bool]:
+    """The same for the gradient of a sparse segment op, which comes merged and sorted. Also whether it was that."""
+    if is_traced(ids) and is_traced(rows) and (merge := rows.value.node).op == "MergeRows" and len(merge.inputs) == 2:
+        given = ids.value.node.inputs[0] if ids.value.node.op == "Cast" else ids.value
+        if given is merge.outputs[0]:
+            return Tracer(rows.recorder, merge.inputs[0]), Tracer(rows.recorder, merge.inputs[1]), True
+    return ids, rows, False
+
+
 def _assign(variable: Cell, new: Array) -> Cell:
     old = variable.value
     if not fits(dims(new), dims(old)) or new.dtype != old.dtype:
@@ -62,6 +71,7 @@ def _on_rows(formula: Formula, variables: Sequence[Cell], ids: Array, rows: Arra
 
 
 def _scatter(how: str, variable: Cell, ids: Array, rows: Array) -> Cell:
+    ids, rows, _ = _before_merging(ids, rows) if how in ("Add", "Sub") else (ids, rows, False)
     ids = positions(ids, variable.value.shape[0])
     if how in ("Add", "Sub"):
         return _on_rows(lambda g, old: [old[0] + g if how == "Add" else old[0] - g], [variable], ids, rows)
@@ -118,14 +128,15 @@ def _optimiser(name: str, slots: int, sparse: bool = True) -> Callable[[Formula]
             return _assign_all(inputs[:count], [x, *map(without_subnormals, others)])  # as TensorFlow has them
 
         def sparse_form(*inputs: Any, merges: bool, **options: Any) -> Cell:
-            ids, others = positions(inputs[at_ids], inputs[0].value.shape[0]), [*inputs[:at_ids], *inputs[at_ids + 1 :]]
-            if not merges:  # TensorFlow would apply the formula once for each time that an id comes
+            ids, rows, was_merged = _before_merging(inputs[at_ids], inputs[at])
+            ids, others = positions(ids, inputs[0].value.shape[0]), [*inputs[:at_ids], *inputs[at_ids + 1 :]]
+            if not (merges or was_merged):  # TensorFlow would apply the formula once for each time that an id comes
                 check(last_written(ids) >= 0, "a sparse update has repeated ids that were not merged first")
 
             def on_rows(g: Array, old: list[Array]) -> Sequence[Array]:
                 return formula(*old, *others[count:at], g, *others[at + 1 :], **options)
 
-            return _on_rows(on_rows, inputs[:count], ids, others[at])
+            return _on_rows(on_rows, inputs[:count], ids, rows)
 
         for prefix in ("", "Resource"):
             rule(f"{prefix}Apply{name}", attrs=attrs, writes=count)(dense_form)

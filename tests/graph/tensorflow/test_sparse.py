@@ -25,7 +25,7 @@ def check_training(model, graph, session):
     for step, wanted in enumerate(STORED[f"{model}/losses"]):
         np.testing.assert_allclose(session.run(batch(graph, step), ["loss", "train"])[0], wanted, 1e-4)
         plans.append(session.plan)
-    assert all(plan is plans[-1] for plan in plans[-6:])
+    assert all(plan is plans[-1] for plan in plans[8 * (model == "ragged") :])  # lengths do not show what they count
 
 
 @pytest.mark.parametrize("devices", [1, 2])
