@@ -42,7 +42,7 @@ class Constraints:
 
 def is_free(node: Node) -> bool:
     """Whether any device can have its own. With its own check of fed ids, a table's device waits for no replica."""
-    if node.op != "CheckIds" or node.device or node.region or node.control:
+    if node.op not in ("CheckIds", "Broadcast") or node.device or node.region or node.control:
         return node.op in FREE
     return all(value.node.op in FREE for value in node.inputs)
 

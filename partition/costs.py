@@ -42,7 +42,7 @@ _BY_ROW: dict[str, tuple[float, float]] = {
 _MATH = {"Log1p": 1.5, "Expm1": 1.5, "Pow": 8, "Tanh": 1.5, "LogAddExp": 3}
 _SCALAR = {"Remainder": 0.7, "FloorDivide": 1, "Where": 0.25, "Random": 0.3}
 _SCALAR |= {"TopK": 0.3, "ArgSort": 2, "Sort": 0.3, "CumSum": 0.5}
-_TAKES_ROWS = ("Send", "Scatter", "ScatterMax", *SEGMENTS, "SparseApply")
+_TAKES_ROWS = ("Send", "Size", "Scatter", "ScatterMax", *SEGMENTS, "SparseApply")
 _HANDS_ON = ("Carry", "Leave", "Choose")
 _WEIGHTING_CALLS = 4
 _LOOP_ROW = 0.5  # of `row_seconds`, for each operand and result of a compiled loop
@@ -115,6 +115,8 @@ class Costs:
             return _WEIGHTING_CALLS * host.op_seconds + moving(written, host)
         if node in self.copied:
             return host.op_seconds + moving(2 * nbytes(node.outputs[0]), host)
+        if node.op == "Size":
+            return host.op_seconds
         if op.view or not node.outputs or node.outputs[0] in self.unwritten:
             return host.op_seconds * op.view
         if gives_rows(node):

@@ -55,7 +55,8 @@ def _copied_nodes(graph: Graph, signatures: Mapping[Node, Signature], grid: Grid
 
     def at_hand(value: Value) -> bool:
         node = value.node
-        return node in able or node.op in FREE or signatures[node].lanes is not None or size_of(value.shape) == 1
+        is_free = node.op in FREE and None not in value.shape  # work on a sparse tensor's entries is not repeated
+        return node in able or is_free or signatures[node].lanes is not None or size_of(value.shape) == 1
 
     for node in graph.nodes:
         op, signature = OPS[node.op], signatures[node]

@@ -1,10 +1,12 @@
-"""A device for each group that the constraints leave open: beside its neighbours, by layers, or by a search."""
+"""A device for each group that the constraints leave open: by its neighbours, tables or layer, or by a search."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from heapq import heappop, heappush
+from itertools import count
 
 import numpy as np
 
@@ -37,12 +39,12 @@ class Placer:
     def costs(self) -> Costs:
         return Costs([self.graph])
 
-    def beside_neighbours(self, dealt: Mapping[Group, int] | None = None) -> Placement:
+    def beside_neighbours(self, dealt: Mapping[Group, tuple[int, str]] | None = None) -> Placement:
         """Each group goes where most of its data already is; a variable that several read, to the one with fewest."""
         devices, reasons = dict(self.constraints.bound), dict(self.constraints.reasons)
-        for group, device in (dealt or {}).items():
+        for group, place in (dealt or {}).items():
             for node in group.nodes:
-                devices[node.name], reasons[node.name] = device, "the layers are spread over the devices in order"
+                devices[node.name], reasons[node.name] = place
         loads = [(0, 0)] * len(self.hardware.devices)  # variables, and then the bytes that are looked up in them
         served = {group: self._served(group) for group in self.constraints.open}
         for group in sorted(self.constraints.open, key=lambda group: (len(group.allowed), -served[group])):
@@ -69,6 +71,38 @@ class Placer:
                 devices[node.name], reasons[node.name] = device, why
         return Placement(devices, reasons)
 
+    def around_tables(self) -> Placement:
+        """Tables are dealt out, and other groups follow them along the largest values, up to a fair share of tables."""
+        bound, groups, dealt = self.constraints.bound, self.constraints.open, dict[Group, tuple[int, str]]()
+        group_of, loads = {node.name: g for g in groups for node in g.nodes}, [0] * len(self.hardware.devices)
+        served, pulls, order = (
+            {g: self._served(g) for g in groups},
+            list[tuple[float, int, Group, int | None]](),
+            count(),
+        )
+
+        def pull(nbytes: float, group: Group, device: int | None) -> None:
+            heappush(pulls, (-nbytes, next(order), group, device))
+
+        for group in filter(served.get, groups):
+            pull(served[group] / 2, group, None)
+        for node, edges in self._edges.items():
+            for name, value in (edge for edge in edges if edge[0] in bound):
+                pull(self._sizes.nbytes(value), group_of[node.name], bound[name])
+        share = sum(served.values()) / len(loads)
+        while pulls:
+            *_, group, device = heappop(pulls)
+            why = "the largest value that it exchanges is there"
+            if device is None:
+                device, why = min(group.allowed, key=loads.__getitem__), "that device had the fewest rows to look up"
+            elif device not in group.allowed or (served[group] and loads[device] + served[group] / 2 > share):
+                continue
+            if group not in dealt:
+                dealt[group], loads[device] = (device, why), loads[device] + served[group]
+                for name, value in (edge for node in group.nodes for edge in self._edges[node] if edge[0] in group_of):
+                    pull(self._sizes.nbytes(value), group_of[name], device)
+        return self.beside_neighbours(dealt)
+
     def by_layers(self) -> Iterator[Placement]:
         """Variables in the order of their first use, cut into a run for each device: even in time, then in bytes."""
         position = {node: k for k, node in enumerate(self.graph.nodes) if node.inputs}
@@ -85,10 +119,10 @@ class Placer:
             (self._resident_bytes, memory if max(memory) < math.inf else [1] * len(memory)),
         ]
         for weigh, room in measures if layers else ():
-            dealt: dict[Group, int] = {}
+            dealt, why = dict[Group, tuple[int, str]](), "the layers are spread over the devices in order"
             for allowed, groups in layers.items():
                 runs = _runs([sum(map(weigh, group.nodes)) for group in groups], [room[device] for device in allowed])
-                dealt |= {group: allowed[run] for group, run in zip(groups, runs, strict=True)}
+                dealt |= {group: (allowed[run], why) for group, run in zip(groups, runs, strict=True)}
             yield self.beside_neighbours(dealt)
 
     def searched(self, objective: str) -> Iterator[Placement]:

@@ -203,6 +203,8 @@ class _Planner:
             wanted, others = [search], simple
         else:
             wanted, others = [*simple, search], []
+        if len(self.sketch.tables) > 1 and self.sketch.unsplit_aside(candidate) > _WORTH_SEARCHING:
+            wanted.append(lambda: [placer.around_tables()])
         yield from (way() for way in wanted)
         yield from (way() for way in others if not any(draft.fits for draft in drafts))
 

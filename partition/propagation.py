@@ -12,10 +12,11 @@ from sparcel.graph.ir import Graph, Node, Value, results
 from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.ops.update import merged_for, operands
 from sparcel.graph.registry import OPS, Axes
+from sparcel.graph.types import size_of
 from sparcel.partition.distribution import CYCLIC, WHOLE, Distribution, Lane, Lanes, Partial, Partition, Split
 from sparcel.partition.strategy import Candidate
 
-_DYNAMIC_SIZE = 4096  # a guess, only to compare the costs of conversions
+_FEWEST_ENTRIES = 4096
 _TABLE_WEIGHT = 1e6  # a table by rows may be larger than any device, so anything else is gathered first
 
 
@@ -42,6 +43,7 @@ class Grid:
 
     candidate: Candidate
     batch: int | None
+    entries: int  # a guess at any size that depends on data, only to compare the costs of conversions
 
     def _replica_lanes(self, count: int) -> Lanes:
         replicas, devices = self.candidate.replicas, self.candidate.devices
@@ -70,7 +72,8 @@ class Grid:
 
 
 def grid_for(graph: Graph, candidate: Candidate) -> Grid:
-    return Grid(candidate, batch_size(graph))
+    ids = (x.node.attrs.get("expected", size_of(x.shape) or 0) for x in graph.inputs if x.dtype.kind in "iu")
+    return Grid(candidate, batch_size(graph), max([_FEWEST_ENTRIES, *ids]))
 
 
 def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
@@ -94,7 +97,7 @@ def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
                 signature = _merging(node, have, grid, by_rows=bool(_variable(updates[node].inputs[0].node, (), grid)))
             else:
                 signature = SPECIAL[node.op](node, have, grid) if node.op in SPECIAL else None
-            signatures[node] = signature or _passing_partials(node, have, users) or by_labels(node, have)
+            signatures[node] = signature or _passing_partials(node, have, users) or by_labels(node, have, grid)
             lying.update(zip(node.outputs, signatures[node].results, strict=True))
         whole_ones = [end.inputs[:2] for end in ends if not lying[end.inputs[0]]]
         changes = {old.node: found for old, new in whole_ones if (found := _left_as(old, new, lying, users))}
@@ -128,7 +131,7 @@ def whole(node: Node, fallback: bool = False) -> Signature:
     return Signature([WHOLE] * len(node.inputs), [WHOLE] * len(node.outputs), fallback=fallback)
 
 
-def by_labels(node: Node, have: Sequence[Distribution]) -> Signature:
+def by_labels(node: Node, have: Sequence[Distribution], grid: Grid) -> Signature:
     """The signature, among those that keep some input's split, that moves the least data."""
     op = OPS[node.op]
     splits = [(k, given) for k, given in enumerate(have) if isinstance(given, Split)]
@@ -137,7 +140,10 @@ def by_labels(node: Node, have: Sequence[Distribution]) -> Signature:
     axes = op.axes(*node.inputs, **node.attrs)
     found = [_along(node, axes, k, given, have) for k, given in splits]
     fallback = whole(node, any(k not in op.shape_only for k, _ in splits))
-    return min(filter(None, found), key=lambda signature: _moved(node, have, signature), default=fallback)
+    # A lookup in pieces gives every row once for each piece, which may be far more than to join them.
+    if any(signature and signature.localized for signature in found) and node.op == "Gather":
+        found.insert(0, whole(node))
+    return min(filter(None, found), key=lambda signature: _moved(node, have, signature, grid), default=fallback)
 
 
 def _along(node: Node, axes: Axes, k: int, given: Split, have: Sequence[Distribution]) -> Signature | None:
@@ -186,9 +192,9 @@ def reachable(have: Distribution, want: Distribution) -> bool:
     return have == want or not isinstance(want, Split) or want.partition.ranges is not None
 
 
-def _moved(node: Node, have: Sequence[Distribution], signature: Signature) -> float:
+def _moved(node: Node, have: Sequence[Distribution], signature: Signature, grid: Grid) -> float:
     def size(value: Value) -> float:
-        return math.prod(_DYNAMIC_SIZE if n is None else n for n in value.shape) * value.dtype.itemsize
+        return math.prod(grid.entries if n is None else n for n in value.shape) * value.dtype.itemsize
 
     cost = sum(
         size(value) for value, lies in zip(node.outputs, signature.outputs, strict=True) if isinstance(lies, Partial)

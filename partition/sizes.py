@@ -1,10 +1,17 @@
 """Likely values for what depends on data: sizes, and the rounds of loops. Ids are taken to be spread evenly."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 
+import numpy as np
+
+from sparcel.graph.errors import StepError
 from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Graph, Node, Value
+from sparcel.graph.partial_shapes import is_shape_like
+from sparcel.graph.registry import OPS
+from sparcel.graph.simplify import constant
 from sparcel.graph.types import INDEX, Shape, Type
 from sparcel.partition.regions import MARKS, Construct, Region, around
 from sparcel.partition.rounds import Counters
@@ -25,6 +32,7 @@ class Sizes:
         self._ranges: dict[Value, float] = {}  # for ids, the number of rows that they point into
         ragged = (value.node for graph in graphs for value in graph.inputs if "expected" in value.node.attrs)
         self._ragged = {(n.attrs.get("lengths", feed_name(n)), n.attrs.get("rows")): n for n in ragged}
+        self._numbers: dict[Value, np.ndarray] = {}  # of sizes, and of shapes that are worked out from them
         self._sent: dict[int, Sequence[Value]] = {}
         self._counts: dict[Construct, float] = {}  # how often a body runs once it is reached
         counters = Counters(self._maker)
@@ -41,6 +49,8 @@ class Sizes:
                     if value.dtype == INDEX or None in value.shape:
                         self._guess(node)
                         break
+                if node.op == "Size" or (self._numbers and not self._numbers.keys().isdisjoint(node.inputs)):
+                    self._work_out(node)
 
     def shape(self, value: Value) -> Shape:
         return self._shapes.get(value, value.shape)
@@ -72,6 +82,16 @@ class Sizes:
             self._shapes[new] = self.shape(old)
             if old in self._ranges:
                 self._ranges[new] = self._ranges[old]
+            if old in self._numbers:
+                self._numbers[new] = self._numbers[old]
+
+    def _work_out(self, node: Node) -> None:
+        given, op = [self._numbers.get(value, constant(value)) for value in node.inputs], OPS[node.op]
+        if node.op == "Size":
+            self._numbers[node.outputs[0]] = np.asarray(self.shape(node.inputs[0])[node.attrs["axis"]])
+        elif op.kernel and not op.several and is_shape_like(node.outputs[0]) and not any(x is None for x in given):
+            with suppress(StepError, ValueError, IndexError), np.errstate(all="ignore"):
+                self._numbers[node.outputs[0]] = np.asarray(op.kernel(*given, **node.attrs))
 
     def _guess(self, node: Node) -> None:
         rows = max((self._ranges[value] for value in node.inputs if value in self._ranges), default=math.inf)
@@ -83,7 +103,7 @@ class Sizes:
                 mine = size
                 if node.op == "Serve" or (node.op == "Route" and not port):  # as many as were asked for
                     mine = self._inherited([node.inputs[port + (node.op == "Serve")]])
-                self._shapes[value] = tuple([mine if n is None else n for n in value.shape])
+                self._shapes[value] = tuple([mine if n is None else n for n in self._by_labels(node, value)])
             if value.dtype == INDEX and rows < math.inf:
                 self._ranges[value] = share
 
@@ -95,17 +115,39 @@ class Sizes:
         counts = node.inputs[1].node if node.op == "Repeat" else None
         if counts and (values := self._ragged.get((feed_name(counts), counts.attrs.get("rows")))):
             return self._dynamic_size(values, rows)
+        if counts and node.inputs[1] in self._numbers:
+            return max(0, int(self._numbers[node.inputs[1]].sum()))
         if is_collected(node):
             before, each = (self.shape(value)[0] for value in node.inputs[1].node.inputs)
             return before + each * int(self._counts[node.attrs["construct"]])
-        stack = self._maker(node.inputs[0]) if node.op == "Gather" else None
-        if stack and is_collected(stack) and (appended := stack.inputs[1].node.inputs[1]).shape[0] is None:
-            return self.shape(appended)[0]  # one round's ragged rows, on the way back
+        if appended := self._recalled(node):
+            return self.shape(appended)[0]
         if node.op in _MERGING:
             return math.ceil(distinct(self.draws(node.inputs[0::2]), rows) / node.attrs.get("shards", 1))
         if node.op == "Concat" and node.outputs[0].shape[node.attrs["axis"]] is None:
             return sum(self.shape(value)[node.attrs["axis"]] for value in node.inputs)
         return self._inherited(node.inputs[:1] if node.op == "Stitch" else node.inputs)
+
+    def _by_labels(self, node: Node, value: Value) -> Shape:
+        """With the sizes that it shares with an input. A lookup has as many rows as ids, whatever its table has."""
+        rule = OPS[node.op].axes
+        if len(node.inputs) < 2 or rule is None or node.op == "Repeat" or self._recalled(node):
+            return value.shape
+        axes, sizes = rule(*node.inputs, **node.attrs), dict[Hashable, int]()
+        for given, labels in zip(node.inputs, axes.inputs, strict=True):
+            for label, declared, size in zip(labels, given.shape, self.shape(given), strict=True):
+                if label is not None and declared is None:
+                    sizes[label] = max(size, sizes.get(label, 0))
+        if axes.counts is not None:
+            sizes[0] = self.shape(node.inputs[axes.counts])[0]
+        own = zip(axes.outputs[value.port], value.shape, strict=True)
+        return tuple(sizes.get(label) if size is None else size for label, size in own)
+
+    def _recalled(self, node: Node) -> Value | None:
+        """What each round of a loop kept, if the node reads one round's ragged rows on the way back."""
+        if node.op != "Gather" or not is_collected(stack := self._maker(node.inputs[0])):
+            return None
+        return appended if (appended := stack.inputs[1].node.inputs[1]).shape[0] is None else None
 
     def _inherited(self, inputs: Sequence[Value]) -> int:
         sizes = [n for v in inputs for n, given in zip(self.shape(v), v.shape, strict=False) if given is None]

@@ -1,6 +1,6 @@
 """Rough costs of a candidate, from the one-device graph alone. They decide which few are worth building."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +28,7 @@ class _Totals:
     arrays: float = 0
     reduced: float = 0  # bytes
     joined: float = 0
+    unsplit_aside: float = 0
 
 
 class Sketch:
@@ -62,9 +63,16 @@ class Sketch:
     @cached_property
     def movable(self) -> tuple[float, float]:
         """The seconds that nodes take beyond what a message would, and the part of that off the longest path."""
+        return self._movable(set(self.graph.nodes))
+
+    def unsplit_aside(self, candidate: Candidate) -> float:
+        """That part, for the work on data that replicas cannot share, such as a sparse tensor's entries."""
+        return self._totals_for(candidate.layouts).unsplit_aside
+
+    def _movable(self, nodes: Set[Node]) -> tuple[float, float]:
         link, finish, total = self.hardware.link(0, min(1, self.devices - 1)), dict[Node, float](), 0.0
         for node, seconds in zip(self.graph.nodes, self._seconds, strict=True):
-            mine = max(0.0, seconds - link.latency - 2 * link.overhead)
+            mine = max(0.0, seconds - link.latency - 2 * link.overhead) * (node in nodes)
             finish[node] = mine + max([finish[value.node] for value in node.inputs], default=0.0)
             total += mine
         return total, total - max(finish.values(), default=0.0)
@@ -74,6 +82,8 @@ class Sketch:
         waves, layouts = candidate.pieces / replicas, [candidate.layouts[f.nodes[0].name] for f in self.tables]
         active = candidate.devices if "rows" in layouts else replicas
         dense = totals.whole + totals.per_piece * waves + totals.by_batch / replicas
+        if set(layouts) == {"single"} and (aside := self.unsplit_aside(candidate)):  # it goes with the tables
+            dense -= min(aside, totals.whole) * (1 - 1 / min(candidate.devices, self._most_owners))
         if replicas > 1:
             passes = min(2, replicas - 1) * (1 if "mirrored" in candidate.layouts.values() else 1.5)
             dense += totals.arrays * (replicas - 1) * 3 * self.host.op_seconds + moving(3 * totals.reduced, self.host)
@@ -189,9 +199,13 @@ class Sketch:
         signatures, lying = propagate(self.graph, grid), dict[Value, Distribution]()
         counted = {node for family in self.tables for node in (*family.lookups, *family.applies)}
         counted.update(merged_for(self.graph))
+        unsplit = set[Node]()  # they run whole, on what was fed or picked whole
         for node, seconds in zip(self.graph.nodes, self._seconds, strict=True):
             signature, rounds = signatures[node], self.costs.sizes.rounds(node.region)
             lying.update(zip(node.outputs, signature.outputs, strict=True))
+            is_source = node.op in ("Input", "Repeat") and node.outputs[0].shape
+            if not signature.lanes and (is_source or any(value.node in unsplit for value in node.inputs)):
+                unsplit.add(node)
             if node in counted:
                 continue
             if signature.expansion in ("lookup", "scatter"):  # the ids are dealt out where they lie
@@ -211,4 +225,5 @@ class Sketch:
                     totals.arrays += rounds
                     totals.reduced += nbytes * isinstance(lies, Partial)
                     totals.joined += nbytes * (not isinstance(lies, Partial))
+        totals.unsplit_aside = self._movable(unsplit)[1] if unsplit else 0
         return totals

@@ -223,3 +223,12 @@ def test_messages_along_fixed_edges_are_not_dealt_out_by_one_device():
         return h[ids].sum()
 
     assert planned((loss, sp.init.normal((20_000, 32)), np.arange(512)), 2).layouts["params"] != "rows"
+
+
+@pytest.mark.parametrize(("count", "in_pieces"), [(3, True), (500, False)])
+def test_a_split_array_is_joined_if_more_rows_are_looked_up_than_it_has(count, in_pieces):
+    x, ids = np.arange(160.0).reshape(40, 4), np.arange(count) % 40
+    strategy, batch = sp.Strategy(replicas=2), (x, x + 1, ids)
+    with sp.Job(lambda s, b: (s, (b[0] * b[1])[b[2]]), (), devices=sp.Cluster.inline(2), strategy=strategy) as job:
+        np.testing.assert_array_equal(job.step(batch), (x * (x + 1))[ids])
+        assert any(node.op == "Localize" for node in job.plan.graph.nodes) == in_pieces

@@ -1,0 +1,118 @@
+"""Small graphs whose sizes come from the ids that are fed, against NumPy."""
+
+import numpy as np
+import pytest
+
+import sparcel as sp
+from sparcel.partition.sizes import Sizes
+
+RNG = np.random.default_rng(0)
+
+
+def node(name, op, *inputs, **attrs):
+    given = (f'attr {{ key: "{key}" value {{ {value} }} }}' for key, value in attrs.items())
+    return " ".join([f'node {{ name: "{name}" op: "{op}"', *(f'input: "{x}"' for x in inputs), *given, "}"])
+
+
+def fed(name, dtype="INT64"):
+    return node(name, "Placeholder", dtype=f"type: DT_{dtype}")
+
+
+def table(name, rows, width):
+    """Of ones."""
+    shape = f"{{ dim {{ size: {rows} }} dim {{ size: {width} }} }}"
+    ones = node(f"{name}/ones", "Const", value=f"tensor {{ dtype: DT_FLOAT tensor_shape {shape} float_val: 1 }}")
+    variable = node(name, "VariableV2", dtype="type: DT_FLOAT", shape=f"shape {shape}")
+    return ones + variable + node(f"{name}/Assign", "Assign", name, f"{name}/ones")
+
+
+@pytest.fixture
+def loaded(tmp_path):
+    def load(*nodes):
+        (tmp_path / "graph").write_text("".join(nodes))
+        return sp.load(tmp_path / "graph")
+
+    return load
+
+
+@pytest.fixture
+def segments(loaded):
+    nodes = fed("x", "FLOAT"), fed("ids"), node("sums", "SegmentSum", "x", "ids"), node("count", "Size", "sums")
+    with sp.Session(loaded(*nodes)) as session:
+        yield session
+
+
+def test_a_number_of_segments_is_fixed_until_it_changes(segments):
+    def run(*ids):
+        (sums,) = segments.run({"x": [1.0, 2, 4], "ids": ids}, ["sums"])
+        assert sums.tolist() == np.bincount(ids, [1, 2, 4]).tolist()
+        return segments.plan
+
+    assert run(0, 0, 2).graph.outputs[0].shape == (3,)
+    with pytest.raises(sp.StepError):
+        segments.run({"x": [1.0, 2, 4], "ids": [0, 0, 2**60]}, ["sums"])
+    assert run(1, 2, 2).graph.outputs[0].shape == (3,)
+    run(0, 0, 1)
+    assert run(0, 1, 5) is run(0, 0, 0)
+
+
+def test_a_guess_is_checked_even_if_only_the_shape_is_used(segments):
+    assert [segments.run({"x": [1.0, 2], "ids": [0, last]}, ["count"])[0] for last in (4, 2, 6)] == [5, 3, 7]
+
+
+@pytest.mark.parametrize(
+    "x",
+    [np.array([3, -1, -(2**63), 3, 2**63 - 1, -1, -(2**63), 0]), np.float32([2, np.nan, -0.0, 2, np.nan, 0, -np.inf])],
+)
+def test_distinct_values_of_any_kind(loaded, x):
+    firsts = [k if value != value else x.tolist().index(value) for k, value in enumerate(x.tolist())]
+    kept, places = np.unique(firsts, return_inverse=True)
+    with sp.Session(loaded(fed("x", "FLOAT" if x.dtype.kind == "f" else "INT64"), node("y", "Unique", "x"))) as session:
+        np.testing.assert_equal(session.run({"x": x}, ["y:0", "y:1"]), [x[kept], places])
+
+
+def test_feeds_that_had_one_size_may_part(loaded):
+    with sp.Session(
+        loaded(fed("a", "FLOAT"), fed("b", "FLOAT"), fed("offsets"), node("y", "Mul", "a", "b"))
+    ) as session:
+        plans = []
+        for count, others in (40, 40), (50, 50), (60, 1), (70, 70):
+            a, b, offsets = RNG.random(count), RNG.random(others), np.append(np.arange(20), count)
+            np.testing.assert_allclose(session.run({"a": a, "b": b, "offsets": offsets}, ["y"])[0], a * b, 1e-6)
+            plans.append(session.plan)
+    assert [*map(plans.index, plans)] == [0, 0, 2, 2]
+
+
+def test_each_tables_entries_are_worked_on_beside_it_and_the_rest_is_split(loaded):
+    nodes, batch, width = [fed("scale", "FLOAT")], 2048, 32
+    for k in range(4):
+        nodes += table(f"t{k}", 100_000, width), fed(f"ids{k}"), fed(f"examples{k}"), fed(f"offsets{k}")
+        nodes += (
+            node(f"mean{k}", "SparseSegmentMean", f"t{k}", f"ids{k}", f"examples{k}"),
+            node(f"y{k}", "Mul", f"mean{k}", "scale"),
+        )
+    with sp.Session(loaded(*nodes), devices=sp.Cluster.inline(2), strategy=sp.Strategy(replicas=2)) as session:
+        feeds = {"scale": RNG.random((batch, 1), np.float32)}
+        for k, lengths in enumerate(RNG.integers(1, 20, (4, batch))):
+            examples, offsets = np.repeat(np.arange(batch), lengths), np.append(0, np.cumsum(lengths))
+            feeds |= {f"ids{k}": RNG.integers(0, 99, offsets[-1]), f"examples{k}": examples, f"offsets{k}": offsets}
+        found, plan = session.run(feeds, [f"y{k}" for k in range(4)]), session.plan
+    np.testing.assert_allclose(found, np.broadcast_to(feeds["scale"], (4, batch, width)), 1e-6)
+    for graph in plan.subgraphs.values():
+        tables = {node.name[1:] for node in graph.nodes if node.op == "Variable"}
+        assert len(tables) == 2
+        assert {node.name[4] for node in graph.nodes if node.op == "Scatter"} == tables
+        assert {node.outputs[0].shape for node in graph.nodes if node.op == "Mul"} == {(batch // 2, width)}
+
+
+def test_the_planner_expects_a_row_for_each_id_and_each_segment(loaded):
+    count = node("count", "Size", "labels", out_type="type: DT_INT64")
+    nodes = table("t", 5, 3), fed("ids"), fed("labels"), fed("offsets"), fed("others"), count
+    with sp.Session(
+        loaded(*nodes, node("y", "SparseSegmentSumWithNumSegments", "t", "ids", "ids", "count"))
+    ) as session:
+        offsets, others = np.append(np.arange(20), 300), np.append(np.arange(20), 70)
+        session.run({"ids": np.arange(300) % 5, "labels": np.arange(70), "offsets": offsets, "others": others}, ["y"])
+        graph = session.plan.graph
+    assert graph.outputs[0].shape == (None, 3)
+    assert Sizes([graph]).shape(graph.outputs[0]) == (70, 3)
