@@ -58,10 +58,12 @@ class _Message:
     values: list[Value] = field(default_factory=list)  # none, if it only says that a node has run
 
 
-def cut(graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int], devices: int) -> list[Graph]:
+def cut(
+    graph: Graph, placement: Mapping[str, int], waves: Mapping[str, int], devices: int, late: bool = False
+) -> list[Graph]:
     """Each subgraph's outputs are those of the graph's that lie on its device, in order."""
     guards, placement = _guards(graph, placement)
-    order, stage = global_order([*graph.nodes, *guards], placement, waves)
+    order, stage = global_order([*graph.nodes, *guards], placement, waves, late)
     messages = _messages(graph, order, stage, placement)
     leaving: dict[Node, list[_Message]] = {}
     for message in dict.fromkeys(messages.values()):

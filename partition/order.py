@@ -8,7 +8,8 @@ one stage can share a message, and micro-batches overlap:
     cpu:1           g0     g1
 
 Products and lookups run at their first stage, while messages travel. Light work waits for its readers, and joins
-their loop.
+their loop. If devices have like work after unlike numbers of hops, they would take turns at it. So in a `late` order,
+every node runs at its last stage.
 
 A conditional or a loop stays in one piece: it is ordered as one item among its neighbours, and then within itself.
 """
@@ -27,7 +28,7 @@ _LIGHT = (*REDUCTIONS, "Reshape", "Scatter", "Unslice")  # besides the element-w
 
 
 def global_order(
-    nodes: Sequence[Node], placement: Mapping[str, int], waves: Mapping[str, int]
+    nodes: Sequence[Node], placement: Mapping[str, int], waves: Mapping[str, int], late: bool
 ) -> tuple[list[Node], dict[Node, Stage]]:
     """The nodes in order, and each one's stage within its region."""
     before: dict[Item, dict[Item, None]] = {}
@@ -44,7 +45,7 @@ def global_order(
         for other in (*(value.node for value in node.inputs), *node.control):
             if other.region in levels:
                 before[levels[other.region]][other.attrs["construct"] if other.op in MARKS else other] = None
-    stages = _stages(before, placement, waves)
+    stages = _stages(before, placement, waves, late)
 
     def ordered(region: Region) -> list[Node]:
         found: list[Node] = []
@@ -65,7 +66,7 @@ def _levels(node: Node) -> dict[Region, Item]:
 
 
 def _stages(
-    before: Mapping[Item, Mapping[Item, None]], placement: Mapping[str, int], waves: Mapping[str, int]
+    before: Mapping[Item, Mapping[Item, None]], placement: Mapping[str, int], waves: Mapping[str, int], late: bool
 ) -> dict[Item, Stage]:
     """A construct is on no one device, so there is a hop into it and one out of it."""
     device = {item: placement[item.name] if isinstance(item, Node) else item for item in before}
@@ -80,6 +81,12 @@ def _stages(
         here = device[waiting.pop()]
         hops[item] = max([hops[other] + (device[other] != here) for other in before[item]], default=0)
         wave[item] = max([waves.get(item.name, 0), *[wave[other] for other in before[item]]])
+    if late:
+        latest = dict.fromkeys(hops, max(hops.values(), default=0))
+        for item in reversed(hops):
+            for other in before[item]:
+                latest[other] = min(latest[other], latest[item] - (device[other] != device[item]))
+        hops = latest
     return _put_off({item: (hops[item] + wave[item], wave[item]) for item in before}, before, device)
 
 

@@ -27,6 +27,7 @@ _CLOSE = 0.9  # devices that hold this share of the nearest one's data count as 
 class Placement:
     devices: Mapping[str, int]
     reasons: Mapping[str, str]
+    late: bool = False  # the order that suits it
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Placer:
                 dealt[group], loads[device] = (device, why), loads[device] + served[group]
                 for name, value in (edge for node in group.nodes for edge in self._edges[node] if edge[0] in group_of):
                     pull(self._sizes.nbytes(value), group_of[name], device)
-        return self.beside_neighbours(dealt)
+        return replace(self.beside_neighbours(dealt), late=True)
 
     def by_layers(self) -> Iterator[Placement]:
         """Variables in the order of their first use, cut into a run for each device: even in time, then in bytes."""

@@ -222,7 +222,7 @@ class _Planner:
     def _draft(self, candidate: Candidate, duplicated: Duplicated, chosen: Placement) -> _Draft:
         placed, devices = settle_sources(duplicated.graph, chosen.devices)
         waves = {name: lane.wave for name, lane in duplicated.lanes.items() if lane.wave}
-        subgraphs = cut(placed, devices, waves, self.sketch.devices)
+        subgraphs = cut(placed, devices, waves, self.sketch.devices, chosen.late)
         homes = {**find_homes(candidate, subgraphs), **self.homes}
         held = residents(self.variables, homes, self.sketch.devices)
         forecast = Forecast(subgraphs, held, self.hardware, self._overlapped)

@@ -9,6 +9,7 @@ from typing import TypeGuard
 
 from sparcel.graph.feeds import batch_size
 from sparcel.graph.ir import Graph, Node, Value, results
+from sparcel.graph.ops.lookup import SEGMENTS
 from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.ops.update import merged_for, operands
 from sparcel.graph.registry import OPS, Axes
@@ -99,11 +100,20 @@ def propagate(graph: Graph, grid: Grid) -> dict[Node, Signature]:
                 signature = SPECIAL[node.op](node, have, grid) if node.op in SPECIAL else None
             signatures[node] = signature or _passing_partials(node, have, users) or by_labels(node, have, grid)
             lying.update(zip(node.outputs, signatures[node].results, strict=True))
+            if not signatures[node].lanes and _pools_for_each_example(node, grid):  # its readers take their pieces
+                lying[node.outputs[0]] = grid.examples
         whole_ones = [end.inputs[:2] for end in ends if not lying[end.inputs[0]]]
         changes = {old.node: found for old, new in whole_ones if (found := _left_as(old, new, lying, users))}
         if changes.keys() <= carried.keys():
             return signatures
         carried = changes | carried
+
+
+def _pools_for_each_example(node: Node, grid: Grid) -> bool:
+    if node.op not in ("Scatter", *SEGMENTS) or node.region:
+        return False
+    (rows,) = node.outputs
+    return len(rows.shape) > 1 and rows.shape[0] == grid.batch and rows.dtype.kind == "f"
 
 
 def _left_as(

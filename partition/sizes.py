@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,13 @@ from sparcel.graph.ir import Graph, Node, Value
 from sparcel.graph.partial_shapes import is_shape_like
 from sparcel.graph.registry import OPS
 from sparcel.graph.simplify import constant
-from sparcel.graph.types import INDEX, Shape, Type
+from sparcel.graph.types import INDEX, Shape, Type, known_size, size_of
 from sparcel.partition.regions import MARKS, Construct, Region, around
 from sparcel.partition.rounds import Counters
 
 _MERGING = ("Route", "Deal", "MergeRows")
+_LONGEST_SHAPE = 8
+_ON_OFFSETS = ("Minimum", "Maximum", "Sub")
 
 
 def distinct(ids: float, rows: float) -> int:
@@ -33,6 +36,8 @@ class Sizes:
         ragged = (value.node for graph in graphs for value in graph.inputs if "expected" in value.node.attrs)
         self._ragged = {(n.attrs.get("lengths", feed_name(n)), n.attrs.get("rows")): n for n in ragged}
         self._numbers: dict[Value, np.ndarray] = {}  # of sizes, and of shapes that are worked out from them
+        self._ends: dict[Value, int] = {}  # for offsets into a fed vector, and their differences: its length
+        self._fed = {x.node.attrs.get("expected", x.shape[0]) for g in graphs for x in g.inputs if x.shape}
         self._sent: dict[int, Sequence[Value]] = {}
         self._counts: dict[Construct, float] = {}  # how often a body runs once it is reached
         counters = Counters(self._maker)
@@ -49,7 +54,7 @@ class Sizes:
                     if value.dtype == INDEX or None in value.shape:
                         self._guess(node)
                         break
-                if node.op == "Size" or (self._numbers and not self._numbers.keys().isdisjoint(node.inputs)):
+                if node.op in ("Size", "Max") or (self._numbers and not self._numbers.keys().isdisjoint(node.inputs)):
                     self._work_out(node)
 
     def shape(self, value: Value) -> Shape:
@@ -80,15 +85,18 @@ class Sizes:
     def _pass_on(self, given: Iterable[Value], taken: Iterable[Value]) -> None:
         for old, new in zip(given, taken, strict=False):
             self._shapes[new] = self.shape(old)
-            if old in self._ranges:
-                self._ranges[new] = self._ranges[old]
-            if old in self._numbers:
-                self._numbers[new] = self._numbers[old]
+            known: dict[Value, Any]
+            for known in self._ranges, self._numbers, self._ends:
+                if old in known:
+                    known[new] = known[old]
 
     def _work_out(self, node: Node) -> None:
         given, op = [self._numbers.get(value, constant(value)) for value in node.inputs], OPS[node.op]
         if node.op == "Size":
             self._numbers[node.outputs[0]] = np.asarray(self.shape(node.inputs[0])[node.attrs["axis"]])
+        elif node.op == "Max" and self._ragged and _is_longest(node):
+            entries = max(fed.attrs["expected"] for fed in self._ragged.values())
+            self._numbers[node.outputs[0]] = np.asarray(math.ceil(2 * entries / self.count(node.inputs[0])))
         elif op.kernel and not op.several and is_shape_like(node.outputs[0]) and not any(x is None for x in given):
             with suppress(StepError, ValueError, IndexError), np.errstate(all="ignore"):
                 self._numbers[node.outputs[0]] = np.asarray(op.kernel(*given, **node.attrs))
@@ -97,6 +105,8 @@ class Sizes:
         rows = max((self._ranges[value] for value in node.inputs if value in self._ranges), default=math.inf)
         if node.op == "CheckIds" and node.inputs[1].node.op == "Const":
             rows = node.inputs[1].node.attrs["value"].item()
+        if node.op in _ON_OFFSETS:
+            self._note_end(node)
         size, share = self._dynamic_size(node, rows), rows / node.attrs.get("shards", 1)
         for port, value in enumerate(node.outputs):
             if None in value.shape:
@@ -106,6 +116,13 @@ class Sizes:
                 self._shapes[value] = tuple([mine if n is None else n for n in self._by_labels(node, value)])
             if value.dtype == INDEX and rows < math.inf:
                 self._ranges[value] = share
+
+    def _note_end(self, node: Node) -> None:
+        limit = self._numbers.get(node.inputs[-1], constant(node.inputs[-1])) if node.op == "Minimum" else None
+        if limit is not None and not limit.shape and limit.item() in self._fed:
+            self._ends[node.outputs[0]] = limit.item()
+        elif end := max(self._ends.get(value, 0) for value in node.inputs):
+            self._ends[node.outputs[0]] = end
 
     def _dynamic_size(self, node: Node, rows: float) -> int:
         if node.op == "Input":
@@ -117,6 +134,8 @@ class Sizes:
             return self._dynamic_size(values, rows)
         if counts and node.inputs[1] in self._numbers:
             return max(0, int(self._numbers[node.inputs[1]].sum()))
+        if counts and node.inputs[1] in self._ends:
+            return max(self._ends[node.inputs[1]], self._inherited(node.inputs))
         if is_collected(node):
             before, each = (self.shape(value)[0] for value in node.inputs[1].node.inputs)
             return before + each * int(self._counts[node.attrs["construct"]])
@@ -124,6 +143,8 @@ class Sizes:
             return self.shape(appended)[0]
         if node.op in _MERGING:
             return math.ceil(distinct(self.draws(node.inputs[0::2]), rows) / node.attrs.get("shards", 1))
+        if node.op == "Reshape":
+            return math.ceil(self.count(node.inputs[0]) / max(1, known_size(node.outputs[0].shape)))
         if node.op == "Concat" and node.outputs[0].shape[node.attrs["axis"]] is None:
             return sum(self.shape(value)[node.attrs["axis"]] for value in node.inputs)
         return self._inherited(node.inputs[:1] if node.op == "Stitch" else node.inputs)
@@ -156,6 +177,12 @@ class Sizes:
     def _maker(self, value: Value) -> Node:
         """On whichever device."""
         return self._maker(self._sent[value.node.attrs["key"]][value.port]) if value.node.op == "Recv" else value.node
+
+
+def _is_longest(node: Node) -> bool:
+    """Whether a maximum may be that of the lengths of bags."""
+    (x,), (y,) = node.inputs, node.outputs
+    return x.dtype.kind == "i" and not y.shape and len(x.shape) == 1 and (size_of(x.shape) or 0) > _LONGEST_SHAPE
 
 
 def is_collected(node: Node) -> bool:
