@@ -2,24 +2,16 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from typing import Any
 
-import numpy as np
-
-from sparcel.graph.errors import StepError
 from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Graph, Node, Value
-from sparcel.graph.partial_shapes import is_shape_like
 from sparcel.graph.registry import OPS
-from sparcel.graph.simplify import constant
-from sparcel.graph.types import INDEX, Shape, Type, known_size, size_of
+from sparcel.graph.types import INDEX, Shape, Type, known_size
+from sparcel.partition.counts import Counts
 from sparcel.partition.regions import MARKS, Construct, Region, around
 from sparcel.partition.rounds import Counters
 
 _MERGING = ("Route", "Deal", "MergeRows")
-_LONGEST_SHAPE = 8
-_ON_OFFSETS = ("Minimum", "Maximum", "Sub")
 
 
 def distinct(ids: float, rows: float) -> int:
@@ -35,16 +27,14 @@ class Sizes:
         self._ranges: dict[Value, float] = {}  # for ids, the number of rows that they point into
         ragged = (value.node for graph in graphs for value in graph.inputs if "expected" in value.node.attrs)
         self._ragged = {(n.attrs.get("lengths", feed_name(n)), n.attrs.get("rows")): n for n in ragged}
-        self._numbers: dict[Value, np.ndarray] = {}  # of sizes, and of shapes that are worked out from them
-        self._ends: dict[Value, int] = {}  # for offsets into a fed vector, and their differences: its length
-        self._fed = {x.node.attrs.get("expected", x.shape[0]) for g in graphs for x in g.inputs if x.shape}
+        self._counts = Counts([value for graph in graphs for value in graph.inputs], self._shapes)
         self._sent: dict[int, Sequence[Value]] = {}
-        self._counts: dict[Construct, float] = {}  # how often a body runs once it is reached
+        self._rounds: dict[Construct, float] = {}  # how often a body runs once it is reached
         counters = Counters(self._maker)
         for node in _senders_first(graphs):
             if node.op in MARKS:
                 construct = node.attrs["construct"]
-                self._counts[construct] = (counters.rounds(node) or 1) if construct.is_loop else 0.5
+                self._rounds[construct] = (counters.rounds(node) or 1) if construct.is_loop else 0.5
             if node.op == "Send":
                 self._sent[node.attrs["key"]] = node.inputs
             elif node.op == "Recv":
@@ -54,8 +44,7 @@ class Sizes:
                     if value.dtype == INDEX or None in value.shape:
                         self._guess(node)
                         break
-                if node.op in ("Size", "Max") or (self._numbers and not self._numbers.keys().isdisjoint(node.inputs)):
-                    self._work_out(node)
+                self._counts.note(node)
 
     def shape(self, value: Value) -> Shape:
         return self._shapes.get(value, value.shape)
@@ -71,7 +60,7 @@ class Sizes:
 
     def rounds(self, region: Region) -> float:
         """How often it is expected to run in a step. A branch is taken half the time."""
-        return math.prod(map(self._counts.__getitem__, around(region))) if region else 1
+        return math.prod(map(self._rounds.__getitem__, around(region))) if region else 1
 
     def looked_up(self, nodes: Iterable[Node]) -> int:
         """The bytes that the lookups among these nodes read."""
@@ -85,28 +74,14 @@ class Sizes:
     def _pass_on(self, given: Iterable[Value], taken: Iterable[Value]) -> None:
         for old, new in zip(given, taken, strict=False):
             self._shapes[new] = self.shape(old)
-            known: dict[Value, Any]
-            for known in self._ranges, self._numbers, self._ends:
-                if old in known:
-                    known[new] = known[old]
-
-    def _work_out(self, node: Node) -> None:
-        given, op = [self._numbers.get(value, constant(value)) for value in node.inputs], OPS[node.op]
-        if node.op == "Size":
-            self._numbers[node.outputs[0]] = np.asarray(self.shape(node.inputs[0])[node.attrs["axis"]])
-        elif node.op == "Max" and self._ragged and _is_longest(node):
-            entries = max(fed.attrs["expected"] for fed in self._ragged.values())
-            self._numbers[node.outputs[0]] = np.asarray(math.ceil(2 * entries / self.count(node.inputs[0])))
-        elif op.kernel and not op.several and is_shape_like(node.outputs[0]) and not any(x is None for x in given):
-            with suppress(StepError, ValueError, IndexError), np.errstate(all="ignore"):
-                self._numbers[node.outputs[0]] = np.asarray(op.kernel(*given, **node.attrs))
+            self._counts.pass_on(old, new)
+            if old in self._ranges:
+                self._ranges[new] = self._ranges[old]
 
     def _guess(self, node: Node) -> None:
         rows = max((self._ranges[value] for value in node.inputs if value in self._ranges), default=math.inf)
         if node.op == "CheckIds" and node.inputs[1].node.op == "Const":
             rows = node.inputs[1].node.attrs["value"].item()
-        if node.op in _ON_OFFSETS:
-            self._note_end(node)
         size, share = self._dynamic_size(node, rows), rows / node.attrs.get("shards", 1)
         for port, value in enumerate(node.outputs):
             if None in value.shape:
@@ -117,13 +92,6 @@ class Sizes:
             if value.dtype == INDEX and rows < math.inf:
                 self._ranges[value] = share
 
-    def _note_end(self, node: Node) -> None:
-        limit = self._numbers.get(node.inputs[-1], constant(node.inputs[-1])) if node.op == "Minimum" else None
-        if limit is not None and not limit.shape and limit.item() in self._fed:
-            self._ends[node.outputs[0]] = limit.item()
-        elif end := max(self._ends.get(value, 0) for value in node.inputs):
-            self._ends[node.outputs[0]] = end
-
     def _dynamic_size(self, node: Node, rows: float) -> int:
         if node.op == "Input":
             examples = max(1, node.attrs.get("examples", 1))
@@ -132,13 +100,11 @@ class Sizes:
         counts = node.inputs[1].node if node.op == "Repeat" else None
         if counts and (values := self._ragged.get((feed_name(counts), counts.attrs.get("rows")))):
             return self._dynamic_size(values, rows)
-        if counts and node.inputs[1] in self._numbers:
-            return max(0, int(self._numbers[node.inputs[1]].sum()))
-        if counts and node.inputs[1] in self._ends:
-            return max(self._ends[node.inputs[1]], self._inherited(node.inputs))
+        if counts and (total := self._counts.total(node.inputs[1])) is not None:
+            return total
         if is_collected(node):
             before, each = (self.shape(value)[0] for value in node.inputs[1].node.inputs)
-            return before + each * int(self._counts[node.attrs["construct"]])
+            return before + each * int(self._rounds[node.attrs["construct"]])
         if appended := self._recalled(node):
             return self.shape(appended)[0]
         if node.op in _MERGING:
@@ -177,12 +143,6 @@ class Sizes:
     def _maker(self, value: Value) -> Node:
         """On whichever device."""
         return self._maker(self._sent[value.node.attrs["key"]][value.port]) if value.node.op == "Recv" else value.node
-
-
-def _is_longest(node: Node) -> bool:
-    """Whether a maximum may be that of the lengths of bags."""
-    (x,), (y,) = node.inputs, node.outputs
-    return x.dtype.kind == "i" and not y.shape and len(x.shape) == 1 and (size_of(x.shape) or 0) > _LONGEST_SHAPE
 
 
 def is_collected(node: Node) -> bool:

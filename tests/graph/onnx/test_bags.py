@@ -92,3 +92,26 @@ def test_ragged_bags_can_be_fine_tuned(tmp_path):
         trainer.step(batch)
         assert_allclose(trainer.params["table"], wanted, atol=1e-6)
         assert "turns dense" not in str(trainer.plan)
+
+
+def test_two_devices_share_the_bags_of_a_batch_and_the_layer_above_them(tmp_path):
+    pool, _ = sp.as_function(bags(tmp_path, "ReduceSum"))
+
+    def loss(p, batch):
+        feeds = ({"ids": bag.values, "offsets": bag.offsets, "weights": bag.values.astype("f4")} for bag in batch)
+        pooled = [pool({"table": table}, feed)[0] for table, feed in zip(p["tables"], feeds, strict=True)]
+        return np.mean(np.tanh(np.concatenate(pooled, 1) @ p["w"]))
+
+    def trained(devices):
+        with sp.Trainer(loss, params, sp.optim.SGD(1), devices=sp.Cluster.inline(devices)) as trainer:
+            return [trainer.step(batch), trainer.step(batch)], trainer.plan
+
+    offsets = np.append(0, np.cumsum(RNG.integers(0, 40, 2048)))
+    batch = [sp.Ragged(RNG.integers(0, 9, offsets[-1] + k), np.append(offsets[:-1], offsets[-1] + k)) for k in range(4)]
+    params = {"tables": [TABLE * k for k in range(4)], "w": sp.init.normal((12, 512), 0.01)}
+    (wanted, alone), (found, shared) = trained(1), trained(2)
+    assert_allclose(found, wanted, 1e-4)
+    assert {node.outputs[0].shape for node in shared.graph.nodes if node.op == "Tanh"} == {(1024, 512)}
+    sums = [node for graph in shared.subgraphs.values() for node in graph.nodes if node.op == "SegmentSum"]
+    assert_allclose([shared._forecast.costs.sizes.shape(node.inputs[0])[0] for node in sums], offsets[-1], 0.01)
+    assert shared.estimate.step_seconds < 0.7 * alone.estimate.step_seconds
