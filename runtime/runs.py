@@ -108,7 +108,7 @@ def _repeat(node: Node) -> Kernel | None:
         totals = _totals(vectors := identities(xs[1::2]), MOST_ROWS).tolist()
         if -1 in totals or [x.shape[0] for x in xs[0::2]] != [*map(len, xs[1::2])]:
             return _by_numpy(repeat, xs, mean)
-        if is_filling:
+        if not mean and all(x.shape[0] == 1 for x in xs[0::2]):  # as imported graphs fill an array of a traced size
             return [np.broadcast_to(x, (n, *x.shape[1:])) for x, n in zip(xs[0::2], totals, strict=True)]
         given, row, bounds = to_repeat(*xs), xs[0].shape[1:], [*accumulate(totals, initial=0)]
         sources, found = [source(x, 1) for x in given], np.zeros(bounds[-1] + 1, np.int64)
@@ -116,7 +116,6 @@ def _repeat(node: Node) -> Kernel | None:
         return [Rows(part, part.shape, row, dtype, (given, sources)) for part in split(found, bounds)]
 
     mean, dtype = bool(node.attrs.get("mean")), node.inputs[0].dtype
-    is_filling = not mean and node.inputs[0].shape[0] == 1  # as imported graphs make an array of a traced size
     to_repeat: Any = for_dtype(dtype, _shares, _ROWS) if mean else lambda *xs: xs[0::2]
     return to_repeat and repeat_rows
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from allocations import allocations
-from plans import every_plan, fetched, on
+from plans import computed, every_plan, fetched, on
 
 import sparcel as sp
 from sparcel.graph.tracer import bind
@@ -159,3 +159,12 @@ def test_bad_counts_are_put_down_to_their_own_node(op, counts, cause):
     line = step.__code__.co_firstlineno + 2
     with sp.Job(step, np.ones((3, 2))) as job, pytest.raises(sp.StepError, match=f"{cause}.*:{line}"):
         job.step([np.array([2, 0, 1]), np.array(counts)])
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (1, 2), (2, 1)])
+def test_a_single_row_that_is_repeated_may_share_a_call(rows):
+    def repeated(xs, counts):
+        return [np.repeat(x, n) for x, n in zip(xs, counts, strict=True)]
+
+    arrays = [np.arange(1.0, n + 1) for n in rows], [np.array([2, 0][:n]) for n in rows]
+    np.testing.assert_equal(computed(repeated, *arrays), repeated(*arrays))
