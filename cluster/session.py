@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -31,7 +32,8 @@ class Session(Runner):
     ) -> None:
         if not isinstance(graph, Graph):
             raise GraphError(f"a Session runs a graph from sp.trace or sp.load, not a {type(graph).__name__}")
-        self._graph, self._specializers = graph, dict[Hashable, Specializer]()
+        self._graph, self._specializers = graph, dict[Hashable, tuple[Specializer, Specializer]]()
+        self._refused = WeakSet[Computation]()
         self._inputs = {feed_name(value.node) for value in graph.inputs}
         variables = [node for node in graph.nodes if node.op == "Variable"]
         for node in variables:
@@ -52,25 +54,27 @@ class Session(Runner):
         nodes = [value.node for value in self._graph.inputs if feed_name(value.node) in feeds]
         arrays = {feed_name(node): checked_feed(node, feeds) for node in nodes}
         arrays.setdefault(RANDOM_KEY, self._engine.random_key(self._engine.steps))  # a draw may decide a shape
+        if wanted not in self._specializers:
+            self._specializers[wanted] = Specializer(self._graph, wanted, True), Specializer(self._graph, wanted, False)
+        (bold, careful), request = self._specializers[wanted], None
         try:
-            return self._engine.run(self._request(wanted, arrays, bold=True))
-        except (PlacementError, StepError):
-            first = self._specializers[wanted, True]
-            if not (first.open or first.has_guessed):
+            if (request := self._request(bold, arrays)).computation not in self._refused:
+                return self._engine.run(request)
+        except (PlacementError, StepError) as error:
+            if not (bold.open or bold.has_guessed):
                 raise
+            if request and isinstance(error, PlacementError):
+                self._refused.add(request.computation)
         # A few ops do less with an open size, such as broadcast it from 1, and errors name fixed ones better.
-        results = self._engine.run(self._request(wanted, arrays, bold=False))
-        first.guesses &= not first.has_guessed
+        results = self._engine.run(self._request(careful, arrays))
+        bold.guesses &= not bold.has_guessed
         return results
 
-    def _request(self, wanted: tuple[Value, ...], arrays: dict[str, np.ndarray], bold: bool) -> Request:
-        if (wanted, bold) not in self._specializers:
-            self._specializers[wanted, bold] = Specializer(self._graph, wanted, bold)
-        specializer = self._specializers[wanted, bold]
+    def _request(self, specializer: Specializer, arrays: dict[str, np.ndarray]) -> Request:
         key = specializer.key(arrays)
         computation = self._engine.cached(specializer, key, lambda: Computation(specializer.lowered(arrays)))
         if specializer.key(arrays) != key:
-            return self._request(wanted, arrays, bold)
+            return self._request(specializer, arrays)
         for value in computation.graph.inputs:
             if feed_name(value.node) not in arrays:
                 checked_feed(value.node, arrays)  # which says what is missing

@@ -22,7 +22,7 @@ class Counts:
 
     def __init__(self, inputs: Sequence[Value], shapes: Mapping[Value, Shape]) -> None:
         self._shapes, self._fed = shapes, {x.shape[0] for x in inputs if x.shape}
-        self._entries = max((x.node.attrs.get("expected", 0) for x in inputs), default=0)
+        self._entries = min((x.node.attrs["expected"] for x in inputs if "expected" in x.node.attrs), default=0)
         self._numbers: dict[Value, np.ndarray] = {}
         self._ends: dict[Value, int] = {}  # for offsets into a fed vector, and their differences: its length
 
@@ -40,7 +40,8 @@ class Counts:
             (x,), axis = node.inputs, node.attrs["axis"]
             self._numbers[node.outputs[0]] = np.asarray(self._shapes.get(x, x.shape)[axis])
         elif node.op == "Max" and self._entries and (bags := _bags_compared_by(node)):
-            self._numbers[node.outputs[0]] = np.asarray(math.ceil(2 * self._entries / bags))
+            # The least that it can be, whichever feed's entries they count. A mask of that width then keeps them all.
+            self._numbers[node.outputs[0]] = np.asarray(math.ceil(self._entries / bags))
         elif self._numbers and not self._numbers.keys().isdisjoint(node.inputs):
             self._work_out(node)
         if node.op in _ON_OFFSETS and node.outputs[0].dtype.kind == "i":

@@ -5,6 +5,7 @@ import pytest
 from onnx_models import loaded, model
 
 import sparcel as sp
+from sparcel.partition.planner import make_plan
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(30, 4)).astype(np.float32)
@@ -62,3 +63,18 @@ def test_what_needs_a_fixed_size_still_runs(nodes, wanted, tmp_path):
         for sizes in [*((size, size) for size in range(2, 22, 2)), (4, 1)]:
             a, b = (RNG.normal(size=(n, 2, 2)).astype(np.float32) for n in sizes)
             np.testing.assert_allclose(session.run({"a": a, "b": b, "k": [1.0]})[0], wanted(a, b), 1e-4, 1e-5)
+
+
+def test_a_plan_with_open_sizes_that_was_refused_is_not_tried_at_every_step(session, monkeypatch):
+    def plan_if_fixed(graph, *arguments):
+        if any(None in value.shape for value in graph.inputs):
+            tried.append(graph)
+            raise sp.PlacementError("it does not fit")
+        return make_plan(graph, *arguments)
+
+    tried = []
+    monkeypatch.setattr("sparcel.cluster.programs.make_plan", plan_if_fixed)
+    plans_for(session, [(count, 6) for count in range(1, 12)])
+    first = len(tried)
+    plans_for(session, [(count, 6) for count in range(12, 16)])
+    assert len(tried) == first > 0
