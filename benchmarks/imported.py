@@ -11,6 +11,7 @@ WAYS = {
     "weighted": "embedding_lookup_sparse, with weights",
     "safe": "safe_embedding_lookup_sparse",
     "ragged": "gather by a RaggedTensor, and reduce_sum",
+    "adam": "embedding_lookup_sparse, and an Adam that moves every row",
 }
 
 

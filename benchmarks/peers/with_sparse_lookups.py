@@ -60,7 +60,7 @@ logits = (h @ variable(int(h.shape[1]), 1))[:, 0]
 loss = tf.reduce_mean(
     tf.nn.sigmoid_cross_entropy_with_logits(labels=fed([b["clicked"] for b in batches]), logits=logits)
 )
-train = tf.train.AdagradOptimizer(0.05, 0.1).minimize(loss)
+train = (tf.train.AdamOptimizer() if way == "adam" else tf.train.AdagradOptimizer(0.05, 0.1)).minimize(loss)
 tf.train.export_meta_graph(f"{folder}/graph")
 Path(folder, "steps").write_bytes(pickle.dumps(([loss.name, train.name], feeds)))
 with tf.Session(config=tf.ConfigProto(intra_op_parallelism_threads=2, inter_op_parallelism_threads=2)) as session:

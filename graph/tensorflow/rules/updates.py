@@ -16,7 +16,7 @@ from sparcel.graph.tensorflow.rules.segments import last_written
 from sparcel.graph.tensorflow.rules.sizes import filled
 from sparcel.graph.tensorflow.rules.table import RULES, Cell, check, flat, positions, read, rule, rules, walk
 from sparcel.graph.tracer import Tracer, bind, dims, is_traced, with_dims
-from sparcel.graph.types import Array, Type, fits
+from sparcel.graph.types import FULL_FLOATS, Array, Type, fits
 from sparcel.graph.underflow import without_subnormals
 
 Formula = Callable[..., Sequence[Array]]
@@ -70,9 +70,18 @@ def _on_rows(formula: Formula, variables: Sequence[Cell], ids: Array, rows: Arra
     return _assign_all(variables, sparse_apply(formula, SparseRows._of([(ids, rows)], table), [*map(read, variables)]))
 
 
+def _has_just_decayed(x: Array) -> bool:
+    """As a slot of Adam has, whatever rows its gradient touches."""
+    return isinstance(x, Tracer) and x.value.node.op == "Mul" and x.dtype in FULL_FLOATS
+
+
 def _scatter(how: str, variable: Cell, ids: Array, rows: Array) -> Cell:
     ids, rows, _ = _before_merging(ids, rows) if how in ("Add", "Sub") else (ids, rows, False)
     ids = positions(ids, variable.value.shape[0])
+    if how in ("Add", "Sub") and rows.ndim and _has_just_decayed(variable.value):
+        change, decay = bind("Scatter", variable.first, ids, rows), variable.value.value.node
+        old = bind("Mul", *(Tracer(variable.value.recorder, x) for x in decay.inputs))  # here, so that it is one loop
+        return _assign(variable, without_subnormals(old + change if how == "Add" else old - change))
     if how in ("Add", "Sub"):
         return _on_rows(lambda g, old: [old[0] + g if how == "Add" else old[0] - g], [variable], ids, rows)
     if how == "Update" and rows.ndim:

@@ -53,6 +53,14 @@ def test_sparse_updates_get_their_concat_nodes(model, tmp_path):
             assert len(graph[f"{node.name}/{suffix}"].inputs) == 2
 
 
+def test_the_slots_of_a_sparse_adam_are_not_copied_to_add_rows_to_them(tmp_path):
+    with sp.Session(loaded("adam_v1", tmp_path)) as session:
+        session.run({"ids": STORED["ids"][0], "targets": STORED["targets"][0]}, ["train"])
+        ops = [node.op for node in session.plan.graph.nodes if "ScatterAdd" in node.name]
+    assert ops.count("Scatter") >= 2
+    assert "SparseApply" not in ops
+
+
 def test_a_slot_that_decays_ends_at_zero_as_tensorflows_does(tmp_path):
     def constant(name, value, size=None):
         shape = f"tensor_shape {{ dim {{ size: {size} }} }}" if size else ""
