@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.dispatch.table import reversed_order
 from sparcel.graph.ops.lookup import NO_ROW
 from sparcel.graph.ops.movement import positions as places_of
 from sparcel.graph.partial_shapes import sizes_in
@@ -39,7 +40,10 @@ def last_written(ids: Array) -> Array:
 
 
 def combined(merge: np.ufunc, rows: Array, ids: Array, size: Any) -> tuple[Array, Array]:
-    """The rows of each id merged, by doubling along their runs; and which of the `size` ids have any."""
+    """The rows of each id merged, and which of the `size` ids have any. A product doubles along their runs."""
+    if merge is not np.multiply:
+        turn, like = np.copy if merge is np.maximum else reversed_order, filled([size, *rows.shape[1:]], False)
+        return turn(bind("ScatterMax", like, ids, turn(rows))), widened(tallies(ids, size) > 0, rows)
     order = np.argsort(ids, kind="stable")
     rows, ids, reach = _at(rows, order), _at(ids, order), 1
     while reach < len(ids):

@@ -116,3 +116,17 @@ def test_the_planner_expects_a_row_for_each_id_and_each_segment(loaded):
         graph = session.plan.graph
     assert graph.outputs[0].shape == (None, 3)
     assert Sizes([graph]).shape(graph.outputs[0]) == (70, 3)
+
+
+@pytest.mark.parametrize(("how", "reduce"), [("Max", np.max), ("Min", np.min)])
+def test_one_plan_takes_the_extremes_of_any_number_of_rows(loaded, how, reduce):
+    nodes = fed("x", "FLOAT"), fed("ids"), fed("offsets"), node("y", f"Segment{how}", "x", "ids")
+    with sp.Session(loaded(*nodes)) as session:
+        plans = set()
+        for more in range(30, 33):
+            offsets = np.append(np.arange(0, 40, 2), 40 + more)
+            x, ids = RNG.random((offsets[-1], 3), np.float32), np.repeat(np.arange(20), np.diff(offsets))
+            (found,) = session.run({"x": x, "ids": ids, "offsets": offsets}, ["y"])
+            np.testing.assert_array_equal(found, [reduce(run, 0) for run in np.split(x, offsets[1:-1])])
+            plans.add(id(session.plan))
+    assert len(plans) == 1
