@@ -55,8 +55,8 @@ def _copied_nodes(graph: Graph, signatures: Mapping[Node, Signature], grid: Grid
 
     def at_hand(value: Value) -> bool:
         node = value.node
-        is_free = node.op in FREE and None not in value.shape  # work on a sparse tensor's entries is not repeated
-        return node in able or is_free or signatures[node].lanes is not None or size_of(value.shape) == 1
+        is_fixed = node.op in FREE and None not in value.shape  # work on a sparse tensor's entries is not repeated
+        return node in able or is_fixed or signatures[node].lanes is not None or size_of(value.shape) == 1
 
     for node in graph.nodes:
         op, signature = OPS[node.op], signatures[node]

@@ -76,11 +76,8 @@ class Placer:
         """Tables are dealt out, and other groups follow them along the largest values, up to a fair share of tables."""
         bound, groups, dealt = self.constraints.bound, self.constraints.open, dict[Group, tuple[int, str]]()
         group_of, loads = {node.name: g for g in groups for node in g.nodes}, [0] * len(self.hardware.devices)
-        served, pulls, order = (
-            {g: self._served(g) for g in groups},
-            list[tuple[float, int, Group, int | None]](),
-            count(),
-        )
+        served, order = {group: self._served(group) for group in groups}, count()
+        pulls: list[tuple[float, int, Group, int | None]] = []  # towards no device, a table takes the emptiest
 
         def pull(nbytes: float, group: Group, device: int | None) -> None:
             heappush(pulls, (-nbytes, next(order), group, device))

@@ -39,9 +39,8 @@ def _firsts(ids: Vector, bounds: Vector, least: int) -> Vector:
 def find(distinct: Vector, ids: np.ndarray) -> np.ndarray:
     """Where each id first stands among the `distinct` ones, or -1."""
     both = np.array(ids) if ids is distinct else np.concatenate([distinct, ids.reshape(-1)])
-    firsts = (
-        _firsts(both, np.array([0, len(both)]), -(2**63))[len(both) - ids.size :].astype(np.int64).reshape(ids.shape)
-    )
+    every = _firsts(both, np.array([0, len(both)]), -(2**63))
+    firsts = every[len(both) - ids.size :].astype(np.int64).reshape(ids.shape)
     return np.where(firsts < len(distinct), firsts, -1)
 
 

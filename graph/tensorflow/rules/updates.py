@@ -79,8 +79,8 @@ def _scatter(how: str, variable: Cell, ids: Array, rows: Array) -> Cell:
     ids, rows, _ = _before_merging(ids, rows) if how in ("Add", "Sub") else (ids, rows, False)
     ids = positions(ids, variable.value.shape[0])
     if how in ("Add", "Sub") and rows.ndim and _has_just_decayed(variable.value):
-        change, decay = bind("Scatter", variable.first, ids, rows), variable.value.value.node
-        old = bind("Mul", *(Tracer(variable.value.recorder, x) for x in decay.inputs))  # here, so that it is one loop
+        change, scaled = bind("Scatter", variable.first, ids, rows), variable.value
+        old = bind("Mul", *(Tracer(scaled.recorder, x) for x in scaled.value.node.inputs))  # again, to join its loop
         return _assign(variable, without_subnormals(old + change if how == "Add" else old - change))
     if how in ("Add", "Sub"):
         return _on_rows(lambda g, old: [old[0] + g if how == "Add" else old[0] - g], [variable], ids, rows)
