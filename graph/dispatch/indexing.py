@@ -249,12 +249,12 @@ def _negatives_beyond(ids: Array, size: Any) -> Array:
 @implements(np.nonzero)
 def _nonzero(a: Array) -> tuple[Array, ...]:
     mask = cast(a, bool)
-    found = _unravel(_masked(positions(a), mask, 0), a.shape)
+    found = unravel(_masked(positions(a), mask, 0), a.shape)
     current().masks[tuple(map(lift, found))] = lift(mask)
     return found
 
 
-def _unravel(flat: Array, shape: Any) -> tuple[Array, ...]:
+def unravel(flat: Array, shape: Any) -> tuple[Array, ...]:
     """For positions within the shape."""
     found = [flat]
     for size in shape[:0:-1]:
@@ -294,6 +294,6 @@ FUNCTIONS.update(
         np.argwhere: lambda a: np.stack(_nonzero(a), -1),
         np.extract: lambda condition, arr: _compress(np.ravel(condition), arr),
         np.flatnonzero: lambda a: _nonzero(a.ravel())[0],
-        np.unravel_index: lambda indices, shape: _unravel(_not_negative(indices, math.prod(shape)), shape),
+        np.unravel_index: lambda indices, shape: unravel(_not_negative(indices, math.prod(shape)), shape),
     }
 )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from sparcel.graph.dispatch.joining import part
 from sparcel.graph.dispatch.table import axes_of, fixed_size, implements, view
 from sparcel.graph.origins import as_requested, extents, is_size_of, measured
 from sparcel.graph.tracer import FUNCTIONS, Tracer, bind, dims, operand, with_dims
@@ -172,8 +173,7 @@ def _stacked_windows(x: Array, widths: Sequence[tuple[int, int]], at: int) -> Ar
         axis = k + done * (k >= at)
         if (count := fixed_size(result, axis) - width + 1) < 1:
             raise ValueError(f"a window of {width} does not fit axis {k} of an array of shape {dims(x)}")
-        taps = [result[(slice(None),) * axis + (slice(start, start + count),)] for start in range(width)]
-        result = np.stack(taps, at + done)
+        result = np.stack([part(result, axis, start, start + count) for start in range(width)], at + done)
     return _moveaxis(result, range(at, at + len(widths)), range(-len(widths), 0))
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.ops.lookup import NO_ROW
+from sparcel.graph.dispatch.indexing import unravel
 from sparcel.graph.origins import sized_like
 from sparcel.graph.tensorflow.rules.arithmetic import divide
-from sparcel.graph.tensorflow.rules.segments import combined
-from sparcel.graph.tensorflow.rules.sizes import counting, entries, filled, ints, known, one, sizes, sizing
+from sparcel.graph.tensorflow.rules.segments import combined, writers
+from sparcel.graph.tensorflow.rules.sizes import entries, filled, ints, known, one, sizes, sizing
 from sparcel.graph.tensorflow.rules.table import flat, positions, rule, rules, take, widened
 from sparcel.graph.tracer import asarray, bind
 from sparcel.graph.types import INDEX, Array
@@ -81,11 +81,6 @@ def as_rows(x: Array, indices: Array) -> tuple[Array, Array]:
     return flat(x, depth), ids
 
 
-def _writers(ids: Array, size: Any) -> Array:
-    """For each of `size` rows, the last place in `ids` that names it, or NO_ROW."""
-    return np.maximum(bind("ScatterMax", filled([size], 0, INDEX), ids, counting(ids.shape[0])), NO_ROW)
-
-
 def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:
     """`x` with the rows `new` written, added, ... at checked positions."""
     new = flat(bind("Broadcast", new, bind("Gather", x, ids)), ids.ndim)
@@ -93,7 +88,7 @@ def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:
     if how in ("Add", "Sub"):
         return (np.add if how == "Add" else np.subtract)(x, bind("Scatter", x, ids, new))
     if how == "Update":
-        writer = _writers(ids, x.shape[0])
+        writer = writers(ids, x.shape[0])
         return np.where(widened(writer >= 0, x), bind("Gather", new, writer), x)
     merge = {"Min": np.minimum, "Max": np.maximum}.get(how, np.multiply)
     rows, touched = combined(merge, new, ids, x.shape[0])
@@ -146,12 +141,11 @@ def _stitch(*inputs: Array) -> Array:
     rows = np.concatenate([flat(x, part.ndim) for part, x in zip(indices, data, strict=True)])
     size = sizing(np.max(ids, initial=-1) + 1)
     rows = sized_like(rows, ids, "there are not as many rows as indices")
-    return bind("Gather", rows, _writers(positions(ids, size), size))
+    return bind("Gather", rows, writers(positions(ids, size), size))
 
 
 def unraveled(ids: Array, shape: list[Any]) -> list[Array]:
-    checked = positions(ids, math.prod(shape))
-    return [checked // math.prod(shape[k + 1 :]) % size for k, size in enumerate(shape)]
+    return list(unravel(positions(ids, math.prod(shape)), shape))
 
 
 @rule("UnravelIndex")

@@ -10,7 +10,7 @@ from sparcel.graph.ops.lookup import NO_ROW
 from sparcel.graph.ops.movement import positions as places_of
 from sparcel.graph.partial_shapes import sizes_in
 from sparcel.graph.tensorflow.rules.arithmetic import divide
-from sparcel.graph.tensorflow.rules.sizes import filled, known, one, sizing, steady
+from sparcel.graph.tensorflow.rules.sizes import counting, filled, known, one, sizing, steady
 from sparcel.graph.tensorflow.rules.table import INT32, flat, positions, rule, take, widened
 from sparcel.graph.tracer import Tracer, bind, dims
 from sparcel.graph.types import INDEX, Array
@@ -39,6 +39,11 @@ def last_written(ids: Array) -> Array:
     return np.where((_firsts(ids[::-1]) == places_of(ids))[::-1], ids, NO_ROW)
 
 
+def writers(ids: Array, size: Any) -> Array:
+    """For each of `size` rows, the last place in `ids` that names it, or NO_ROW."""
+    return np.maximum(bind("ScatterMax", filled([size], 0, INDEX), ids, counting(ids.shape[0])), NO_ROW)
+
+
 def combined(merge: np.ufunc, rows: Array, ids: Array, size: Any) -> tuple[Array, Array]:
     """The rows of each id merged, and which of the `size` ids have any. A product doubles along their runs."""
     if merge is not np.multiply:
@@ -50,7 +55,7 @@ def combined(merge: np.ufunc, rows: Array, ids: Array, size: Any) -> tuple[Array
         same = widened(ids[reach:] == ids[:-reach], rows)
         rows = np.concatenate([rows[:reach], np.where(same, merge(rows[reach:], rows[:-reach]), rows[reach:])])
         reach *= 2
-    ends = bind("Scatter", filled([size], 0, INDEX), last_written(ids), np.arange(1, len(ids) + 1)) - 1
+    ends = writers(ids, size)
     return _at(rows, ends), widened(ends >= 0, rows)
 
 
