@@ -75,15 +75,20 @@ def _has_just_decayed(x: Array) -> bool:
     return isinstance(x, Tracer) and x.value.node.op == "Mul" and x.dtype in FULL_FLOATS
 
 
-def _scatter(how: str, variable: Cell, ids: Array, rows: Array) -> Cell:
-    ids, rows, _ = _before_merging(ids, rows) if how in ("Add", "Sub") else (ids, rows, False)
+def _add_rows(move: np.ufunc, variable: Cell, ids: Array, rows: Array) -> Cell:
+    ids, rows, _ = _before_merging(ids, rows)
     ids = positions(ids, variable.value.shape[0])
-    if how in ("Add", "Sub") and rows.ndim and _has_just_decayed(variable.value):
-        change, scaled = bind("Scatter", variable.first, ids, rows), variable.value
-        old = bind("Mul", *(Tracer(scaled.recorder, x) for x in scaled.value.node.inputs))  # again, to join its loop
-        return _assign(variable, without_subnormals(old + change if how == "Add" else old - change))
+    if not (rows.ndim and _has_just_decayed(variable.value)):
+        return _on_rows(lambda g, old: [move(old[0], g)], [variable], ids, rows)
+    change, scaled = bind("Scatter", variable.first, ids, rows), variable.value
+    old = bind("Mul", *(Tracer(scaled.recorder, x) for x in scaled.value.node.inputs))  # again, to join its loop
+    return _assign(variable, without_subnormals(move(old, change)))
+
+
+def _scatter(how: str, variable: Cell, ids: Array, rows: Array) -> Cell:
     if how in ("Add", "Sub"):
-        return _on_rows(lambda g, old: [old[0] + g if how == "Add" else old[0] - g], [variable], ids, rows)
+        return _add_rows(np.add if how == "Add" else np.subtract, variable, ids, rows)
+    ids = positions(ids, variable.value.shape[0])
     if how == "Update" and rows.ndim:
         return _on_rows(lambda g, old: [g], [variable], last_written(ids.reshape(-1)), flat(rows, ids.ndim))
     return _assign(variable, scattered(how, variable.value, ids, rows))
