@@ -22,8 +22,8 @@ def candidates(sketch: Sketch, strategy: Strategy, homes: Mapping[str, Home]) ->
         others += [("mirrored", "rows"), ("single", "rows")]
     for grid in _grids(sketch, strategy, homes):
         for (dense, beside), for_tables in product(others, _policies(sketch, grid)):
-            are_whole = [not table.fixed and for_tables(table) != "rows" for table in sketch.tables]
-            if beside == "rows" and are_whole and all(are_whole):  # its pieces would travel to meet a whole table
+            are_whole = (not table.fixed and for_tables(table) != "rows" for table in sketch.tables)
+            if beside == "rows" and sketch.tables and all(are_whole):  # its pieces would travel to meet a whole table
                 continue
             layouts = {}
             for family in sketch.families:

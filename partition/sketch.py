@@ -82,7 +82,7 @@ class Sketch:
         waves, layouts = candidate.pieces / replicas, [candidate.layouts[f.nodes[0].name] for f in self.tables]
         active = candidate.devices if "rows" in layouts else replicas
         dense = totals.whole + totals.per_piece * waves + totals.by_batch / replicas
-        if set(layouts) == {"single"} and (aside := self.unsplit_aside(candidate)):  # it goes with the tables
+        if set(layouts) == {"single"} and (aside := totals.unsplit_aside):  # it goes with the tables
             dense -= min(aside, totals.whole) * (1 - 1 / min(candidate.devices, self._most_owners))
         if replicas > 1:
             passes = min(2, replicas - 1) * (1 if "mirrored" in candidate.layouts.values() else 1.5)
