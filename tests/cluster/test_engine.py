@@ -3,9 +3,11 @@
 import gc
 import json
 import signal
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
-import endurance
 import faults
 import numpy as np
 import pytest
@@ -16,6 +18,15 @@ import sparcel as sp
 from sparcel.runtime.socket_mailbox import SocketMailbox
 
 BATCHES = [examples(8, k) for k in range(10)]
+
+LONG_RUN = """
+import json
+import endurance
+import sparcel as sp
+
+with sp.Cluster.local(2) as cluster:
+    print(json.dumps(endurance.growth(cluster, steps=2000)))
+"""
 
 
 def after(batches):
@@ -65,8 +76,9 @@ def test_ctrl_c_at_any_message_leaves_steps_truthful(tmp_path):
             assert bits(state(job)) == expected[4]
 
 
-def test_memory_and_descriptors_stay_flat(actors):
-    growth = endurance.growth(actors, steps=2000)
+def test_memory_and_descriptors_stay_flat():
+    """In a new driver: this one gains megabytes while idle, as Linux fills in the huge pages of other tests' arrays."""
+    growth = json.loads(subprocess.check_output([sys.executable, "-c", LONG_RUN], cwd=Path(faults.__file__).parent))
     assert max(memory for memory, _ in growth.values()) < 2 << 20, growth
     assert [descriptors for _, descriptors in growth.values()] == [0, 0, 0]
 
