@@ -11,7 +11,7 @@ from sparcel.graph.origins import sized_like
 from sparcel.graph.tensorflow.rules.arithmetic import divide
 from sparcel.graph.tensorflow.rules.segments import combined, writers
 from sparcel.graph.tensorflow.rules.sizes import entries, filled, ints, known, one, sizes, sizing
-from sparcel.graph.tensorflow.rules.table import flat, positions, rule, rules, take, widened
+from sparcel.graph.tensorflow.rules.table import flat, positions, rule, rules, take
 from sparcel.graph.tracer import asarray, bind
 from sparcel.graph.types import INDEX, Array
 
@@ -88,8 +88,9 @@ def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:
     if how in ("Add", "Sub"):
         return (np.add if how == "Add" else np.subtract)(x, bind("Scatter", x, ids, new))
     if how == "Update":
-        writer = writers(ids, x.shape[0])
-        return np.where(widened(writer >= 0, x), bind("Gather", new, writer), x)
+        x = asarray(x).copy()
+        x[ids] = new
+        return x
     merge = {"Min": np.minimum, "Max": np.maximum}.get(how, np.multiply)
     rows, touched = combined(merge, new, ids, x.shape[0])
     return np.where(touched, divide(x, rows) if how == "Div" else merge(x, rows), x)

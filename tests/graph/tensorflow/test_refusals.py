@@ -2,20 +2,16 @@
 
 import numpy as np
 import pytest
+from tensorflow_graphs import loaded, node, placeholder
 
 import sparcel as sp
 
 
 def run(folder, op, attrs, *feeds):
-    types = ["DT_FLOAT" if x.dtype.kind == "f" else "DT_INT64" for x in feeds]
-    nodes = [
-        f'name: "x{k}" op: "Placeholder" attr {{ key: "dtype" value {{ type: {t} }} }}' for k, t in enumerate(types)
-    ]
-    given = [f'attr {{ key: "{key}" value {{ {value} }} }}' for key, value in {"T": "type: DT_FLOAT", **attrs}.items()]
-    nodes.append(" ".join([f'name: "y" op: "{op}"', *(f'input: "x{k}"' for k in range(len(feeds))), *given]))
-    (folder / "graph").write_text("".join(f"node {{ {node} }}" for node in nodes))
-    with sp.Session(sp.load(folder / "graph")) as session:
-        return session.run({f"x{k}": x for k, x in enumerate(feeds)}, ["y"])[0].tolist()
+    named = {f"x{k}": x for k, x in enumerate(feeds)}
+    inputs = [placeholder(name, "DT_FLOAT" if x.dtype.kind == "f" else "DT_INT64") for name, x in named.items()]
+    with sp.Session(loaded(folder, *inputs, node("y", op, *named, **{"T": "type: DT_FLOAT", **attrs}))) as session:
+        return session.run(named, ["y"])[0].tolist()
 
 
 X, PAIR, AXIS = np.float32([1, 2, 3]), np.float32([1, 2]), np.array(0)

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from allocations import allocations
+from tensorflow_graphs import filled, loaded, node, placeholder, variable
 
 import sparcel as sp
 
@@ -12,7 +14,7 @@ MODELS = [key.removesuffix("/meta") for key in STORED if key.endswith("/meta")]
 MAIN = ("adagrad", "momentum", "ftrl", "guarded")
 
 
-def loaded(model, folder):
+def stored(model, folder):
     (folder / "model").write_bytes(STORED[f"{model}/meta"].tobytes())
     return sp.load(folder / "model")
 
@@ -24,7 +26,7 @@ def test_variables_equal_tensorflows(model, devices, tmp_path):
     wanted = {key.partition("/")[2]: STORED[key] for key in STORED if key.startswith(f"{model}/")}
     del wanted["meta"]
     strategy = sp.Strategy(replicas=devices)
-    with sp.Session(loaded(model, tmp_path), devices=sp.Cluster.inline(devices), strategy=strategy) as session:
+    with sp.Session(stored(model, tmp_path), devices=sp.Cluster.inline(devices), strategy=strategy) as session:
         for ids, targets in zip(STORED["ids"], STORED["targets"], strict=True):
             session.run({"ids": ids, "targets": targets}, ["train"])
         found = session.run({}, list(wanted))
@@ -34,7 +36,7 @@ def test_variables_equal_tensorflows(model, devices, tmp_path):
 
 
 def test_sparcels_own_gradient_at_zeros_is_tensorflows(tmp_path):
-    fn, params = sp.as_function(loaded("zeros_v2", tmp_path), ["loss"])
+    fn, params = sp.as_function(stored("zeros_v2", tmp_path), ["loss"])
     with sp.Trainer(lambda p, b: fn(p, b)[0], params, sp.optim.SGD(0.05), devices=sp.Cluster.inline(2)) as trainer:
         for ids, targets in zip(STORED["ids"], STORED["targets"], strict=True):
             trainer.step({"ids": ids, "targets": targets})
@@ -43,18 +45,18 @@ def test_sparcels_own_gradient_at_zeros_is_tensorflows(tmp_path):
 
 @pytest.mark.parametrize("model", ["sgd_v1", "adagrad_v1", "ftrl_v2"])
 def test_sparse_updates_get_their_concat_nodes(model, tmp_path):
-    with sp.Session(loaded(model, tmp_path), devices=sp.Cluster.inline(2), strategy=sp.Strategy(replicas=2)) as session:
+    with sp.Session(stored(model, tmp_path), devices=sp.Cluster.inline(2), strategy=sp.Strategy(replicas=2)) as session:
         session.run({"ids": STORED["ids"][0], "targets": STORED["targets"][0]}, ["train"])
         graph = session.plan.graph
     updates = [node for node in graph.nodes if node.op == "SparseApply"]
     assert updates
-    for node in updates:
+    for update in updates:
         for suffix in ("aggr_concat", "aggr_concat2"):
-            assert len(graph[f"{node.name}/{suffix}"].inputs) == 2
+            assert len(graph[f"{update.name}/{suffix}"].inputs) == 2
 
 
 def test_the_slots_of_a_sparse_adam_are_not_copied_to_add_rows_to_them(tmp_path):
-    with sp.Session(loaded("adam_v1", tmp_path)) as session:
+    with sp.Session(stored("adam_v1", tmp_path)) as session:
         session.run({"ids": STORED["ids"][0], "targets": STORED["targets"][0]}, ["train"])
         ops = [node.op for node in session.plan.graph.nodes if "ScatterAdd" in node.name]
     assert ops.count("Scatter") >= 2
@@ -62,24 +64,27 @@ def test_the_slots_of_a_sparse_adam_are_not_copied_to_add_rows_to_them(tmp_path)
 
 
 def test_a_slot_that_decays_ends_at_zero_as_tensorflows_does(tmp_path):
-    def constant(name, value, size=None):
-        shape = f"tensor_shape {{ dim {{ size: {size} }} }}" if size else ""
-        tensor = f"tensor {{ dtype: DT_FLOAT {shape} float_val: {value} }}"
-        return f'node {{ name: "{name}" op: "Const" attr {{ key: "value" value {{ {tensor} }} }} }}'
-
-    def variable(name, first):
-        return f"""
-            node {{ name: "{name}" op: "VariableV2" attr {{ key: "dtype" value {{ type: DT_FLOAT }} }}
-                    attr {{ key: "shape" value {{ shape {{ dim {{ size: 4096 }} }} }} }} }}
-            node {{ name: "{name}/Assign" op: "Assign" input: ["{name}", "{first}"] }}"""
-
-    nodes = [constant("zeros", 0, 4096), constant("small", 2.0**-124, 4096), constant("half", 0.5)]
-    nodes += [variable("w", "zeros"), variable("speed", "small")]
-    nodes.append('node { name: "train" op: "ApplyMomentum" input: ["w", "speed", "half", "zeros", "half"] }')
-    (tmp_path / "model").write_text("\n".join(nodes))
-    speeds = []
-    with sp.Session(sp.load(tmp_path / "model")) as session:
+    nodes = [variable("w", 0, 4096), variable("speed", 2.0**-124, 4096), filled("g", 0, 4096), filled("half", 0.5)]
+    train, speeds = node("train", "ApplyMomentum", "w", "speed", "half", "g", "half"), []
+    with sp.Session(loaded(tmp_path, *nodes, train)) as session:
         for _ in range(3):
             session.run({}, ["train"])
             speeds.append(session.run({}, ["speed"])[0].max())
     assert speeds == [2.0**-125, 2.0**-126, 0]
+
+
+@pytest.mark.parametrize(
+    ("op", "ids", "new"),
+    [("ScatterNdUpdate", [[7], [9], [7]], np.arange(24).reshape(3, 8)), ("ScatterUpdate", [7, 9, 7], 5)],
+)
+def test_writing_a_few_rows_does_not_copy_a_table(op, ids, new, tmp_path):
+    nodes = [variable("table", 1, 1 << 16, 8), placeholder("ids", "DT_INT64"), placeholder("new", "DT_FLOAT")]
+    feeds, wanted = {"ids": ids, "new": np.float32(new)}, np.ones((1 << 16, 8), np.float32)
+    wanted[np.ravel(ids)] = new
+    train = node("write", op, "table", "ids", "new") + node("train", "NoOp", "^write")
+    with sp.Session(loaded(tmp_path, *nodes, train)) as session:
+        session.run(feeds, ["train"])
+        with allocations() as found:
+            session.run(feeds, ["train"])
+        np.testing.assert_array_equal(session.run({}, ["table"])[0], wanted)
+    assert found.peak < wanted.nbytes / 8

@@ -1,0 +1,30 @@
+"""Small TensorFlow graphs, written as text."""
+
+import sparcel as sp
+
+
+def node(name, op, *inputs, **attrs):
+    """Each attribute is the text of its value."""
+    given = [f'attr {{ key: "{key}" value {{ {value} }} }}' for key, value in attrs.items()]
+    return " ".join([f'node {{ name: "{name}" op: "{op}"', *(f'input: "{x}"' for x in inputs), *given, "}"])
+
+
+def loaded(folder, *nodes):
+    (folder / "graph").write_text("\n".join(nodes))
+    return sp.load(folder / "graph")
+
+
+def placeholder(name, dtype):
+    return node(name, "Placeholder", dtype=f"type: {dtype}")
+
+
+def filled(name, value, *shape):
+    """A constant of float32."""
+    dims = " ".join(f"dim {{ size: {size} }}" for size in shape)
+    return node(name, "Const", value=f"tensor {{ dtype: DT_FLOAT tensor_shape {{ {dims} }} float_val: {value} }}")
+
+
+def variable(name, value, *shape):
+    dims = " ".join(f"dim {{ size: {size} }}" for size in shape)
+    own = node(name, "VariableV2", dtype="type: DT_FLOAT", shape=f"shape {{ {dims} }}")
+    return own + filled(f"{name}/first", value, *shape) + node(f"{name}/Assign", "Assign", name, f"{name}/first")
