@@ -2,6 +2,7 @@
 
 from sparcel.graph.tensorflow.rules import (  # noqa: F401
     arithmetic,
+    candidates,
     control,
     convolution,
     images,

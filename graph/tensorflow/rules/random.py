@@ -1,15 +1,10 @@
 """Random ops. They have TensorFlow's distributions, and Sparcel's values: no split of the batch changes them."""
 
-import math
-from functools import partial
-from typing import Any
-
 import numpy as np
 
 from sparcel.graph.draws import draw
-from sparcel.graph.tensorflow.rules.sizes import ints, one, sizes, sizing
-from sparcel.graph.tensorflow.rules.table import FLOAT32, INT32, rule, rules, take
-from sparcel.graph.tracer import bind
+from sparcel.graph.tensorflow.rules.sizes import ints, one, sizes
+from sparcel.graph.tensorflow.rules.table import rule, rules, take
 from sparcel.graph.types import INDEX, Array
 
 
@@ -36,32 +31,3 @@ rules(
         "RandomShuffle": lambda x: take(x, np.argsort(draw([len(x)], np.float64))),
     }
 )
-
-
-def _candidates(logarithmic: bool, true_classes: Array, *, num_sampled: int, unique: bool, range_max: int) -> list[Any]:
-    """The sampled classes, and how often each true and each sampled class is expected among them."""
-
-    def chance(ids: Array) -> Array:
-        return (
-            np.log1p(1 / (ids + 1)) / math.log1p(range_max) if logarithmic else np.full_like(ids, 1 / range_max, float)
-        )
-
-    if not unique:
-        u = draw([num_sampled], np.float64)
-        sampled = (np.expm1(u * math.log1p(range_max)) if logarithmic else u * range_max).astype(INDEX) % range_max
-        return [sampled, *((chance(ids) * num_sampled).astype(FLOAT32) for ids in (true_classes, sampled))]
-    # Drawing until enough classes are distinct is a race: each first comes up after an exponential number of draws.
-    arrivals = -np.log1p(-draw([1, range_max], np.float64)[0]) / chance(np.arange(range_max))
-    sampled = bind("TopK", -arrivals, k=num_sampled)
-    draws = take(arrivals, sampled)[-1]
-    return [sampled, *(-np.expm1(-chance(ids) * draws).astype(FLOAT32) for ids in (true_classes, sampled))]
-
-
-for _kind, _logarithmic in (("LogUniformCandidateSampler", True), ("UniformCandidateSampler", False)):
-    rule(_kind, "sampled_candidates true_expected_count sampled_expected_count")(partial(_candidates, _logarithmic))
-
-
-@rule("ComputeAccidentalHits", "indices ids weights")
-def _accidental_hits(true_classes: Array, sampled: Array) -> list[Array]:
-    examples, _, ids = np.nonzero(sizing(true_classes[..., None] == sampled))
-    return [examples.astype(INT32), ids, np.full_like(ids, np.finfo(FLOAT32).min, FLOAT32)]

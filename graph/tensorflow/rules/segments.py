@@ -27,7 +27,7 @@ def inverted(order: Array) -> Array:
     return bind("Scatter", order, order, places_of(order))
 
 
-def _firsts(x: Array) -> Array:
+def firsts_of(x: Array) -> Array:
     """Where each entry's value first stands. No NaN equals another."""
     if x.dtype.kind == "f":
         x = np.where(np.isnan(x), -1 - places_of(x), np.searchsorted(np.sort(x), x))
@@ -36,7 +36,7 @@ def _firsts(x: Array) -> Array:
 
 def last_written(ids: Array) -> Array:
     """`ids` with NO_ROW wherever the same id comes again."""
-    return np.where((_firsts(ids[::-1]) == places_of(ids))[::-1], ids, NO_ROW)
+    return np.where((firsts_of(ids[::-1]) == places_of(ids))[::-1], ids, NO_ROW)
 
 
 def writers(ids: Array, size: Any) -> Array:
@@ -127,7 +127,7 @@ for _how in ("Sum", "Mean", "SqrtN"):
 def _unique(x: Array, *, out_idx: np.dtype = INT32) -> list[Array]:
     """In the order of first appearance."""
     x = sizing(x)
-    firsts = _firsts(x)
+    firsts = firsts_of(x)
     is_first = (firsts == places_of(x)).astype(INDEX)
     ids, distinct = _at(np.cumsum(is_first) - 1, firsts), bind("Repeat", x, is_first)
     return [distinct, ids.astype(out_idx), bind("Scatter", distinct, ids, np.ones_like(ids)).astype(out_idx)]
