@@ -1,9 +1,10 @@
-"""Convolution and pooling in terms of slices and one product, for imported graphs.
+"""Convolution and pooling in terms of slices and products, for imported graphs.
 
 Arrays are (batch, channels, *space). `pads` has a (before, after) pair for each axis of space, and a negative pad
 crops. Nothing here merges the batch axis with another, so a split batch stays split.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -13,12 +14,13 @@ import numpy as np
 from sparcel.graph.ops.movement import along
 from sparcel.graph.ops.reduction import limits
 from sparcel.graph.tracer import bind
-from sparcel.graph.types import Array, with_size
+from sparcel.graph.types import FULL_FLOATS, Array, with_size
 
 Sizes = Sequence[int]
 Pads = Sequence[Sequence[int]]
 
 _FEW = 16  # a wider window is gathered, so that the graph does not grow with it
+_MOST_TAPS = 64  # likewise, for a whole filter whose terms are written out
 
 
 def pad(x: Array, pads: Pads, fill: Any = 0) -> Array:
@@ -88,6 +90,8 @@ def convolve(x: Array, w: Array, strides: Sizes, pads: Pads, dilations: Sizes, g
     rank, (outputs, depth, *kernel) = x.ndim - 2, w.shape
     if x.shape[1] != depth * groups:
         raise ValueError(f"filters of shape {w.shape} in {groups} groups do not fit an input of shape {x.shape}")
+    if depth == 1 and outputs == groups and 0 < math.prod(kernel) <= _MOST_TAPS and x.dtype in FULL_FLOATS:
+        return _by_channel(pad(x, pads), w, strides, dilations)
     # With the batch beside the axes of space, the product reads the windows where they lie.
     x = np.swapaxes(pad(x, pads), 0, 1)
     columns = windows(x.reshape(groups, depth, *x.shape[1:]), kernel, strides, dilations)
@@ -95,6 +99,15 @@ def convolve(x: Array, w: Array, strides: Sizes, pads: Pads, dilations: Sizes, g
     w = w.reshape(groups, outputs // groups, depth, *kernel)
     y = bind("Contract", w, columns, left=(0, 1, *inner), right=(0, *inner, *places), out=(0, 1, *places))
     return np.swapaxes(y.reshape(outputs, *y.shape[2:]), 0, 1)
+
+
+def _by_channel(x: Array, w: Array, strides: Sizes, dilations: Sizes) -> Array:
+    """With one filter for each channel, a product would use each copied window once. A loop needs no copies."""
+    taps = [x]
+    for axis, sizes in enumerate(zip(w.shape[2:], strides, dilations, strict=True), 2):
+        taps = [tap for whole in taps for tap in _taps(whole, axis, *sizes)]
+    weights = w.reshape(len(w), len(taps)).T.reshape(len(taps), len(w), *[1] * len(strides))
+    return reduce(np.add, map(np.multiply, taps, weights))
 
 
 def convolve_transposed(x: Array, w: Array, strides: Sizes, pads: Pads, dilations: Sizes, groups: int = 1) -> Array:
