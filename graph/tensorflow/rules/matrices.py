@@ -69,6 +69,8 @@ def _set_diagonals(x: Array, diagonals: Array, k: Array = np.array(0), *, align:
     inside, place, packed = _packing(x.shape[-2], x.shape[-1], k, align)
     if diagonals.shape[-len(packed) :] != packed:
         raise ValueError(f"diagonals of shape {diagonals.shape} do not fit matrices of shape {x.shape}")
+    if len(packed) == 1:  # a row then needs one value
+        place = place.max(1, keepdims=True, initial=0)
     lined_up = diagonals.reshape(*diagonals.shape[: -len(packed)], int(np.prod(packed)))
     return np.where(inside, lined_up[..., place], x)
 
