@@ -101,7 +101,7 @@ rules(
         "OnesLike": lambda x: np.ones_like(x),
         "StopGradient": lambda x: bind("StopGradient", x),
         "CheckNumerics CheckNumericsV2": lambda x, *, message="": required(x, np.isfinite(x), f"{message}: not finite"),
-        "Bucketize": lambda x, *, boundaries: (x[..., None] >= np.array(boundaries, FLOAT32)).sum(-1).astype(INT32),
+        "Bucketize": lambda x, *, boundaries: np.searchsorted(FLOAT32.type(boundaries), x, "right").astype(INT32),
         "Erf": lambda x: erf(x),
         "Erfc": _erfc,
         "Sigmoid": lambda x: sigmoid(x),

@@ -3,6 +3,7 @@
 import numpy as np
 
 from sparcel.graph.draws import draw
+from sparcel.graph.tensorflow.rules.reductions import upper_bound
 from sparcel.graph.tensorflow.rules.sizes import ints, one, sizes
 from sparcel.graph.tensorflow.rules.table import rule, rules, take
 from sparcel.graph.types import INDEX, Array
@@ -19,8 +20,10 @@ def _truncated_normal(shape: Array, *, dtype: np.dtype) -> Array:
 
 @rule("Multinomial")
 def _multinomial(logits: Array, count: Array, *, output_dtype: np.dtype = INDEX) -> Array:
-    noise = np.log(-np.log(draw((logits.shape[0], one(count), logits.shape[1]), np.float64)))
-    return np.argmax(logits[:, None] - noise, -1).astype(output_dtype)
+    """As in TensorFlow, only finite logits count, and a row with none gives its number of classes."""
+    logits = np.where(np.isfinite(logits), logits, -np.inf).astype(np.float64)
+    totals = np.cumsum(np.exp(logits - logits.max(1, keepdims=True)), 1)
+    return upper_bound(totals, draw((logits.shape[0], one(count)), np.float64) * totals[:, -1:], out_type=output_dtype)
 
 
 rules(

@@ -16,6 +16,8 @@ from sparcel.graph.tensorflow.rules.table import INT32, positions, rule, rules
 from sparcel.graph.tracer import bind, dims
 from sparcel.graph.types import INDEX, Array
 
+_SHORT_ROW = 32
+
 
 def _axes(x: Array, given: Array) -> tuple[int, ...]:
     return tuple(sorted(set(normalize_axis_tuple(ints(given), x.ndim, allow_duplicate=True)))) if x.ndim else ()
@@ -90,8 +92,18 @@ def _in_top_k(scores: Array, targets: Array, count: Array = None, *, k: int = 0)
     return valid & np.isfinite(scores).all(1) & ((scores > own[:, None]).sum(1) < (k if count is None else count))
 
 
-def _bound(below: np.ufunc, rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Array:
-    return below(rows[:, None], values[..., None]).sum(-1).astype(out_type)
+def _bound(is_before: Callable[..., Array], rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Array:
+    """How many entries of its own sorted row come before each value. A long row is searched by halves."""
+    size, places = dims(rows)[1], np.zeros_like(values, INDEX)
+    if size is None or size <= _SHORT_ROW:
+        return is_before(rows[:, None], values[..., None]).sum(-1).astype(out_type)
+    while size:
+        step, size = size - size // 2, size // 2
+        places = places + step * is_before(bind("Gather", rows, places + (step - 1), batch=1), values)
+    return places.astype(out_type)
+
+
+upper_bound = partial(_bound, lambda entry, value: ~(value < entry))  # NaN belongs at the end
 
 
 rules(
@@ -108,6 +120,6 @@ rules(
         "NthElement": lambda x, n, *, reverse=False: np.sort(x, -1)[..., -1 - one(n) if reverse else one(n)],
         "InvertPermutation": lambda x: np.argsort(x).astype(x.dtype),
         "LowerBound": partial(_bound, np.less),
-        "UpperBound": partial(_bound, np.less_equal),
+        "UpperBound": upper_bound,
     }
 )

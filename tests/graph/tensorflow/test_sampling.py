@@ -1,4 +1,4 @@
-"""The candidate samplers, against drawing one class after another as TensorFlow does."""
+"""Sampling classes, against drawing one after another as TensorFlow does; and the searches that it takes."""
 
 import numpy as np
 import pytest
@@ -66,3 +66,40 @@ def test_a_class_that_was_sampled_twice_is_hit_once(tmp_path):
     ) as session:
         examples, ids, _ = session.run({"true": [[3, 1], [2, 2], [7, 3]], "sampled": [3, 1, 3, 2]}, FETCHES)
     assert (examples.tolist(), ids.tolist()) == ([0, 0, 1, 1, 2], [2, 1, 3, 3, 2])
+
+
+def split(folder, op, feeds, **attrs):
+    """An op's result on 2 replicas, and the most memory that it took."""
+    types = {"float32": "DT_FLOAT", "int32": "DT_INT32"}
+    inputs = [placeholder(name, types[x.dtype.name]) for name, x in feeds.items()]
+    graph = loaded(folder, *inputs, node("y", op, *feeds, **attrs))
+    with sp.Session(graph, devices=sp.Cluster.inline(2), strategy=sp.Strategy(replicas=2)) as session:
+        session.run(feeds, ["y"])
+        with allocations() as found:
+            (y,) = session.run(feeds, ["y"])
+    return y, found.peak
+
+
+@pytest.mark.parametrize("classes", [5, 3000])
+def test_a_categorical_draws_by_its_finite_logits(tmp_path, classes):
+    logits, chances = np.full((3, classes), -np.inf, np.float32), np.zeros((3, classes + 1))
+    chances[0, [0, 3, -2]], chances[1, 2], chances[2, -1] = [0.2, 0.5, 0.3], 1, 1
+    logits[0, [0, 3, -1]], logits[1, :3] = 1000 + np.log([0.2, 0.5, 0.3]), [np.inf, np.nan, 0]
+    drawn, peak = split(tmp_path, "Multinomial", {"logits": logits, "count": np.int32(4000)})
+    shares = np.array([np.bincount(row, minlength=classes + 1) for row in drawn]) / 4000
+    np.testing.assert_allclose(shares, chances, rtol=0.1)
+    assert peak < 4 << 20
+
+
+@pytest.mark.parametrize("size", [0, 7, 33, 64, 1000])
+@pytest.mark.parametrize(("op", "side", "nan_is_last"), [("LowerBound", "left", False), ("UpperBound", "right", True)])
+def test_each_row_is_searched(tmp_path, op, side, nan_is_last, size):
+    rng = np.random.default_rng(0)
+    rows, values = np.sort(rng.integers(0, 99, (4, size))), np.tile([*range(-1, 100), np.nan], (4, 1))
+    found, _ = split(tmp_path, op, {"rows": np.float32(rows), "values": np.float32(values)})
+    assert found.tolist() == [[*row.searchsorted(values[0, :-1], side), size * nan_is_last] for row in rows]
+
+
+def test_nan_is_in_the_last_bucket(tmp_path):
+    found, _ = split(tmp_path, "Bucketize", {"x": np.float32([np.nan, 0, -1, 1])}, boundaries="list { f: [0, 1] }")
+    assert found.tolist() == [2, 1, 0, 2]
