@@ -138,7 +138,7 @@ rule("Unique", "y idx")(_unique)
 
 @rule("ListDiff", "out idx")
 def _list_difference(x: Array, others: Array, *, out_idx: np.dtype = INT32) -> list[Array]:
-    kept = sizing(~(x[:, None] == others).any(1)).astype(INDEX)
+    kept = sizing(~np.isin(x, others)).astype(INDEX)
     return [bind("Repeat", x, kept), bind("Repeat", places_of(kept), kept).astype(out_idx)]
 
 
