@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.onnx.table import along, indexable, number, one_of, op, take
-from sparcel.graph.tracer import bind
+from sparcel.graph.tracer import Tracer, bind
 from sparcel.graph.types import INDEX, Array
 
 _REDUCERS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -58,6 +58,10 @@ def scatter_rows(rows: Array, ids: Array, updates: Array, reduction: str = "none
         return rows
     if combine is np.add:
         return rows + bind("Scatter", rows, ids, updates)
+    result = indexable(rows, ids, updates).copy()
+    if combine in (np.maximum, np.minimum):
+        combine.at(result, ids, updates)
+        return result
     if combine:
         # In order of position, each update absorbs those before it by doubling. The last write then wins.
         order = np.argsort(ids, kind="stable")
@@ -66,7 +70,6 @@ def scatter_rows(rows: Array, ids: Array, updates: Array, reduction: str = "none
             same, later = along(ids[reach:] == ids[:-reach], 0, updates.ndim), updates[reach:]
             updates = np.concatenate([updates[:reach], np.where(same, combine(updates[:-reach], later), later)])
         updates = combine(take(rows, ids), updates)
-    result = indexable(rows, ids, updates).copy()
     result[ids] = updates
     return result
 
@@ -76,8 +79,18 @@ def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "n
     return scatter_rows(*_as_rows(x, indices), updates, reduction).reshape(x.shape)
 
 
+def _one_for_each_row(indices: Array) -> Array | None:
+    """The vector that they were expanded from, as PyTorch's users do to add up a graph's messages."""
+    if not isinstance(indices, Tracer) or indices.value.node.op != "Broadcast":
+        return None
+    column = Tracer(indices.recorder, indices.value.node.inputs[0])
+    return column.ravel() if column.dims == (indices.dims[0], *[1] * (indices.ndim - 1)) else None
+
+
 @op("ScatterElements", "Scatter")
 def _scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
+    if axis in (0, -x.ndim) and indices.shape[1:] == x.shape[1:] and (ids := _one_for_each_row(indices)) is not None:
+        return scatter_rows(x, _flat([ids], x.shape[:1]), updates, reduction)
     coordinates: list[Any] = list(np.indices(indices.shape, sparse=True))
     coordinates[axis] = indices
     return scatter_rows(x.ravel(), _flat(coordinates, x.shape), updates, reduction).reshape(x.shape)
