@@ -11,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.alignment import is_large
 from sparcel.graph.ops.movement import along
 from sparcel.graph.ops.reduction import limits
-from sparcel.graph.tracer import bind
-from sparcel.graph.types import FULL_FLOATS, Array, with_size
+from sparcel.graph.tracer import bind, dims
+from sparcel.graph.types import FULL_FLOATS, Array, Type, with_size
 
 Sizes = Sequence[int]
 Pads = Sequence[Sequence[int]]
 
 _FEW = 16  # a wider window is gathered, so that the graph does not grow with it
 _MOST_TAPS = 64  # likewise, for a whole filter whose terms are written out
+_FEWEST_ELEMENTS, _SHORTEST_ROW = 1 << 16, 12  # with less, the calls for those terms outweigh their work
 
 
 def pad(x: Array, pads: Pads, fill: Any = 0) -> Array:
@@ -90,7 +92,7 @@ def convolve(x: Array, w: Array, strides: Sizes, pads: Pads, dilations: Sizes, g
     rank, (outputs, depth, *kernel) = x.ndim - 2, w.shape
     if x.shape[1] != depth * groups:
         raise ValueError(f"filters of shape {w.shape} in {groups} groups do not fit an input of shape {x.shape}")
-    if depth == 1 and outputs == groups and 0 < math.prod(kernel) <= _MOST_TAPS and x.dtype in FULL_FLOATS:
+    if depth == 1 and outputs == groups and _suits_a_loop(x, kernel, strides):
         return _by_channel(pad(x, pads), w, strides, dilations)
     # With the batch beside the axes of space, the product reads the windows where they lie.
     x = np.swapaxes(pad(x, pads), 0, 1)
@@ -99,6 +101,12 @@ def convolve(x: Array, w: Array, strides: Sizes, pads: Pads, dilations: Sizes, g
     w = w.reshape(groups, outputs // groups, depth, *kernel)
     y = bind("Contract", w, columns, left=(0, 1, *inner), right=(0, *inner, *places), out=(0, 1, *places))
     return np.swapaxes(y.reshape(outputs, *y.shape[2:]), 0, 1)
+
+
+def _suits_a_loop(x: Array, kernel: Sizes, strides: Sizes) -> bool:
+    if x.dtype not in FULL_FLOATS or not kernel or math.prod(kernel) > _MOST_TAPS:
+        return False
+    return is_large(Type(dims(x), x.dtype), _FEWEST_ELEMENTS) and x.shape[-1] >= _SHORTEST_ROW * strides[-1]
 
 
 def _by_channel(x: Array, w: Array, strides: Sizes, dilations: Sizes) -> Array:

@@ -21,10 +21,11 @@ def by_numpy(x, w, strides, pads, dilations):
 @pytest.mark.parametrize(
     ("space", "kernel", "geometry"),
     [
-        ((40,), (31,), ((1,), [(15, 15)], (1,))),
-        ((90,), (70,), ((3,), [(0, 0)], (1,))),
-        ((9, 20), (2, 3), ((2, 1), [(0, 1), (2, 0)], (1, 3))),
-        ((4, 5, 6), (3, 1, 2), ((1, 2, 2), [(1, 1)] * 3, (1, 1, 1))),
+        ((6000,), (31,), ((1,), [(15, 15)], (1,))),
+        ((6000,), (70,), ((3,), [(0, 0)], (1,))),
+        ((9, 20), (2, 3), ((1, 1), [(1, 1), (1, 1)], (1, 1))),
+        ((90, 70), (2, 3), ((2, 1), [(0, 1), (2, 0)], (1, 3))),
+        ((14, 15, 30), (3, 1, 2), ((1, 2, 2), [(1, 1)] * 3, (1, 1, 1))),
     ],
 )
 def test_values_and_gradients_on_two_replicas(space, kernel, geometry):
@@ -39,7 +40,7 @@ def test_values_and_gradients_on_two_replicas(space, kernel, geometry):
     g = RNG.normal(size=by_numpy(x, w, *geometry).shape)
     with sp.Job(step, w, devices=sp.Cluster.inline(2), strategy=sp.Strategy(replicas=2)) as job:
         y, (by_x, by_w) = job.step((x, g))
-    np.testing.assert_allclose(y, by_numpy(x, w, *geometry))
+    np.testing.assert_allclose(y, by_numpy(x, w, *geometry), atol=1e-12)
     np.testing.assert_allclose(np.sum(by_x * dx), np.sum(by_numpy(dx, w, *geometry) * g))
     np.testing.assert_allclose(np.sum(by_w * dw), np.sum(by_numpy(x, dw, *geometry) * g))
 

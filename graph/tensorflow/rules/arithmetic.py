@@ -1,7 +1,7 @@
 """Element-wise ops, and the nodes that TensorFlow writes for their gradients."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -75,6 +75,12 @@ def _erfc(x: Array) -> Array:
     return np.where(wide < 3, 1 - erf(wide), np.exp(-far * far) / math.sqrt(math.pi) / fraction).astype(x.dtype)
 
 
+def _buckets(x: Array, *, boundaries: Sequence[float]) -> Array:
+    """TensorFlow compares integers as float32."""
+    x = x if x.dtype.kind == "f" else x.astype(FLOAT32)
+    return np.searchsorted(np.array(boundaries, FLOAT32), x, "right").astype(INT32)
+
+
 rules(
     {
         "TruncateDiv": lambda a, b: np.trunc(a / b) if a.dtype.kind == "f" else divide(a, b),
@@ -101,7 +107,7 @@ rules(
         "OnesLike": lambda x: np.ones_like(x),
         "StopGradient": lambda x: bind("StopGradient", x),
         "CheckNumerics CheckNumericsV2": lambda x, *, message="": required(x, np.isfinite(x), f"{message}: not finite"),
-        "Bucketize": lambda x, *, boundaries: np.searchsorted(FLOAT32.type(boundaries), x, "right").astype(INT32),
+        "Bucketize": _buckets,
         "Erf": lambda x: erf(x),
         "Erfc": _erfc,
         "Sigmoid": lambda x: sigmoid(x),

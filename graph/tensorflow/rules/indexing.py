@@ -11,9 +11,11 @@ from sparcel.graph.origins import sized_like
 from sparcel.graph.tensorflow.rules.arithmetic import divide
 from sparcel.graph.tensorflow.rules.segments import combined, writers
 from sparcel.graph.tensorflow.rules.sizes import entries, filled, ints, known, one, sizes, sizing
-from sparcel.graph.tensorflow.rules.table import flat, positions, rule, rules, take
-from sparcel.graph.tracer import asarray, bind
+from sparcel.graph.tensorflow.rules.table import flat, positions, rule, rules, take, widened
+from sparcel.graph.tracer import asarray, bind, dims
 from sparcel.graph.types import INDEX, Array
+
+_MANY_ROWS = 1 << 14
 
 
 def _key(begin: Array, end: Array, strides: Array, masks: tuple[int, ...]) -> tuple[Any, ...]:
@@ -88,12 +90,20 @@ def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:
     if how in ("Add", "Sub"):
         return (np.add if how == "Add" else np.subtract)(x, bind("Scatter", x, ids, new))
     if how == "Update":
-        x = asarray(x).copy()
-        x[ids] = new
-        return x
+        return _updated(x, ids, new)
     merge = {"Min": np.minimum, "Max": np.maximum}.get(how, np.multiply)
     rows, touched = combined(merge, new, ids, x.shape[0])
     return np.where(touched, divide(x, rows) if how == "Div" else merge(x, rows), x)
+
+
+def _updated(x: Array, ids: Array, new: Array) -> Array:
+    """A few of many rows are written, which costs a table only those. Otherwise each row picks its writer."""
+    if (dims(x)[0] or 0) >= max(_MANY_ROWS, 2 * (dims(ids)[0] or 0)):
+        x = asarray(x).copy()
+        x[ids] = new
+        return x
+    writer = writers(ids, x.shape[0])
+    return np.where(widened(writer >= 0, x), bind("Gather", new, writer), x)
 
 
 def scattered_nd(how: str, x: Array, indices: Array, new: Array) -> Array:

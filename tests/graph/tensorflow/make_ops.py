@@ -384,6 +384,9 @@ def dynamic_sizes():
         "slice": lambda x, rows: tf.slice(x, [tf.shape(rows)[0] // 2, 1], [tf.shape(rows)[0] // 2, -1]),
         "concat": lambda x, rows: tf.concat([tf.concat([rows, x, rows], 0)] * 2, 1),
         "reshape": lambda x, rows: tf.reshape(rows, [tf.shape(rows)[0], 2, -1]),
+        "resized": lambda x, rows: tf.reshape(
+            tf.tile(rows, [1, 2]), tf.tensor_scatter_nd_update(tf.shape(rows), [[1]], [4])
+        ),
         "means": lambda x, rows: tf.reduce_mean(rows, 1) + tf.reduce_sum(rows) + tf.reduce_max(rows, 1) + rows[:, 0],
     }
     for kept in ([1, 0, 0], [1, 1, 1], [0, 1, 1], [0, 0, 0]):

@@ -100,6 +100,7 @@ def test_each_row_is_searched(tmp_path, op, side, nan_is_last, size):
     assert found.tolist() == [[*row.searchsorted(values[0, :-1], side), size * nan_is_last] for row in rows]
 
 
-def test_nan_is_in_the_last_bucket(tmp_path):
-    found, _ = split(tmp_path, "Bucketize", {"x": np.float32([np.nan, 0, -1, 1])}, boundaries="list { f: [0, 1] }")
+@pytest.mark.parametrize("x", [np.float32([np.nan, 0, -1, 2**24 + 4]), np.int32([2**24 + 3, 0, -1, 2**24 + 4])])
+def test_buckets_compare_in_float32_and_nan_is_last(tmp_path, x):
+    found, _ = split(tmp_path, "Bucketize", {"x": x}, boundaries="list { f: [0, 16777220] }")
     assert found.tolist() == [2, 1, 0, 2]
