@@ -14,17 +14,20 @@ def loaded(folder, *nodes):
     return sp.load(folder / "graph")
 
 
-def placeholder(name, dtype):
+def placeholder(name, dtype="DT_INT64"):
     return node(name, "Placeholder", dtype=f"type: {dtype}")
+
+
+def _dims(shape):
+    return " ".join(f"dim {{ size: {size} }}" for size in shape)
 
 
 def filled(name, value, *shape):
     """A constant of float32."""
-    dims = " ".join(f"dim {{ size: {size} }}" for size in shape)
-    return node(name, "Const", value=f"tensor {{ dtype: DT_FLOAT tensor_shape {{ {dims} }} float_val: {value} }}")
+    tensor = f"tensor {{ dtype: DT_FLOAT tensor_shape {{ {_dims(shape)} }} float_val: {value} }}"
+    return node(name, "Const", value=tensor)
 
 
 def variable(name, value, *shape):
-    dims = " ".join(f"dim {{ size: {size} }}" for size in shape)
-    own = node(name, "VariableV2", dtype="type: DT_FLOAT", shape=f"shape {{ {dims} }}")
+    own = node(name, "VariableV2", dtype="type: DT_FLOAT", shape=f"shape {{ {_dims(shape)} }}")
     return own + filled(f"{name}/first", value, *shape) + node(f"{name}/Assign", "Assign", name, f"{name}/first")

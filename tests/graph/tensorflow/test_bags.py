@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tensorflow_graphs import loaded, node, placeholder, variable
 
 import sparcel as sp
 from sparcel.partition.sizes import Sizes
@@ -9,36 +10,10 @@ from sparcel.partition.sizes import Sizes
 RNG = np.random.default_rng(0)
 
 
-def node(name, op, *inputs, **attrs):
-    given = (f'attr {{ key: "{key}" value {{ {value} }} }}' for key, value in attrs.items())
-    return " ".join([f'node {{ name: "{name}" op: "{op}"', *(f'input: "{x}"' for x in inputs), *given, "}"])
-
-
-def fed(name, dtype="INT64"):
-    return node(name, "Placeholder", dtype=f"type: DT_{dtype}")
-
-
-def table(name, rows, width):
-    """Of ones."""
-    shape = f"{{ dim {{ size: {rows} }} dim {{ size: {width} }} }}"
-    ones = node(f"{name}/ones", "Const", value=f"tensor {{ dtype: DT_FLOAT tensor_shape {shape} float_val: 1 }}")
-    variable = node(name, "VariableV2", dtype="type: DT_FLOAT", shape=f"shape {shape}")
-    return ones + variable + node(f"{name}/Assign", "Assign", name, f"{name}/ones")
-
-
 @pytest.fixture
-def loaded(tmp_path):
-    def load(*nodes):
-        (tmp_path / "graph").write_text("".join(nodes))
-        return sp.load(tmp_path / "graph")
-
-    return load
-
-
-@pytest.fixture
-def segments(loaded):
-    nodes = fed("x", "FLOAT"), fed("ids"), node("sums", "SegmentSum", "x", "ids"), node("count", "Size", "sums")
-    with sp.Session(loaded(*nodes)) as session:
+def segments(tmp_path):
+    nodes = placeholder("x", "DT_FLOAT"), placeholder("ids"), node("sums", "SegmentSum", "x", "ids")
+    with sp.Session(loaded(tmp_path, *nodes, node("count", "Size", "sums"))) as session:
         yield session
 
 
@@ -64,17 +39,17 @@ def test_a_guess_is_checked_even_if_only_the_shape_is_used(segments):
     "x",
     [np.array([3, -1, -(2**63), 3, 2**63 - 1, -1, -(2**63), 0]), np.float32([2, np.nan, -0.0, 2, np.nan, 0, -np.inf])],
 )
-def test_distinct_values_of_any_kind(loaded, x):
+def test_distinct_values_of_any_kind(tmp_path, x):
     firsts = [k if value != value else x.tolist().index(value) for k, value in enumerate(x.tolist())]
     kept, places = np.unique(firsts, return_inverse=True)
-    with sp.Session(loaded(fed("x", "FLOAT" if x.dtype.kind == "f" else "INT64"), node("y", "Unique", "x"))) as session:
+    fed = placeholder("x", "DT_FLOAT" if x.dtype.kind == "f" else "DT_INT64")
+    with sp.Session(loaded(tmp_path, fed, node("y", "Unique", "x"))) as session:
         np.testing.assert_equal(session.run({"x": x}, ["y:0", "y:1"]), [x[kept], places])
 
 
-def test_feeds_that_had_one_size_may_part(loaded):
-    with sp.Session(
-        loaded(fed("a", "FLOAT"), fed("b", "FLOAT"), fed("offsets"), node("y", "Mul", "a", "b"))
-    ) as session:
+def test_feeds_that_had_one_size_may_part(tmp_path):
+    fed = placeholder("a", "DT_FLOAT"), placeholder("b", "DT_FLOAT"), placeholder("offsets")
+    with sp.Session(loaded(tmp_path, *fed, node("y", "Mul", "a", "b"))) as session:
         plans = []
         for count, others in (40, 40), (50, 50), (60, 1), (70, 70):
             a, b, offsets = RNG.random(count), RNG.random(others), np.append(np.arange(20), count)
@@ -83,15 +58,17 @@ def test_feeds_that_had_one_size_may_part(loaded):
     assert [*map(plans.index, plans)] == [0, 0, 2, 2]
 
 
-def test_each_tables_entries_are_worked_on_beside_it_and_the_rest_is_split(loaded):
-    nodes, batch, width = [fed("scale", "FLOAT")], 2048, 32
+def test_each_tables_entries_are_worked_on_beside_it_and_the_rest_is_split(tmp_path):
+    nodes, batch, width = [placeholder("scale", "DT_FLOAT")], 2048, 32
     for k in range(4):
-        nodes += table(f"t{k}", 100_000, width), fed(f"ids{k}"), fed(f"examples{k}"), fed(f"offsets{k}")
+        nodes += variable(f"t{k}", 1, 100_000, width), *map(placeholder, (f"ids{k}", f"examples{k}", f"offsets{k}"))
         nodes += (
             node(f"mean{k}", "SparseSegmentMean", f"t{k}", f"ids{k}", f"examples{k}"),
             node(f"y{k}", "Mul", f"mean{k}", "scale"),
         )
-    with sp.Session(loaded(*nodes), devices=sp.Cluster.inline(2), strategy=sp.Strategy(replicas=2)) as session:
+    with sp.Session(
+        loaded(tmp_path, *nodes), devices=sp.Cluster.inline(2), strategy=sp.Strategy(replicas=2)
+    ) as session:
         feeds = {"scale": RNG.random((batch, 1), np.float32)}
         for k, lengths in enumerate(RNG.integers(1, 20, (4, batch))):
             examples, offsets = np.repeat(np.arange(batch), lengths), np.append(0, np.cumsum(lengths))
@@ -105,11 +82,11 @@ def test_each_tables_entries_are_worked_on_beside_it_and_the_rest_is_split(loade
         assert {node.outputs[0].shape for node in graph.nodes if node.op == "Mul"} == {(batch // 2, width)}
 
 
-def test_the_planner_expects_a_row_for_each_id_and_each_segment(loaded):
+def test_the_planner_expects_a_row_for_each_id_and_each_segment(tmp_path):
     count = node("count", "Size", "labels", out_type="type: DT_INT64")
-    nodes = table("t", 5, 3), fed("ids"), fed("labels"), fed("offsets"), fed("others"), count
+    nodes = variable("t", 1, 5, 3), *map(placeholder, ("ids", "labels", "offsets", "others")), count
     with sp.Session(
-        loaded(*nodes, node("y", "SparseSegmentSumWithNumSegments", "t", "ids", "ids", "count"))
+        loaded(tmp_path, *nodes, node("y", "SparseSegmentSumWithNumSegments", "t", "ids", "ids", "count"))
     ) as session:
         offsets, others = np.append(np.arange(20), 300), np.append(np.arange(20), 70)
         session.run({"ids": np.arange(300) % 5, "labels": np.arange(70), "offsets": offsets, "others": others}, ["y"])
@@ -119,9 +96,9 @@ def test_the_planner_expects_a_row_for_each_id_and_each_segment(loaded):
 
 
 @pytest.mark.parametrize(("how", "reduce"), [("Max", np.max), ("Min", np.min)])
-def test_one_plan_takes_the_extremes_of_any_number_of_rows(loaded, how, reduce):
-    nodes = fed("x", "FLOAT"), fed("ids"), fed("offsets"), node("y", f"Segment{how}", "x", "ids")
-    with sp.Session(loaded(*nodes)) as session:
+def test_one_plan_takes_the_extremes_of_any_number_of_rows(tmp_path, how, reduce):
+    fed = placeholder("x", "DT_FLOAT"), placeholder("ids"), placeholder("offsets")
+    with sp.Session(loaded(tmp_path, *fed, node("y", f"Segment{how}", "x", "ids"))) as session:
         plans = set()
         for more in range(30, 33):
             offsets = np.append(np.arange(0, 40, 2), 40 + more)

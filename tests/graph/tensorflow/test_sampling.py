@@ -14,7 +14,7 @@ FEEDS, FETCHES = {"true": np.array([[0], [2]])}, ["y:0", "y:1", "y:2"]
 
 def sampler(folder, kind, count, size, unique=True):
     attrs = {"num_sampled": f"i: {count}", "range_max": f"i: {size}", "unique": f"b: {unique}", "num_true": "i: 1"}
-    return loaded(folder, placeholder("true", "DT_INT64"), node("y", f"{kind}CandidateSampler", "true", **attrs))
+    return loaded(folder, placeholder("true"), node("y", f"{kind}CandidateSampler", "true", **attrs))
 
 
 def one_by_one(chances, count, unique, rng):
@@ -61,9 +61,7 @@ def test_every_class_can_be_sampled_and_no_more(tmp_path, kind):
 def test_a_class_that_was_sampled_twice_is_hit_once(tmp_path):
     """The answer is TensorFlow's own."""
     hits = node("y", "ComputeAccidentalHits", "true", "sampled", num_true="i: 2")
-    with sp.Session(
-        loaded(tmp_path, placeholder("true", "DT_INT64"), placeholder("sampled", "DT_INT64"), hits)
-    ) as session:
+    with sp.Session(loaded(tmp_path, placeholder("true"), placeholder("sampled"), hits)) as session:
         examples, ids, _ = session.run({"true": [[3, 1], [2, 2], [7, 3]], "sampled": [3, 1, 3, 2]}, FETCHES)
     assert (examples.tolist(), ids.tolist()) == ([0, 0, 1, 1, 2], [2, 1, 3, 3, 2])
 

@@ -78,7 +78,7 @@ def test_a_slot_that_decays_ends_at_zero_as_tensorflows_does(tmp_path):
     [("ScatterNdUpdate", [[7], [9], [7]], np.arange(24).reshape(3, 8)), ("ScatterUpdate", [7, 9, 7], 5)],
 )
 def test_writing_a_few_rows_does_not_copy_a_table(op, ids, new, tmp_path):
-    nodes = [variable("table", 1, 1 << 16, 8), placeholder("ids", "DT_INT64"), placeholder("new", "DT_FLOAT")]
+    nodes = [variable("table", 1, 1 << 16, 8), placeholder("ids"), placeholder("new", "DT_FLOAT")]
     feeds, wanted = {"ids": ids, "new": np.float32(new)}, np.ones((1 << 16, 8), np.float32)
     wanted[np.ravel(ids)] = new
     train = node("write", op, "table", "ids", "new") + node("train", "NoOp", "^write")
