@@ -15,6 +15,7 @@ from sparcel.graph.tracing import tracing
 from sparcel.graph.types import Array, type_of
 
 Rule = Callable[[Array, list[Array]], Sequence[Array]]  # (gradient rows, rows of each table) -> their new rows
+SMALLEST_TABLE = 1 << 14  # rows, for a write to become a sparse update; whole arrays are as quick with fewer
 _CAUSES = {
     **dict.fromkeys(("If", "While"), "may mix rows; use np.where or a Python loop"),
     "Size": "counts the rows, as a shape or a random draw does",

@@ -22,15 +22,14 @@ from sparcel.graph.ops.movement import bounds_along
 from sparcel.graph.ops.reduction import limits
 from sparcel.graph.registry import OPS
 from sparcel.graph.sparse import SparseRows
-from sparcel.graph.sparse_apply import kept_sparse, sparse_apply
+from sparcel.graph.sparse_apply import SMALLEST_TABLE, kept_sparse, sparse_apply
 from sparcel.graph.tracer import asarray, bind, lift
 from sparcel.graph.types import Array, type_of
 from sparcel.partition.retracing import Copies, is_plain, retraced
 from sparcel.partition.row_picking import SCATTERS, Picker, distinct, missed, or_else, row_inputs
 from sparcel.partition.sizes import Sizes
 
-SMALLEST = 1 << 14  # rows; whole arrays are as quick with fewer
-_ROWS_FOR_AN_ID = 8  # and with more ids
+_ROWS_FOR_AN_ID = 8  # whole arrays are as quick with more ids
 _ELEMENTS_FOR_AN_ID = 128  # a total of the whole array is quicker with fewer
 _MOST_SCATTERS = 4  # behind one array, since each lookup in it goes through them all
 _LAYERS = (4, 64)  # so does one after a chain of writes, which may be longer in a larger table
@@ -176,7 +175,7 @@ def _named_by(scatters: Sequence[Node], copy: Copies) -> Array:
 
 
 def _is_long(x: Value) -> bool:
-    return bool(x.shape) and all(x.shape) and x.shape[0] >= SMALLEST
+    return bool(x.shape) and all(x.shape) and x.shape[0] >= SMALLEST_TABLE
 
 
 def _are_few(ids: int, x: Value) -> bool:

@@ -78,7 +78,7 @@ def check_writes(seed):
 
 @pytest.mark.parametrize("seed", range(80))
 def test_writes_and_reads_in_any_order(seed, monkeypatch):
-    monkeypatch.setattr(touched, "SMALLEST", 0)
+    monkeypatch.setattr(touched, "SMALLEST_TABLE", 0)
     monkeypatch.setattr(touched, "_ELEMENTS_FOR_AN_ID", 0)
     check_writes(seed)
 

@@ -8,14 +8,13 @@ import numpy as np
 
 from sparcel.graph.dispatch.indexing import unravel
 from sparcel.graph.origins import sized_like
+from sparcel.graph.sparse_apply import SMALLEST_TABLE
 from sparcel.graph.tensorflow.rules.arithmetic import divide
 from sparcel.graph.tensorflow.rules.segments import combined, writers
 from sparcel.graph.tensorflow.rules.sizes import entries, filled, ints, known, one, sizes, sizing
 from sparcel.graph.tensorflow.rules.table import flat, positions, rule, rules, take, widened
 from sparcel.graph.tracer import asarray, bind, dims
 from sparcel.graph.types import INDEX, Array
-
-_MANY_ROWS = 1 << 14
 
 
 def _key(begin: Array, end: Array, strides: Array, masks: tuple[int, ...]) -> tuple[Any, ...]:
@@ -98,7 +97,7 @@ def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:
 
 def _updated(x: Array, ids: Array, new: Array) -> Array:
     """A few of many rows are written, which costs a table only those. Otherwise each row picks its writer."""
-    if (dims(x)[0] or 0) >= max(_MANY_ROWS, 2 * (dims(ids)[0] or 0)):
+    if (dims(x)[0] or 0) >= max(SMALLEST_TABLE, 2 * (dims(ids)[0] or 0)):
         x = asarray(x).copy()
         x[ids] = new
         return x
