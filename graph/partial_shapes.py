@@ -1,5 +1,6 @@
 """Imported graphs compute with shapes as vectors. One dynamic size in such a vector leaves the others known."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -54,6 +55,15 @@ def settled(x: Any) -> Any:
         if all(isinstance(n, int) for n in entries.flat):
             return entries.astype(x.dtype)
     return x
+
+
+def with_fixed_entries(x: Tracer, choices: Sequence[Any]) -> Any:
+    """`x` is one of the `choices`. The sizes that are fixed and equal in all of them stay known."""
+    if not is_shape_like(x.value):
+        return x
+    first, *others = (_entries(y.value) if isinstance(y, Tracer) else y.astype(object) for y in choices)
+    fixed = np.reshape([isinstance(n, int) for n in first.flat], x.shape) & np.all([first == y for y in others], 0)
+    return np.where(fixed, np.where(fixed, first, 0).astype(x.dtype), x) if fixed.any() else x
 
 
 def sizes_in(shape: Tracer) -> list[Any]:

@@ -197,6 +197,8 @@ def _constant(body: Copy, value: np.ndarray, shape: tuple[int, ...] = ()) -> Val
 
 def _stand_in(body: Copy, value: Value, pred: Value) -> Value:
     """What the other branch gives in place of a value that is handed on. Nothing reads it."""
+    if value.node.op == "Const":  # it may be an axis, which must stay known
+        return _constant(body, **value.node.attrs)
     if pred.dtype is None or value.dtype is None:  # an imported graph, whose types are known only later
         attrs = {"dialect": "tensorflow", "kind": "FakeParam", "types": (tuple(type_of(value)),)}
         return body.add("Imported", (), "FakeParam", **attrs).outputs[0]

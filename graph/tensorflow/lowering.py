@@ -5,6 +5,7 @@ which is one of the orders that TensorFlow may take, and the same one every time
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,9 @@ def lower(graph: Graph, bindings: Bindings, fetches: Sequence[Value]) -> tuple[l
     try:
         return first.results(part)
     except GraphError:
+        if first.has_uneven_branches:
+            with suppress(GraphError):
+                return _Lowering(graph, bindings, uneven_branches=True).results(part)
         if not first.has_dynamic_sizes:
             raise
     return _Lowering(graph, bindings, fixed_sizes=True).results(part)
@@ -69,8 +73,10 @@ def _refuse_unsupported(nodes: Sequence[Node]) -> None:
 
 
 class _Lowering(Walk):
-    def __init__(self, graph: Graph, bindings: Bindings, fixed_sizes: bool = False) -> None:
-        super().__init__(bindings, fixed_sizes)
+    def __init__(
+        self, graph: Graph, bindings: Bindings, fixed_sizes: bool = False, uneven_branches: bool = False
+    ) -> None:
+        super().__init__(bindings, fixed_sizes, uneven_branches)
         self.graph = graph
         self.variables: dict[str, Cell] = {}
         self.orders: dict[Graph, list[Node]] = {}

@@ -1,7 +1,8 @@
 """Conditionals, loops, calls, and the ops that only hand values on.
 
 A conditional or a loop becomes an If or a While where its types allow. Where they do not, as when a loop's value
-changes shape, its predicate is computed while lowering: one branch is kept, and the loop is unrolled.
+changes shape, its predicate is computed while lowering: one branch is kept, and the loop is unrolled. If it cannot be
+computed, as when it reads a variable, a size in which the branches differ is left to depend on the data.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from sparcel.graph.bodies import Loop, branch, inner
 from sparcel.graph.dataflow.order import kind
 from sparcel.graph.errors import GraphError, TraceError
 from sparcel.graph.ir import Graph
+from sparcel.graph.partial_shapes import with_fixed_entries
 from sparcel.graph.recorder import recording
 from sparcel.graph.specialize import NotStatic
 from sparcel.graph.tensorflow.rules.lists import Items
@@ -98,7 +100,7 @@ class _Join:
 
     def __init__(self, pred: Array) -> None:
         self.pred, self.recorders = pred, [inner(), inner()]
-        self.pairs: dict[tuple[int, int], list[Array]] = {}
+        self.pairs: dict[tuple[int, int], list[Array]] = {}  # by the ids of what the two sides gave
 
     def __call__(self, a: Any, b: Any) -> Callable[[dict[Any, Array]], Any]:
         """What finds, among the outputs, the value that is `a` on the true side and `b` on the false one."""
@@ -120,7 +122,10 @@ class _Join:
     def outputs(self) -> dict[Any, Array]:
         sides = list(zip(*self.pairs.values(), strict=True))
         made = branch(self.pred, self.recorders, sides, [None] * len(self.pairs)) if sides else []
-        return dict(zip(self.pairs, made, strict=True))
+        return {
+            key: with_fixed_entries(x, [y for y, given in zip(pair, key, strict=True) if given != id(_NOTHING)])
+            for (key, pair), x in zip(self.pairs.items(), made, strict=True)
+        }
 
 
 def _is_array(x: Any) -> bool:
@@ -140,7 +145,9 @@ def _as_arrays(pair: Sequence[Any], recorders: Sequence[Any]) -> list[Array]:
     if not all(map(_is_array, made)):
         raise ValueError("its branches must give arrays of numbers")
     if _type(made[0]) != _type(made[1]) and not any(None in dims(x) for x in made):
-        raise ValueError(f"one branch gives {_type(made[0])}, and the other {_type(made[1])}")
+        walk().has_uneven_branches = True
+        if not walk().uneven_branches:
+            raise ValueError(f"one branch gives {_type(made[0])}, and the other {_type(made[1])}")
     return made
 
 

@@ -92,8 +92,9 @@ def read(x: Any) -> Any:
 class Walk:
     """One lowering in progress."""
 
-    def __init__(self, bindings: Bindings, fixed_sizes: bool) -> None:
-        self.bindings, self.fixed_sizes, self.has_dynamic_sizes = bindings, fixed_sizes, False
+    def __init__(self, bindings: Bindings, fixed_sizes: bool, uneven_branches: bool) -> None:
+        self.bindings, self.fixed_sizes, self.uneven_branches = bindings, fixed_sizes, uneven_branches
+        self.has_dynamic_sizes = self.has_uneven_branches = False  # which say what to try if it fails
         self.cells: list[Cell] = []
         self.sides: dict[int, bool] = {}  # of the branches being traced, by the id of their predicate
         self.checks = self.cell(np.array(True))  # every check passes through this, so that none is dropped as unused

@@ -33,6 +33,15 @@ def ragged():
     return tf.reduce_sum(tf.nn.embedding_lookup(table(), tf.RaggedTensor.from_row_lengths(values, lengths)), 1)
 
 
+def if_many():
+    """With Switch and Merge, the gradient is several conditionals, which hand shapes on."""
+    ids, rows = fed(), table()
+    tf.disable_control_flow_v2()
+    found = tf.cond(tf.size(ids.values) > 105, lambda: lookup(rows, ids, None), lambda: tf.ones([BATCH, 3]))
+    tf.enable_control_flow_v2()
+    return found
+
+
 lookup, safe = tf.nn.embedding_lookup_sparse, tf.nn.safe_embedding_lookup_sparse
 MODELS = {
     "unpadded": lambda: lookup(table(), unpadded(), None, combiner="mean"),
@@ -42,6 +51,7 @@ MODELS = {
     "partitioned": lambda: tf.reduce_mean(tf.nn.embedding_lookup(table(3), tf.abs(padded())), 1),
     "safe_partitioned": lambda: safe(table(2), unpadded(), default_id=1),
     "ragged": ragged,
+    "if_many": if_many,
 }
 
 

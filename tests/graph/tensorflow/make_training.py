@@ -51,6 +51,27 @@ def guarded(ids, targets):
     )
 
 
+def phased(ids, targets):
+    """The step says how many rows are looked up, if any. The branches' gradients differ in size."""
+    table, step = variable("table", ROWS, 3), tf.train.get_or_create_global_step()
+    rows = tf.cond(
+        tf.equal(step % 3, 0),
+        lambda: tf.gather(table, ids[:, 0]),
+        lambda: tf.cond(step < 9, lambda: tf.reduce_sum(tf.gather(table, ids), 1), lambda: tf.ones([BATCH, 3])),
+    )
+    loss = tf.reduce_mean(tf.square(tf.reduce_sum(rows * variable("w", 3), 1) - targets))
+    return tf.train.MomentumOptimizer(0.05, 0.9).minimize(loss, step)
+
+
+def switched(ids, targets):
+    """The predicate is itself a variable, and the gradient needs the axes that its branches name."""
+    w, on = variable("w", 3), tf.get_variable("on", initializer=True, trainable=False)
+    x = targets[:, None] * w
+    y = tf.cond(on, lambda: tf.reduce_prod(x, 1), lambda: tf.cumsum(x, 1)[:, -1])
+    with tf.control_dependencies([tf.train.AdagradOptimizer(0.1).minimize(tf.reduce_mean(tf.square(y - 1)))]):
+        return on.assign(targets[0] > 0)
+
+
 def penalised(ids, targets):
     """A gradient through a conditional is part of the loss."""
     rows, loss = rows_and_loss(ids, targets)
@@ -116,7 +137,7 @@ if __name__ == "__main__":
     for version in (1, 2):  # references with Switch and Merge; then resources with If and While
         (tf.disable_resource_variables if version == 1 else tf.enable_resource_variables)()
         (tf.disable_control_flow_v2 if version == 1 else tf.enable_control_flow_v2)()
-        later = {"penalised": penalised, "zeros": zeros} if version == 2 else {}
-        for name, model in (models | {"guarded": guarded, "assignments": assignments} | later).items():
+        others = [guarded, phased, switched, assignments, *([penalised, zeros] if version == 2 else [])]
+        for name, model in (models | {other.__name__: other for other in others}).items():
             stored |= {f"{name}_v{version}/{key}": value for key, value in trained(model, batches).items()}
     np.savez_compressed(Path(__file__).with_name("training.npz"), **stored)

@@ -11,7 +11,7 @@ import sparcel as sp
 
 STORED = np.load(Path(__file__).with_name("training.npz"))
 MODELS = [key.removesuffix("/meta") for key in STORED if key.endswith("/meta")]
-MAIN = ("adagrad", "momentum", "ftrl", "guarded")
+MAIN = ("adagrad", "momentum", "ftrl", "guarded", "phased")
 
 
 def stored(model, folder):
