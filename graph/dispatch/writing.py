@@ -116,6 +116,16 @@ def _scatter_min(like: Array, ids: Array, rows: Array, **batch: int) -> Array:
     return reversed_order(bind("ScatterMax", like, ids, reversed_order(rows), **batch))
 
 
+def running_products(ids: Array, rows: Array) -> tuple[Array, Array]:
+    """The ids in order, and each one's row times those before it with that id. So the last write has them all."""
+    order = np.argsort(ids, kind="stable")
+    ids, rows = bind("Gather", ids, order), bind("Gather", rows, order)
+    for reach in (2**k for k in range(max(len(ids) - 1, 0).bit_length())):
+        later = _where(ids[reach:] == ids[:-reach], rows[:-reach] * rows[reach:], rows[reach:])
+        rows = np.concatenate([rows[:reach], later])
+    return ids, rows
+
+
 @implements(np.put_along_axis)
 def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     axis, ids = normalize_axis_index(axis, _writable(arr).ndim), operand(indices)

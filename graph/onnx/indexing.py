@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sparcel.graph.dispatch.writing import running_products
 from sparcel.graph.onnx.table import along, indexable, number, one_of, op, take
 from sparcel.graph.tracer import Tracer, bind
 from sparcel.graph.types import INDEX, Array
@@ -63,13 +64,8 @@ def scatter_rows(rows: Array, ids: Array, updates: Array, reduction: str = "none
         combine.at(result, ids, updates)
         return result
     if combine:
-        # In order of position, each update absorbs those before it by doubling. The last write then wins.
-        order = np.argsort(ids, kind="stable")
-        ids, updates = take(ids, order), take(updates, order)
-        for reach in (2**k for k in range((len(ids) - 1).bit_length())):
-            same, later = along(ids[reach:] == ids[:-reach], 0, updates.ndim), updates[reach:]
-            updates = np.concatenate([updates[:reach], np.where(same, combine(updates[:-reach], later), later)])
-        updates = combine(take(rows, ids), updates)
+        ids, products = running_products(ids, updates)
+        updates = take(rows, ids) * products
     result[ids] = updates
     return result
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.dispatch.indexing import unravel
+from sparcel.graph.dispatch.writing import running_products
 from sparcel.graph.origins import sized_like
 from sparcel.graph.sparse_apply import SMALLEST_TABLE
 from sparcel.graph.tensorflow.rules.arithmetic import divide
@@ -88,11 +89,14 @@ def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:
     ids = ids.reshape(-1)
     if how in ("Add", "Sub"):
         return (np.add if how == "Add" else np.subtract)(x, bind("Scatter", x, ids, new))
-    if how == "Update":
-        return _updated(x, ids, new)
-    merge = {"Min": np.minimum, "Max": np.maximum}.get(how, np.multiply)
-    rows, touched = combined(merge, new, ids, x.shape[0])
-    return np.where(touched, divide(x, rows) if how == "Div" else merge(x, rows), x)
+    if how in ("Min", "Max"):
+        merge = np.minimum if how == "Min" else np.maximum
+        rows, touched = combined(merge, new, ids, x.shape[0])
+        return np.where(touched, merge(x, rows), x)
+    if how in ("Mul", "Div"):
+        ids, products = running_products(ids, new)
+        new = (np.multiply if how == "Mul" else divide)(bind("Gather", x, ids), products)
+    return _updated(x, ids, new)
 
 
 def _updated(x: Array, ids: Array, new: Array) -> Array:

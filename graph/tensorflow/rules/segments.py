@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.dispatch.table import reversed_order
+from sparcel.graph.dispatch.writing import running_products
 from sparcel.graph.ops.lookup import NO_ROW
 from sparcel.graph.ops.movement import positions as places_of
 from sparcel.graph.partial_shapes import sizes_in
@@ -45,16 +46,11 @@ def writers(ids: Array, size: Any) -> Array:
 
 
 def combined(merge: np.ufunc, rows: Array, ids: Array, size: Any) -> tuple[Array, Array]:
-    """The rows of each id merged, and which of the `size` ids have any. A product doubles along their runs."""
+    """The rows of each id merged, and which of the `size` ids have any."""
     if merge is not np.multiply:
         turn, like = np.copy if merge is np.maximum else reversed_order, filled([size, *rows.shape[1:]], False)
         return turn(bind("ScatterMax", like, ids, turn(rows))), widened(tallies(ids, size) > 0, rows)
-    order = np.argsort(ids, kind="stable")
-    rows, ids, reach = _at(rows, order), _at(ids, order), 1
-    while reach < len(ids):
-        same = widened(ids[reach:] == ids[:-reach], rows)
-        rows = np.concatenate([rows[:reach], np.where(same, merge(rows[reach:], rows[:-reach]), rows[reach:])])
-        reach *= 2
+    ids, rows = running_products(ids, rows)
     ends = writers(ids, size)
     return _at(rows, ends), widened(ends >= 0, rows)
 

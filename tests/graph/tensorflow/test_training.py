@@ -74,13 +74,21 @@ def test_a_slot_that_decays_ends_at_zero_as_tensorflows_does(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("op", "ids", "new"),
-    [("ScatterNdUpdate", [[7], [9], [7]], np.arange(24).reshape(3, 8)), ("ScatterUpdate", [7, 9, 7], 5)],
+    ("op", "ids", "new", "write"),
+    [
+        ("ScatterNdUpdate", [[7], [9], [7]], np.arange(24).reshape(3, 8), np.ndarray.__setitem__),
+        ("ScatterUpdate", [7, 9, 7], 5, np.ndarray.__setitem__),
+        ("ScatterMul", [7, 9, 7], np.arange(24).reshape(3, 8), np.multiply.at),
+        ("ScatterDiv", [7, 9, 7], 2, np.divide.at),
+        ("ScatterMax", [7, 9, 7], np.arange(24).reshape(3, 8), np.maximum.at),
+        ("ScatterMin", [7, 9, 7], -np.arange(24).reshape(3, 8), np.minimum.at),
+    ],
 )
-def test_writing_a_few_rows_does_not_copy_a_table(op, ids, new, tmp_path):
+def test_writing_a_few_rows_does_not_copy_a_table(op, ids, new, write, tmp_path):
     nodes = [variable("table", 1, 1 << 16, 8), placeholder("ids"), placeholder("new", "DT_FLOAT")]
     feeds, wanted = {"ids": ids, "new": np.float32(new)}, np.ones((1 << 16, 8), np.float32)
-    wanted[np.ravel(ids)] = new
+    for _ in range(2):
+        write(wanted, np.ravel(ids), new)
     train = node("write", op, "table", "ids", "new") + node("train", "NoOp", "^write")
     with sp.Session(loaded(tmp_path, *nodes, train)) as session:
         session.run(feeds, ["train"])
