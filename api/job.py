@@ -51,7 +51,6 @@ class Job(Runner):
         if len(initial) < len(leaves):
             names = [*map(self._name, leaves)]
             raise TraceError(f"two leaves would both be the variable {max(names, key=names.count)!r}; rename one")
-        self._zeros = {name for name, first in initial.items() if not first.shape and not np.asarray(first)}
         self._engine = Engine(initial, devices, strategy, seed, checkpoints)
 
     @property
@@ -126,7 +125,7 @@ class Job(Runner):
     def _trace(
         self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool, in_step: bool = True
     ) -> Computation:
-        """`in_step` assumes that each optimiser has made as many updates as the job has taken steps."""
+        """`in_step` assumes that each optimiser with a schedule makes one update."""
         variables = self._engine.variables.all
         with tracing(Recorder(training=is_step, counters=[] if in_step else None)) as recorder:
             state = tree.map_leaves(
@@ -139,7 +138,7 @@ class Job(Runner):
                     raise TraceError("a step function must return a pair: the new state, and its outputs")
                 recorder.graph.updates, outputs = _updates(old, tree.flatten(outputs[0])), outputs[1]
             recorder.graph.outputs = output_values(outputs)
-        if not all(counts_steps(recorder.graph, x) and x.name in self._zeros for x in recorder.counters or ()):
+        if not all(counts_steps(recorder.graph, x) for x in recorder.counters or ()):
             return self._trace(fn, arguments, is_step, in_step=False)
         shape = tree.map_paths(lambda path, _: path, outputs)
 

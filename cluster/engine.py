@@ -73,6 +73,7 @@ class Engine:
         self.strategy, self.seed = strategy or Strategy(), checked_seed(seed)
         check_patterns(self.strategy, initial)
         self.steps = 0
+        self._leads: dict[str, int] = {}  # of counters over `steps`; known while each step adds one to them
         self.plan: Plan | None = None
         self._lock = threading.RLock()  # threads take turns, a request at a time
         self._resumed = False  # from the job's own folder, with no step since
@@ -154,6 +155,7 @@ class Engine:
     def write(self, name: str, ids: np.ndarray, rows: np.ndarray) -> None:
         self._warn_if_resumed()
         with self._lock:
+            self._leads.pop(name, None)
             if self.recovery:  # first, since writing twice does no harm
                 self.recovery.journal.add(name, {"ids": ids, "rows": rows})
             self._surviving(partial(self.variables.write, name, ids, rows))
@@ -202,7 +204,7 @@ class Engine:
                 self.dispatcher.restart()
             self._programs.reset(sources)
             self._programs.inherited, self.steps, self.seed = record.choices, record.steps, record.seed
-            self.positions, self.resumable = [], deque(record.positions)
+            self.positions, self.resumable, self._leads = [], deque(record.positions), {}
             if self.recovery:
                 self.recovery.rebase(sources)
 
@@ -254,6 +256,7 @@ class Engine:
             answers = dispatcher.finish(flight.ticket, loaded.updates, loaded.spares_a_core)
             if computation.is_step:
                 self.steps, self.plan = self.steps + 1, loaded.plan
+                self._leads = {name: lead for name, lead in self._leads.items() if name in computation.counters}
                 if self.recovery:
                     self.recovery.due |= self.steps % self.recovery.options.every == 0
                     if loaded.updates:
@@ -272,22 +275,29 @@ class Engine:
         step, dispatcher, first, starting = self.steps, self.dispatcher, window[0], []
         if first.ticket not in dispatcher.open:
             dispatcher.cancel()
+        counted = first.request.computation.counters
         for flight in window:
+            computation = flight.request.computation
             if flight.ticket not in dispatcher.open:
-                if flight is not first and flight.request.computation not in self._programs.loaded:
-                    break  # planning may fail or move variables, so it waits its turn
-                flight.loaded, last = self._programs.load(flight.request.computation), dispatcher.last
+                if flight is not first and (computation not in self._programs.loaded or computation.counters - counted):
+                    break  # planning may fail or move variables, and a counter must be read, so it waits its turn
+                flight.loaded, last = self._programs.load(computation), dispatcher.last
                 flight.feeds = self._feeds(flight.request, step)
                 if flight is not first and dispatcher.last != last:  # so does a schedule that reads the state
                     return self._prepared([first])
                 starting.append(flight)
-            step += flight.request.computation.is_step
+            step, counted = step + computation.is_step, computation.counters
         return starting
 
     def _feeds(self, request: Request, step: int) -> dict[str, np.ndarray]:
         feeds = dict(request.feeds)
-        for name, schedule in request.computation.per_step.items():
-            feeds.setdefault(name, np.array(rate_at(schedule, step)))
+        for name, (schedule, counter) in request.computation.per_step.items():
+            feeds.setdefault(name, np.array(rate_at(schedule, step + (self._lead(counter) if counter else 0))))
         if RANDOM_KEY in request.computation.graph and RANDOM_KEY not in feeds:
             feeds[RANDOM_KEY] = self.random_key(step, request.part)
         return feeds
+
+    def _lead(self, counter: str) -> int:
+        if counter not in self._leads:
+            self._leads[counter] = int(self.variables.read(counter, np.zeros(1, np.int64))[0]) - self.steps
+        return self._leads[counter]

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from glob import escape
 from itertools import count
 from typing import Any
@@ -17,6 +18,7 @@ from sparcel.graph.codec import encode_graph, pack
 from sparcel.graph.errors import PlacementError, warn
 from sparcel.graph.feeds import fed_part
 from sparcel.graph.ir import Graph, Node, every_node
+from sparcel.graph.recorder import PerStep
 from sparcel.partition.plan import Plan, following, homes_in, leaves_room
 from sparcel.partition.planner import make_plan
 from sparcel.partition.strategy import Home, Strategy
@@ -30,10 +32,15 @@ class Computation:
     """A one-device graph, the inputs that Python computes from the step, and what to make of its outputs."""
 
     graph: Graph
-    per_step: Mapping[str, Callable[[int], Any]] = field(default_factory=dict)
+    per_step: Mapping[str, PerStep] = field(default_factory=dict)
     finish: Callable[[list[np.ndarray]], Any] = list
     is_step: bool = True  # whether running it counts as a step
     paired: Sequence[set[str]] = ()  # lengths that are better fed as one, if they are equal
+
+    @cached_property
+    def counters(self) -> set[str]:
+        """The variables that those inputs follow. It adds one to each."""
+        return {counter for _, counter in self.per_step.values() if counter}
 
 
 @dataclass(frozen=True, eq=False)

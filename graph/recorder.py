@@ -28,6 +28,7 @@ class Scope:
     source: str | None = None
 
 
+PerStep = tuple[Callable[[int], Any], str | None]  # a function of a variable's count, or with None of the job's steps
 _scope: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039 (it is frozen)
 _recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
@@ -40,7 +41,7 @@ class Recorder:
     parent: Recorder | None = None
     training: bool = True
     captures: dict[Value, Value] = field(default_factory=dict)  # the parent's value -> the input here
-    per_step: dict[str, Callable[[int], Any]] = field(default_factory=dict)  # inputs computed from the step
+    per_step: dict[str, PerStep] = field(default_factory=dict)  # inputs that the driver computes
     counters: list[Value] | None = None  # what those stand for the step of; None if they may not
     same_rows: dict[Value, Value] = field(default_factory=dict)  # for an input, the first that has equally many
     masks: dict[tuple[Value, ...], Value] = field(default_factory=dict)  # by the positions that np.nonzero gave

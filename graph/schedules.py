@@ -1,7 +1,7 @@
 """Learning rates that are functions of an optimiser's step count, which only the devices hold.
 
-Where that count is the job's own, the driver knows it, calls the function and feeds the result. Where updates are
-skipped or repeated, the function is traced.
+Where a step adds one to that count, the driver follows it, calls the function and feeds the result. Where a step skips
+or repeats updates, the function is traced.
 """
 
 import math
@@ -28,7 +28,7 @@ def scheduled(schedule: Schedule, step: Array) -> Array:
     root, step = current().root, asarray(step)
     if root.counters is not None:
         root.counters.append(step.value)
-        return _fed(schedule)
+        return _fed(schedule, step.value.name)
     try:
         rate = schedule(step.astype(np.float64))
     except Exception as error:
@@ -47,8 +47,8 @@ def rate_at(schedule: Schedule, step: int) -> float:
 
 
 def counts_steps(graph: Graph, counter: Value) -> bool:
-    """Whether it is a variable to which each step adds one."""
-    if counter.node.op != "Variable" or counter.name not in graph.updates:
+    """Whether it is a scalar variable to which each step adds one."""
+    if counter.node.op != "Variable" or counter.shape or counter.name not in graph.updates:
         return False
     after = graph.updates[counter.name].node
     return (
@@ -58,8 +58,9 @@ def counts_steps(graph: Graph, counter: Value) -> bool:
     )
 
 
-def _fed(schedule: Schedule) -> Tracer:
+def _fed(schedule: Schedule, counter: str | None = None) -> Tracer:
     known = current().root.per_step
-    name = next((name for name in known if known[name] is schedule), f"$schedule_{len(known)}")
-    known[name] = schedule
+    same = (name for name, (other, its) in known.items() if other is schedule and its == counter)
+    name = next(same, f"$schedule_{len(known)}")
+    known[name] = schedule, counter
     return traced(lift(root_input(name, np.float64)))

@@ -60,6 +60,28 @@ def test_a_schedule_follows_the_optimisers_own_count(how):
         assert float(job.state[0]) == pytest.approx(state[0])
 
 
+def in_turns(state, batch):
+    """The batch's key says which of two optimisers moves. It gives the rate that it used."""
+    (task,) = batch
+    moved = sp.optim.SGD(lambda step: 0.5 ** int(step)).update(state[task][0], batch[task], state[task][1])
+    return state | {task: moved}, state[task][0] - moved[0]
+
+
+def test_a_schedule_follows_a_count_that_other_steps_writes_and_checkpoints_change(tmp_path):
+    def rates(tasks):
+        return list(job.run({task: 1.0} for task in tasks))
+
+    with sp.Job(in_turns, dict.fromkeys("ab", (0.0, sp.optim.SGD(1).init(0.0))), devices=sp.Cluster.inline(2)) as job:
+        assert rates("aabab") == [1, 1 / 2, 1, 1 / 4, 1 / 2]
+        job.save(tmp_path)
+        running = job.run([{"a": 1.0}] * 3)
+        assert next(running) == 1 / 8
+        job.state["a"][1]["step"][...] = 0
+        assert list(running) == [1, 1 / 2]
+        job.restore(tmp_path)
+        assert rates("abba") == [1 / 8, 1 / 4, 1 / 8, 1 / 16]
+
+
 def test_a_schedule_may_read_the_state_and_must_give_a_number():
     rates = []
 
