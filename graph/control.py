@@ -78,7 +78,7 @@ def _plain_scan(step: Callable[..., Any], carried: Any, count: int) -> tuple[Any
     ys = []
     for round_ in range(count):
         carried, y = step(np.int64(round_), carried)
-        ys.append(y)
+        ys.append(tree.map_leaves(np.array, y))  # the next round may write to it
     if not ys:  # one round on zeros, only to learn the outputs' types
         with np.errstate(all="ignore"):
             return carried, tree.map_leaves(lambda y: np.asarray(y)[None][:0], step(np.int64(-1), carried)[1])

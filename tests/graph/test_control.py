@@ -326,3 +326,11 @@ def test_control_flow_survives_a_file_and_a_plans_graph_runs_in_the_interpreter(
 def test_a_scan_of_nothing_on_plain_arrays(reverse):
     last, ys = sp.scan(lambda total, x: (total + x.sum(), x), 1.0, np.zeros((0, 3)), reverse=reverse)
     assert (last, ys.shape) == (1.0, (0, 3))
+
+
+def test_a_scan_on_plain_arrays_keeps_what_a_later_round_writes_over():
+    def add(total, x):
+        total += x
+        return total, total
+
+    assert sp.scan(add, np.zeros(1), np.ones((3, 1)))[1].tolist() == [[1], [2], [3]]
