@@ -156,7 +156,7 @@ class Tracer(NDArrayOperatorsMixin):
         raise refuse(
             "a traced value cannot become a plain array, index or size; use sp.asarray(const)[ids] for const[ids], "
             "np.take(const, ids), np.repeat(const, counts) or the like, "
-            "np.take_along_axis for np.arange(traced size) as an index, "
+            "np.cumsum(np.ones_like(ids)) - 1 or np.take_along_axis for np.arange(traced size), "
             "sp.asarray(x) for np.asarray(x), np.stack([a, b]) for np.array([a, b]) and for a list given to np.sum, "
             "x.astype(np.float32) for np.float32(x), sp.nn for SciPy's softmax and logsumexp, "
             "and sp.asarray(buffer) before storing into a plain array"
