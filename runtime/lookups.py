@@ -87,7 +87,7 @@ def _remainder(node: Node) -> Kernel | None:
 def _gather(node: Node) -> Kernel | None:
     def one_row_each(*xs: Any) -> list[Any]:
         pairs = zip(xs[0::2], xs[1::2], strict=True)
-        return [np.asarray(x)[k] if type(x) is not Pending and k >= 0 else look_up([x], [k])[0] for x, k in pairs]
+        return [np.asarray(x)[int(k)] if type(x) is not Pending and k >= 0 else look_up([x], [k])[0] for x, k in pairs]
 
     if not gives_rows(node):
         return None
