@@ -16,6 +16,7 @@ PRODUCTS = {
     "the first layer of clicks": ("mk,kn->mn", {"m": 1024, "k": 429, "n": 256}),
     "a layer of 1,024": ("mk,kn->mn", {"m": 1024, "k": 1024, "n": 1024}),
     "a layer of 16": ("mk,kn->mn", {"m": 16384, "k": 16, "n": 16}),
+    "a recurrent cell of 64": ("mk,kn->mn", {"m": 256, "k": 64, "n": 64}),
     "the scores of 30,000 items": ("mk,nk->mn", {"m": 128, "k": 48, "n": 30000}),
     "the pairs of 26 fields of 16": ("bid,bjd->bij", {"b": 1024, "i": 26, "j": 26, "d": 16}),
     "attention of 26 fields, heads of 8": ("bihd,bjhd->bhij", {"b": 512, "i": 26, "j": 26, "h": 2, "d": 8}),

@@ -39,14 +39,13 @@ class Processor(NamedTuple):
 
     registers: Registers
     least: tuple[int, int, int]
-    fewest_terms: int
     short: tuple[float, float, float] = (math.inf,) * 3
     dots: int = 0
 
 
 PROCESSORS = {
-    ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), 1 << 21, dots=1200),
-    ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, FULL_ROW), _FEWEST_TERMS, short=(0, 64, 32)),
+    ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), dots=1200),
+    ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, FULL_ROW), short=(0, 64, 32)),
 }
 
 
@@ -58,7 +57,7 @@ def _beats_one_call(nest: Nest, processor: Processor) -> bool:
     matrix, stride = np.array(nest.matrix), abs(nest.inner[0].x)
     bears_far = stride % _FAR_STRIDE > 0 or nest.copies_strips(processor.registers)
     is_in_reach = stride <= _FAR_STRIDE or (processor.registers.nbytes == LINE and bears_far)
-    is_enough = math.prod(nest.matrix) >= processor.fewest_terms and all(matrix >= processor.least)
+    is_enough = math.prod(nest.matrix) >= _FEWEST_TERMS and all(matrix >= processor.least)
     return is_enough and is_in_reach and any(matrix <= processor.short)
 
 
