@@ -22,8 +22,7 @@ class Specializer:
 
     The entries of a sparse tensor differ in number at every step, while the batch keeps its size. If it is `bold`, such
     a leading size is left open. An open axis cannot be split over devices, so another input must show that it is not
-    the batch, unless no plan would serve twice. It also `guesses` that a size which TensorFlow takes from the data, but
-    which seldom changes, will not.
+    the batch. It also `guesses` that a size which TensorFlow takes from the data, but which seldom changes, will not.
     """
 
     def __init__(self, graph: Graph, fetches: Sequence[Value], bold: bool) -> None:
@@ -76,12 +75,8 @@ class Specializer:
             counts = {name: Counter(each[name] for each in self._recent if name in each) for name in sizes}
             varying = {name for name, seen in counts.items() if 2 * max(seen.values()) <= seen.total()}
             steady = sizes.keys() - varying
-            groups = _grouped(varying, lambda name: tuple(each.get(name) for each in self._recent))
-            restless = {group for group in groups if 2 * len(counts[min(group)]) > _SIZES_SEEN}
             if steady & self._batched or any(is_shape_for(feeds[a], feeds[b]) for a in steady for b in varying):
-                self.open |= groups
-            elif len(restless) > 1:  # as a graph's nodes and edges are: such sizes hardly ever come again together
-                self.open |= restless
+                self.open |= _grouped(varying, lambda name: tuple(each.get(name) for each in self._recent))
 
 
 def _grouped(names: Iterable[str], key: Callable[[str], Hashable]) -> Groups:

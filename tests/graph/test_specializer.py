@@ -42,15 +42,9 @@ def test_a_count_of_ids_is_left_open_and_the_batch_is_still_split(session):
     assert fed_shapes(plans[-1], "x") == [(3, 4), (3, 4)]
 
 
-@pytest.mark.parametrize("count", [lambda batch: batch, lambda batch: 1 + batch % 3])
-def test_the_batch_is_not_left_open(session, count):
-    plans = plans_for(session, [(count(batch), batch) for batch in range(2, 28, 2)])
+def test_the_batch_is_never_left_open(session):
+    plans = plans_for(session, [(size, size) for size in range(2, 28, 2)])
     assert fed_shapes(plans[-1], "x") == [(13, 4), (13, 4)]
-
-
-def test_two_sizes_that_are_always_new_are_both_left_open(session):
-    plans = plans_for(session, [(40 - size, size) for size in range(2, 16)])
-    assert all(plan is plans[-1] for plan in plans[8:])
 
 
 @pytest.mark.parametrize(
