@@ -26,6 +26,7 @@ _UNKNOWN = (None, None)
 _SHOWN_ONLY = {"Assert": 1, "Print": 1, "PrintV2": 0}  # inputs past this many are only for printing
 _NOT_RESULTS = re.compile("NoOp|Assert|PrintV2|Switch|Const|Input|Variable|LoopCond|NextIteration")
 _GRADIENT = re.compile(r"(^|/)gradients(_\d+)?/")
+_MERGED_SHAPE = re.compile(r"/cond_grad(_\d+)?/Merge_2$")  # the table's, for a sparse gradient that leaves a branch
 _STORAGE = re.compile("Save|Restore|Sharded|MergeV2Checkpoints|.*Summary|(VarIs|IsVariable)Initialized")
 
 
@@ -169,6 +170,8 @@ class _Reader:
         fixed = isinstance(shape, tuple) and None not in shape and isinstance(dtype, np.dtype)
         if node.kind in ("Variable", "VariableV2", "VarHandleOp") and fixed:
             return add_node(graph, "Variable", (), {"shape": shape, "dtype": dtype}, name=node.name)
+        if node.kind == "Merge" and _MERGED_SHAPE.search(node.name):  # both give it, and one may be in no branch
+            inputs = [x for x in inputs if _is_bare_constant(x.node)][:1] or inputs
         if node.kind in DATAFLOW_OPS and (node.kind != "Merge" or len(inputs) != 1 or attrs):
             # TensorFlow lets a value change shape from side to side and from round to round, so none is stated.
             inputs = [
@@ -179,6 +182,12 @@ class _Reader:
             }
             return add_node(graph, node.kind, inputs, kept, name=node.name, **where)
         return _imported(graph, node.kind, node.name, inputs, node.outputs, attrs, **where)
+
+
+def _is_bare_constant(node: Node) -> bool:
+    while kind(node) in ("Cast", "Merge") and len(node.inputs) == 1 and not node.control:
+        node = node.inputs[0].node
+    return node.op == "Const" and not node.control
 
 
 def _imported(

@@ -94,8 +94,9 @@ def scattered(how: str, x: Array, ids: Array, new: Array) -> Array:
         rows, touched = combined(merge, new, ids, x.shape[0])
         return np.where(touched, merge(x, rows), x)
     if how in ("Mul", "Div"):
-        ids, products = running_products(ids, new)
-        new = (np.multiply if how == "Mul" else divide)(bind("Gather", x, ids), products)
+        wide = np.dtype(f"{x.dtype.kind}8")
+        ids, products = running_products(ids, new.astype(wide))  # TensorFlow never has them, so they must not overflow
+        new = (np.multiply if how == "Mul" else divide)(bind("Gather", x, ids).astype(wide), products).astype(x.dtype)
     return _updated(x, ids, new)
 
 

@@ -63,6 +63,15 @@ def phased(ids, targets):
     return tf.train.MomentumOptimizer(0.05, 0.9).minimize(loss, step)
 
 
+def decayed(ids, targets):
+    """A table that a branch looks up is penalised whole, so its sparse gradient needs its shape."""
+    table, x = variable("table", ROWS, 3), tf.tile(targets[:, None], [1, 3])
+    rows = tf.cond(
+        targets[0] > 0, lambda: tf.cond(targets[1] > 0, lambda: tf.gather(table, ids[:, 0]), lambda: x), lambda: -x
+    )
+    return tf.train.AdagradOptimizer(0.1).minimize(tf.reduce_mean(tf.square(rows - x)) + tf.nn.l2_loss(table) / 50)
+
+
 def switched(ids, targets):
     """The predicate is itself a variable, and the gradient needs the axes that its branches name."""
     w, on = variable("w", 3), tf.get_variable("on", initializer=True, trainable=False)
@@ -137,7 +146,7 @@ if __name__ == "__main__":
     for version in (1, 2):  # references with Switch and Merge; then resources with If and While
         (tf.disable_resource_variables if version == 1 else tf.enable_resource_variables)()
         (tf.disable_control_flow_v2 if version == 1 else tf.enable_control_flow_v2)()
-        others = [guarded, phased, switched, assignments, *([penalised, zeros] if version == 2 else [])]
+        others = [guarded, phased, decayed, switched, assignments, *([penalised, zeros] if version == 2 else [])]
         for name, model in (models | {other.__name__: other for other in others}).items():
             stored |= {f"{name}_v{version}/{key}": value for key, value in trained(model, batches).items()}
     np.savez_compressed(Path(__file__).with_name("training.npz"), **stored)

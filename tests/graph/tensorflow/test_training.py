@@ -63,6 +63,12 @@ def test_the_slots_of_a_sparse_adam_are_not_copied_to_add_rows_to_them(tmp_path)
     assert "SparseApply" not in ops
 
 
+def test_a_scattered_product_does_not_overflow_where_each_write_would_not(tmp_path):
+    nodes = [variable("table", 2.0**-100, 2), placeholder("ids"), filled("large", 2.0**70)]
+    with sp.Session(loaded(tmp_path, *nodes, node("train", "ScatterMul", "table", "ids", "large"))) as session:
+        assert session.run({"ids": [1, 1]}, ["train"])[0].tolist() == [2.0**-100, 2.0**40]
+
+
 def test_a_slot_that_decays_ends_at_zero_as_tensorflows_does(tmp_path):
     nodes = [variable("w", 0, 4096), variable("speed", 2.0**-124, 4096), filled("g", 0, 4096), filled("half", 0.5)]
     train, speeds = node("train", "ApplyMomentum", "w", "speed", "half", "g", "half"), []
