@@ -39,7 +39,7 @@ def unbroadcast(g: Array, y: Array, x: Array) -> Array:
 def _summed_if_one(rows: Array, like: Array) -> Array:
     """`rows`, or their sum if `like` turns out to have a single row."""
     others = tuple(range(1, rows.ndim))
-    if None in dims(rows)[1:]:  # they may not have been summed yet
+    if None in dims(rows)[1:] + dims(like)[1:]:  # they may not have been summed yet
         like = bind("Broadcast", like.sum(others, keepdims=True), rows.sum(0))
     is_fixed = dims(rows)[0] is not None
     positions = np.arange(len(rows)) if is_fixed else np.cumsum(full_like(rows.sum(others), 1, INDEX)) - 1

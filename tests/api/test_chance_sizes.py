@@ -37,6 +37,10 @@ def added(target, x):
 
 
 CASES = {
+    "one row and one column that both broadcast": (
+        lambda t, b: np.sin(t[:2][b > 0][:, b > 0] * np.arange(9.0).reshape(3, 3)).sum(),
+        np.array([0, 1]),
+    ),
     "as many weighted values as examples": (
         lambda t, b: np.sin(sp.nn.bag(t, b["ids"], weights=b["w"])).sum(),
         {"ids": bags(3, 1, 0, 0), "w": RNG.random(4)},
