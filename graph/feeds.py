@@ -48,7 +48,11 @@ def checked_feed(node: Node, feeds: Mapping[str, Any]) -> np.ndarray:
     if name not in feeds:
         fed = [other for other in feeds if other != RANDOM_KEY]
         raise StepError(f"input {name!r} of type {wanted} was not fed; the feeds are {fed}")
-    given = np.asarray(feeds[name])
+    check_lengths(node, feeds)
+    try:
+        given = np.asarray(feeds[name])
+    except ValueError:
+        raise StepError(f"input {name!r} takes one array; feed a Ragged's .values and .lengths apart") from None
     whole_numbers = given.dtype.kind in "iu" and wanted.dtype.kind in "iu"
     castable = whole_numbers or not given.size or np.can_cast(given.dtype, wanted.dtype, "same_kind")
     if not castable or not ("rows" in node.attrs or fits(given.shape, wanted.shape)):
@@ -57,3 +61,10 @@ def checked_feed(node: Node, feeds: Mapping[str, Any]) -> np.ndarray:
     if whole_numbers and array is not given and not np.array_equal(array, given):
         raise StepError(f"input {name!r} has the dtype {wanted.dtype}, which cannot hold the values fed")
     return array
+
+
+def check_lengths(node: Node, feeds: Mapping[str, Any]) -> None:
+    """Two Raggeds that were traced with equal lengths share one input for them."""
+    own, shared = f"{feed_name(node)}/lengths", node.attrs.get("lengths", "")
+    if own != shared and own in feeds and shared in feeds and not np.array_equal(feeds[own], feeds[shared]):
+        raise StepError(f"{own!r} and {shared!r} differ, but were equal in the trace; trace on lengths that differ")

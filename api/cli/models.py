@@ -13,7 +13,7 @@ from typing import Any
 from sparcel.cli.arrays import read_arrays
 from sparcel.files import load
 from sparcel.graph.errors import FormatError, SparcelError, TraceError, at, printable
-from sparcel.graph.feeds import RANDOM_KEY, feed_name
+from sparcel.graph.feeds import RANDOM_KEY, check_lengths, feed_name
 from sparcel.graph.ir import Graph
 
 _ASSUMED_SIZE = 32
@@ -50,6 +50,8 @@ def assumed_shapes(graph: Graph, batch_size: int | None) -> dict[str, list[int]]
 def _named_as_inputs(graph: Graph, arrays: Mapping[str, Any]) -> dict[str, Any]:
     names = {feed_name(value.node) for value in graph.inputs}
     arrays = {name if name in names else name.removesuffix(":0"): array for name, array in arrays.items()}
+    for value in graph.inputs:
+        check_lengths(value.node, arrays)
     if unused := [name for name in arrays if name not in names]:
         _log.warning("ignoring %s: the graph's inputs are %s", unused, sorted(names - {RANDOM_KEY}))
     return {name: array for name, array in arrays.items() if name in names}

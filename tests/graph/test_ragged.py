@@ -3,6 +3,7 @@ import pyarrow as pa
 import pytest
 
 import sparcel as sp
+from sparcel.graph import evaluate
 
 LISTS = [[1, 2], [], [3], None, [4, 5, 6]]
 
@@ -45,3 +46,14 @@ def test_what_is_not_lists_is_refused():
 def test_a_traced_ragged_that_is_used_as_an_array_names_the_way_out(use):
     with pytest.raises(sp.TraceError, match=r"sp\.nn\.bag.*\.values"):
         sp.trace(use, np.ones((9, 2)), sp.Ragged.from_lists(LISTS))
+
+
+def test_a_graph_that_was_traced_on_equal_lengths_refuses_others():
+    bags = sp.Ragged.from_lists([[1], [2]])
+    graph = sp.trace(lambda t, b: sp.nn.bag(t, b[0]) - sp.nn.bag(t, b[1]), np.arange(3.0), (bags, bags))
+    feeds = {"t": np.arange(3.0), "b/0": [1, 2], "b/0/lengths": [1, 1], "b/1": [0, 0], "b/1/lengths": [1, 1]}
+    assert evaluate(graph, feeds)[0].tolist() == [1, 2]
+    with pytest.raises(sp.StepError, match="equal in the trace"):
+        evaluate(graph, feeds | {"b/1/lengths": [2, 0]})
+    with pytest.raises(sp.StepError, match="lengths apart"):
+        evaluate(graph, feeds | {"b/1": sp.Ragged.from_lists([[1, 2], []])})
