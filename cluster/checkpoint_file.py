@@ -148,9 +148,12 @@ class CheckpointFile:
 
     def _map(self, access: int) -> mmap.mmap:
         try:
-            return mmap.mmap(self._file.fileno(), self._size, access=access)
+            memory = mmap.mmap(self._file.fileno(), self._size, access=access)
         except (ValueError, OSError) as error:
             raise FormatError(f"{self.name} can no longer be read: {error}") from error
+        if memory[-len(_BLANK) :] != self._checksum:
+            raise FormatError(f"{self.name} was written over before its arrays were read; restore it again")
+        return memory
 
     def _array(self, name: str, memory: mmap.mmap) -> np.ndarray:
         return np.ndarray(*self.types[name], memory, self._offsets[name])
@@ -184,7 +187,8 @@ class CheckpointFile:
         self._file.seek(0)
         for start in range(0, body, _READ_BYTES):
             checksum = zlib.crc32(self._file.read(min(_READ_BYTES, body - start)), checksum)
-        return self._file.read() == b"%08x" % zlib.crc32(_BLANK, checksum)
+        self._checksum = self._file.read()
+        return self._checksum == b"%08x" % zlib.crc32(_BLANK, checksum)
 
 
 def _record(manifest: Mapping[str, Any]) -> Record:

@@ -66,6 +66,15 @@ def test_a_running_job_goes_back_and_may_overwrite_what_it_read(tmp_path):
         assert np.asarray(table).tobytes() == expected[1]["table"]
 
 
+def test_a_file_that_is_written_over_after_its_check_is_not_read(tmp_path):
+    with counter({"a": np.zeros((3, 2)), "b": np.float64(0)}) as job:
+        job.save(tmp_path / "other")
+        job.restore(path := saved(tmp_path))
+        path.write_bytes(checkpoints_in(tmp_path / "other")[0].read_bytes().ljust(path.stat().st_size))
+        with pytest.raises(sp.FormatError, match="written over"):
+            job.step(1.0)
+
+
 def test_a_session_saves_its_variables(tmp_path):
     graph = sp.trace(lambda w, x: w + x, sp.init.zeros((3,)), np.ones(3, np.float32))
     graph.updates = {"w": graph.outputs[0]}
