@@ -57,16 +57,18 @@ class Handle:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         ids, rest = self._rows(key)
-        rows, value = self._read(ids), np.asarray(value)
+        value = np.asarray(value)
         if not np.can_cast(value.dtype, self.dtype, "same_kind") and not (
             value.dtype.kind == "i" and self.dtype.kind == "u"
         ):
             raise StepError(f"{self._name!r} holds {self.dtype}, and cannot take values of dtype {value.dtype}")
-        try:
-            (rows if self.shape else rows.reshape(()))[rest] = value
-        except (ValueError, IndexError) as error:
-            raise StepError(f"cannot write to {self._name!r} of shape {self.shape}: {error}") from None
-        self._engine.write(self._name, ids, rows)
+        with self._engine.lock:  # whole rows go back, which would undo another thread's step
+            rows = self._read(ids)
+            try:
+                (rows if self.shape else rows.reshape(()))[rest] = value
+            except (ValueError, IndexError) as error:
+                raise StepError(f"cannot write to {self._name!r} of shape {self.shape}: {error}") from None
+            self._engine.write(self._name, ids, rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.npy` file, a block at a time. It appears whole or not at all."""

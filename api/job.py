@@ -51,6 +51,7 @@ class Job(Runner):
         if len(initial) < len(leaves):
             names = [*map(self._name, leaves)]
             raise TraceError(f"two leaves would both be the variable {max(names, key=names.count)!r}; rename one")
+        self._zeros = {name for name, first in initial.items() if not first.shape and not np.asarray(first)}
         self._engine = Engine(initial, devices, strategy, seed, checkpoints)
 
     @property
@@ -112,7 +113,7 @@ class Job(Runner):
         return Request(computation, arguments.feeds)
 
     def _computation(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Computation:
-        signature = (is_step, arguments.signature())
+        signature: Any = (is_step, type(fn), arguments.signature())  # named tuples of two types can be equal
         return self._engine.cached(fn, signature, lambda: self._checked_trace(fn, arguments, is_step))
 
     def _checked_trace(self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool) -> Computation:
@@ -125,7 +126,7 @@ class Job(Runner):
     def _trace(
         self, fn: Callable[[Any, Any], Any], arguments: Arguments, is_step: bool, in_step: bool = True
     ) -> Computation:
-        """`in_step` assumes that each optimiser with a schedule makes one update."""
+        """`in_step` assumes that each optimiser with a schedule counts from 0, and makes one update."""
         variables = self._engine.variables.all
         with tracing(Recorder(training=is_step, counters=[] if in_step else None)) as recorder:
             state = tree.map_leaves(
@@ -138,7 +139,7 @@ class Job(Runner):
                     raise TraceError("a step function must return a pair: the new state, and its outputs")
                 recorder.graph.updates, outputs = _updates(old, tree.flatten(outputs[0])), outputs[1]
             recorder.graph.outputs = output_values(outputs)
-        if not all(counts_steps(recorder.graph, x) for x in recorder.counters or ()):
+        if not all(counts_steps(recorder.graph, x) and x.name in self._zeros for x in recorder.counters or ()):
             return self._trace(fn, arguments, is_step, in_step=False)
         shape = tree.map_paths(lambda path, _: path, outputs)
 

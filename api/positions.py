@@ -20,6 +20,9 @@ def position_of(engine: Engine, training: Batches, options: str) -> Iterator[tup
     A script that is started again makes the same calls in the same order, so they are matched in that order.
     """
     data, waiting = _fingerprint(training, options), engine.resumable
+    if engine.fitting:  # a callback's own call is not made again
+        yield Position(data), False
+        return
     if engine.recovery and engine.positions and not engine.positions[-1].ended:
         waiting.appendleft(engine.positions.pop())  # interrupted in this very process
     resumed = bool(waiting) and waiting[0].data == data
@@ -36,14 +39,16 @@ def position_of(engine: Engine, training: Batches, options: str) -> Iterator[tup
     engine.positions.append(position)
     position.ended, steps = False, engine.steps
     try:
+        engine.fitting = position
         yield position, position.stopped or bool(waiting)
         position.ended = True
         if engine.recovery and engine.steps != steps:
             engine.recovery.due = True
             engine.checkpoint_if_due()
     finally:
+        engine.fitting = None
         if not engine.recovery:  # no script is run again without checkpoints, so only a call under way matters
-            engine.positions = [other for other in engine.positions if other is not position or not other.ended][-1:]
+            engine.positions = [] if position.ended else [position]
 
 
 def _fingerprint(training: Batches, options: str) -> str:

@@ -15,7 +15,7 @@ from sparcel.cluster.recovery import Checkpoints
 from sparcel.cluster.runner import Runner
 from sparcel.graph import tree
 from sparcel.graph.arguments import Arguments
-from sparcel.graph.errors import TraceError
+from sparcel.graph.errors import TraceError, warn
 from sparcel.optim import Optimizer
 from sparcel.partition.strategy import Strategy
 from sparcel.positions import position_of
@@ -93,6 +93,8 @@ class Trainer(Runner):
         if not results:
             raise TraceError("the data has no batches to predict for")
         parts = [tree.flatten(result) for result in results]
+        if odd := {path for part in parts for path in part.keys() ^ parts[0].keys()}:
+            raise ValueError(f"predict joins the batches' results, but only some have {sorted(odd)}")
         return tree.map_paths(lambda path, _: _joined(path, [np.atleast_1d(part[path]) for part in parts]), results[0])
 
     def fit(
@@ -125,6 +127,8 @@ class Trainer(Runner):
                     for loss, examples in _counted(lambda given: self._tracked(given, position), batches):
                         history.loss.append(float(loss))
                         progress.advance(epoch, float(loss), examples)
+                    if not position.batch:
+                        warn(f"epoch {epoch} has no batches; a function must give a new iterator for each epoch")
                     scores = [self._mean_loss(held_out.taken_apart(epoch))] if held_out else []
                     history.validation += scores
                     progress.end_epoch(*scores)

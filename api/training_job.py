@@ -33,7 +33,7 @@ class Model:
         return {"params": params, "state": state, "optimizer": slots}, loss
 
     def reading(self, fn: Callable[..., Any]) -> "Reading":
-        return Reading(hashable(fn), self.has_state)
+        return Reading(hashable(fn), type(fn), self.has_state)
 
     def loss_only(self, *arguments: Any) -> Any:
         return self.loss(*arguments)[0] if self.has_state else self.loss(*arguments)
@@ -44,6 +44,7 @@ class Reading:
     """A user's function on the job's whole state. Equal for the same function, so that its trace is reused."""
 
     fn: Callable[..., Any]
+    kind: type
     has_state: bool
 
     def __call__(self, whole: Mapping[str, Any], batch: Any) -> Any:

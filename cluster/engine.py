@@ -75,9 +75,10 @@ class Engine:
         self.steps = 0
         self._leads: dict[str, int] = {}  # of counters over `steps`; known while each step adds one to them
         self.plan: Plan | None = None
-        self._lock = threading.RLock()  # threads take turns, a request at a time
+        self.lock = threading.RLock()  # threads take turns, a request at a time
         self._resumed = False  # from the job's own folder, with no step since
         self.positions: list[Position] = []  # of the calls of `fit` so far
+        self.fitting: Position | None = None  # of the call that is running
         self.resumable: deque[Position] = deque()  # of those that a checkpoint knows, and that are still to come
         self.recovery: Recovery | None = None
         self._computations: dict[tuple[Hashable, Hashable], Computation] = {}  # the latest used is the last
@@ -96,7 +97,7 @@ class Engine:
             self.close = weakref.finalize(self, held.pop_all().close)
 
     def cached(self, function: Hashable, signature: Hashable, make: Callable[[], Computation]) -> Computation:
-        with self._lock:
+        with self.lock:
             known = self._computations.pop((function, signature), None)
             self._computations[function, signature] = found = known or make()
             if not known:
@@ -115,7 +116,7 @@ class Engine:
     def timed(self, request: Request) -> tuple[Any, Events]:
         """Like `run`, with what each device did and when."""
         flight = _Flight(request, timed=True)
-        with self._lock:
+        with self.lock:
             result = self._advance([flight])
             ticket = self.dispatcher.submit("events", dict.fromkeys(flight.loaded.inputs, ((), ())))
             answers = self.dispatcher.finish(ticket)
@@ -154,7 +155,7 @@ class Engine:
 
     def write(self, name: str, ids: np.ndarray, rows: np.ndarray) -> None:
         self._warn_if_resumed()
-        with self._lock:
+        with self.lock:
             self._leads.pop(name, None)
             if self.recovery:  # first, since writing twice does no harm
                 self.recovery.journal.add(name, {"ids": ids, "rows": rows})
@@ -169,7 +170,7 @@ class Engine:
     def checkpoint(self) -> None:
         """Save to the job's own folder, which a recovery then starts from."""
         assert self.recovery
-        with self._lock:
+        with self.lock:
             path = self._publish(self.recovery.folder, self.recovery.options.keep)
             with self.dispatcher.shield:
                 self.recovery.rebase(path)
@@ -177,7 +178,8 @@ class Engine:
     def restore(self, path: str | os.PathLike[str], grow: bool) -> None:
         self._warn_if_resumed()
         self._adopt(open_checkpoint(path), grow)
-        # Only a job that starts from its own folder is the same script, run again.
+        # This script's calls still stand. Only a job that starts from its own folder makes the checkpoint's again.
+        self.positions = [position for position in self.positions if position.ended or position is self.fitting]
         self.resumable = deque(position for position in self.resumable if not position.ended)
         if self.recovery:
             self.recovery.due = True  # or a restart would go back to the state before this one
@@ -199,19 +201,19 @@ class Engine:
 
     def _adopt(self, file: CheckpointFile, grow: bool) -> None:
         sources, record = self.variables.sources_in(file, grow), file.record
-        with self._lock, self.dispatcher.shield:
+        with self.lock, self.dispatcher.shield:
             if isinstance(self.dispatcher.broken, DeviceLostError):
                 self.dispatcher.restart()
             self._programs.reset(sources)
             self._programs.inherited, self.steps, self.seed = record.choices, record.steps, record.seed
-            self.positions, self.resumable, self._leads = [], deque(record.positions), {}
+            self.resumable, self._leads = deque(record.positions), {}
             if self.recovery:
                 self.recovery.rebase(sources)
 
     def _publish(self, folder: Folder, keep: int) -> Path:
         def publish() -> Path:
             self.dispatcher.check()
-            positions = [*self.positions, *self.resumable]
+            positions = [*self.positions, *(() if self.fitting else self.resumable)]  # a running call is the last
             record = Record(self.steps, self.seed, positions, self._programs.choices())
             write = partial(write_checkpoint, record=record, types=self.variables.all, blocks=self.variables.stream)
             return folder.publish(self.steps, write, keep)
@@ -219,7 +221,7 @@ class Engine:
         return self._surviving(publish)
 
     def _surviving(self, work: Callable[[], T]) -> T:
-        with self._lock:
+        with self.lock:
             if self.recovery:
                 return self.recovery.surviving(self._programs, work)
             try:
@@ -282,8 +284,13 @@ class Engine:
                 if flight is not first and (computation not in self._programs.loaded or computation.counters - counted):
                     break  # planning may fail or move variables, and a counter must be read, so it waits its turn
                 flight.loaded, last = self._programs.load(computation), dispatcher.last
-                flight.feeds = self._feeds(flight.request, step)
-                if flight is not first and dispatcher.last != last:  # so does a schedule that reads the state
+                try:
+                    flight.feeds = self._feeds(flight.request, step)
+                except Exception:  # so does a schedule that fails
+                    if flight is first:
+                        raise
+                    return self._prepared([first])
+                if flight is not first and dispatcher.last != last:  # and one that reads the state
                     return self._prepared([first])
                 starting.append(flight)
             step, counted = step + computation.is_step, computation.counters

@@ -47,8 +47,8 @@ def rate_at(schedule: Schedule, step: int) -> float:
 
 
 def counts_steps(graph: Graph, counter: Value) -> bool:
-    """Whether it is a scalar variable to which each step adds one."""
-    if counter.node.op != "Variable" or counter.shape or counter.name not in graph.updates:
+    """Whether it is a variable to which each step adds one."""
+    if counter.node.op != "Variable" or counter.name not in graph.updates:
         return False
     after = graph.updates[counter.name].node
     return (

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -94,6 +95,41 @@ def test_a_schedule_may_read_the_state_and_must_give_a_number():
         with pytest.raises(sp.StepError, match="gave None for step 3"):
             trainer.step(np.ones(1))
         assert float(trainer.params) == pytest.approx(0.9**3)
+
+
+def test_a_schedule_that_fails_lets_run_finish_the_steps_before():
+    with sp.Trainer(squares, ONES, sp.optim.SGD(lambda step: 0.25 - 0.1 * step)) as trainer:
+        with pytest.raises(sp.StepError, match="for step 3"):
+            list(trainer.run([ONES] * 5))
+        assert trainer.steps == 3
+
+
+def test_writing_part_of_a_row_undoes_no_step_of_another_thread():
+    with sp.Job(lambda state, x: (state + x, ()), np.zeros((1, 2))) as job, ThreadPoolExecutor(1) as pool:
+        stepping = pool.submit(lambda: list(job.run([1.0] * 300)))
+        while not stepping.done():
+            job.state[0, 0] = 0
+        assert job.state[0, 1] == 300
+
+
+def test_equal_callables_of_two_types_have_their_own_traces():
+    class Plus(NamedTuple):
+        amount: int
+
+        def __call__(self, w, x):
+            return x + self.amount
+
+    class Times(Plus):
+        def __call__(self, w, x):
+            return x * self.amount
+
+    with sp.Trainer(squares, ONES, sp.optim.SGD(0.1)) as trainer, sp.Job(squares, ONES) as job:
+        assert [runner.apply(kind(3), 2) for runner in (trainer, job) for kind in (Plus, Times)] == [5, 6, 5, 6]
+
+
+def test_predict_names_a_result_that_only_some_batches_have():
+    with sp.Trainer(squares, ONES, sp.optim.SGD(0.1)) as trainer, pytest.raises(ValueError, match=r"have \['b'\]"):
+        trainer.predict(lambda w, b: b, lambda epoch: [{"a": ONES, "b": ONES}, {"a": ONES}], batch_size=None)
 
 
 def test_threads_take_turns():

@@ -79,3 +79,49 @@ def test_restore_resumes_only_a_fit_that_was_under_way(tmp_path, unbroken):
         assert (job.fit(DATA, **OPTIONS), bits(state(job))) == unbroken
         job.restore(tmp_path / "after")
         assert len(job.fit(DATA, **OPTIONS).loss) == 12 and job.steps == 24
+
+
+def test_an_abandoned_fit_is_not_resumed_once_another_has_ended(tmp_path):
+    with trainer() as job:
+        interrupted(job, 5)
+        job.fit(DATA, **OPTIONS)
+        job.save(tmp_path)
+        job.restore(tmp_path)
+        assert len(job.fit(DATA, **OPTIONS).loss) == 12 and job.steps == 29
+
+
+def back_to_the_best(job, best):
+    job.fit(DATA, **OPTIONS, callbacks=[lambda job, history: len(history.loss) == 8 and job.save(best)])
+    job.restore(best)
+    job.fit(examples(27, seed=1), **OPTIONS)
+
+
+def back_in_a_callback(job, best):
+    def roll_back(job, history):
+        if job.steps == len(history.loss):
+            (job.save if job.steps == 4 else job.restore)(best)
+
+    job.fit(DATA, **OPTIONS, callbacks=[roll_back])
+
+
+def with_a_fit_in_a_callback(job, best):
+    job.fit(DATA, **OPTIONS, callbacks=[lambda job, _: job.fit(examples(8), batch_size=8)])
+
+
+@pytest.mark.parametrize("script", [back_to_the_best, back_in_a_callback, with_a_fit_in_a_callback])
+def test_a_script_that_restores_or_nests_ends_alike_when_run_again(script, tmp_path):
+    ends = []
+    for _ in range(2):
+        with trainer(checkpoints=sp.Checkpoints(tmp_path / "run", every=3)) as job:
+            script(job, tmp_path / "best")
+            ends.append((job.steps, bits(state(job))))
+    assert ends[0] == ends[1]
+
+
+def test_an_iterator_that_is_used_up_is_reported(caplog):
+    batches = iter([examples(8)])
+    with trainer() as job:
+        job.fit(lambda epoch: batches, epochs=2)
+    assert [record.message[:22] for record in caplog.records if record.levelname == "WARNING"] == [
+        "epoch 1 has no batches"
+    ]
