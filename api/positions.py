@@ -37,18 +37,20 @@ def position_of(engine: Engine, training: Batches, options: str) -> Iterator[tup
         position = Position(data)
         waiting.clear()
     engine.positions.append(position)
-    position.ended, steps = False, engine.steps
+    position.ended, steps, over = False, engine.steps, position.stopped or bool(waiting)
     try:
         engine.fitting = position
-        yield position, position.stopped or bool(waiting)
+        yield position, over
         position.ended = True
         if engine.recovery and engine.steps != steps:
             engine.recovery.due = True
             engine.checkpoint_if_due()
     finally:
         engine.fitting = None
+        if engine.resumable and not (over or position.ended):  # a callback has just restored a call in its place
+            engine.positions.pop()
         if not engine.recovery:  # no script is run again without checkpoints, so only a call under way matters
-            engine.positions = [] if position.ended else [position]
+            engine.positions = [other for other in engine.positions if other is position and not other.ended]
 
 
 def _fingerprint(training: Batches, options: str) -> str:

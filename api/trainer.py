@@ -143,6 +143,7 @@ class Trainer(Runner):
         """Like `run`, with a position that moves at each commit, so that any checkpoint holds the right one."""
 
         def applied(loss: Any) -> None:
+            self._engine.resumable.clear()  # what a callback restored is now in the past
             position.batch += 1
             position.loss.append(float(loss))
 

@@ -125,3 +125,18 @@ def test_an_iterator_that_is_used_up_is_reported(caplog):
     assert [record.message[:22] for record in caplog.records if record.levelname == "WARNING"] == [
         "epoch 1 has no batches"
     ]
+
+
+@pytest.mark.parametrize(("last_epoch", "steps"), [(2, 12), (3, 8)])
+def test_a_fit_that_went_back_and_failed_goes_on_from_the_state_that_it_left(last_epoch, steps, tmp_path):
+    def roll_back(job, history):
+        if len(history.loss) <= 8:
+            (job.save if len(history.loss) == 4 else job.restore)(tmp_path / "best")
+        if len(history.loss) == 4 * last_epoch:
+            raise KeyboardInterrupt
+
+    with trainer(checkpoints=sp.Checkpoints(tmp_path / "run")) as job:
+        with pytest.raises(KeyboardInterrupt):
+            job.fit(DATA, **OPTIONS, callbacks=[roll_back])
+        job.fit(DATA, **OPTIONS)
+        assert job.steps == steps
