@@ -21,7 +21,7 @@ def position_of(engine: Engine, training: Batches, options: str) -> Iterator[tup
     """
     data, waiting = _fingerprint(training, options), engine.resumable
     if engine.fitting:  # a callback's own call is not made again
-        yield Position(data), False
+        yield waiting.popleft() if waiting and waiting[0].data == data else Position(data), False
         return
     if engine.recovery and engine.positions and not engine.positions[-1].ended:
         waiting.appendleft(engine.positions.pop())  # interrupted in this very process
@@ -37,12 +37,12 @@ def position_of(engine: Engine, training: Batches, options: str) -> Iterator[tup
         position = Position(data)
         waiting.clear()
     engine.positions.append(position)
-    position.ended, steps, over = False, engine.steps, position.stopped or bool(waiting)
+    position.ended, steps, over = False, len(position.loss), position.stopped or bool(waiting)
     try:
         engine.fitting = position
         yield position, over
         position.ended = True
-        if engine.recovery and engine.steps != steps:
+        if engine.recovery and len(position.loss) != steps:
             engine.recovery.due = True
             engine.checkpoint_if_due()
     finally:

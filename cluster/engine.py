@@ -178,8 +178,9 @@ class Engine:
     def restore(self, path: str | os.PathLike[str], grow: bool) -> None:
         self._warn_if_resumed()
         self._adopt(open_checkpoint(path), grow)
-        # This script's calls still stand. Only a job that starts from its own folder makes the checkpoint's again.
-        self.positions = [position for position in self.positions if position.ended or position is self.fitting]
+        if not self.fitting:  # a call whose callback restores goes on, and later checkpoints must know it
+            self.positions = []
+        # Only a job that starts from its own folder is the same script, run again.
         self.resumable = deque(position for position in self.resumable if not position.ended)
         if self.recovery:
             self.recovery.due = True  # or a restart would go back to the state before this one
@@ -213,7 +214,8 @@ class Engine:
     def _publish(self, folder: Folder, keep: int) -> Path:
         def publish() -> Path:
             self.dispatcher.check()
-            positions = [*self.positions, *(() if self.fitting else self.resumable)]  # a running call is the last
+            goes_on = self.fitting and not self.fitting.ended  # then it must be the last, or it would count as over
+            positions = [*self.positions, *(() if goes_on else self.resumable)]
             record = Record(self.steps, self.seed, positions, self._programs.choices())
             write = partial(write_checkpoint, record=record, types=self.variables.all, blocks=self.variables.stream)
             return folder.publish(self.steps, write, keep)

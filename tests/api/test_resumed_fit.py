@@ -91,9 +91,16 @@ def test_an_abandoned_fit_is_not_resumed_once_another_has_ended(tmp_path):
 
 
 def back_to_the_best(job, best):
-    job.fit(DATA, **OPTIONS, callbacks=[lambda job, history: len(history.loss) == 8 and job.save(best)])
-    job.restore(best)
+    if not job.steps:
+        job.fit(DATA, **OPTIONS, callbacks=[lambda job, history: len(history.loss) == 8 and job.save(best)])
+        job.restore(best)
     job.fit(examples(27, seed=1), **OPTIONS)
+
+
+def back_to_the_start(job, best):
+    if not job.steps:
+        job.save(best)
+    job.fit(DATA, **OPTIONS, callbacks=[lambda job, history: len(history.loss) == 4 and not job.restore(best)])
 
 
 def back_in_a_callback(job, best):
@@ -108,7 +115,7 @@ def with_a_fit_in_a_callback(job, best):
     job.fit(DATA, **OPTIONS, callbacks=[lambda job, _: job.fit(examples(8), batch_size=8)])
 
 
-@pytest.mark.parametrize("script", [back_to_the_best, back_in_a_callback, with_a_fit_in_a_callback])
+@pytest.mark.parametrize("script", [back_to_the_best, back_to_the_start, back_in_a_callback, with_a_fit_in_a_callback])
 def test_a_script_that_restores_or_nests_ends_alike_when_run_again(script, tmp_path):
     ends = []
     for _ in range(2):
