@@ -37,12 +37,12 @@ def position_of(engine: Engine, training: Batches, options: str) -> Iterator[tup
         position = Position(data)
         waiting.clear()
     engine.positions.append(position)
-    position.ended, steps, over = False, len(position.loss), position.stopped or bool(waiting)
+    position.ended, done, over = False, len(position.loss), position.stopped or bool(waiting)
     try:
         engine.fitting = position
         yield position, over
         position.ended = True
-        if engine.recovery and len(position.loss) != steps:
+        if engine.recovery and len(position.loss) != done:
             engine.recovery.due = True
             engine.checkpoint_if_due()
     finally:
