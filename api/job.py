@@ -128,7 +128,7 @@ class Job(Runner):
     ) -> Computation:
         """`in_step` assumes that each optimiser with a schedule counts from 0, and makes one update."""
         variables = self._engine.variables.all
-        with tracing(Recorder(training=is_step, counters=[] if in_step else None)) as recorder:
+        with tracing(Recorder(training=is_step, follows_counters=in_step)) as recorder:
             state = tree.map_leaves(
                 lambda name: variable(name, variables[name], **self._variable_attrs(name)), self._names
             )
@@ -139,7 +139,8 @@ class Job(Runner):
                     raise TraceError("a step function must return a pair: the new state, and its outputs")
                 recorder.graph.updates, outputs = _updates(old, tree.flatten(outputs[0])), outputs[1]
             recorder.graph.outputs = output_values(outputs)
-        if not all(counts_steps(recorder.graph, x) and x.name in self._zeros for x in recorder.counters or ()):
+        counters = (counter for _, counter in recorder.per_step.values() if counter)
+        if not all(counts_steps(recorder.graph, x) and x.name in self._zeros for x in counters):
             return self._trace(fn, arguments, is_step, in_step=False)
         shape = tree.map_paths(lambda path, _: path, outputs)
 

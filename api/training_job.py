@@ -44,7 +44,7 @@ class Reading:
     """A user's function on the job's whole state. Equal for the same function, so that its trace is reused."""
 
     fn: Callable[..., Any]
-    kind: type
+    kind: type  # named tuples of two types can be equal
     has_state: bool
 
     def __call__(self, whole: Mapping[str, Any], batch: Any) -> Any:

@@ -276,32 +276,37 @@ class Engine:
 
     def _prepared(self, window: Sequence[_Flight]) -> list[_Flight]:
         """Those to start: new requests, and those that gave way to something else in between."""
-        step, dispatcher, first, starting = self.steps, self.dispatcher, window[0], []
-        if first.ticket not in dispatcher.open:
-            dispatcher.cancel()
-        counted = first.request.computation.counters
-        for flight in window:
-            computation = flight.request.computation
-            if flight.ticket not in dispatcher.open:
-                if flight is not first and (computation not in self._programs.loaded or computation.counters - counted):
+        first, *later = window
+        step, before, starting = self.steps, first.request.computation, []
+        if first.ticket not in self.dispatcher.open:
+            self.dispatcher.cancel()
+            first.loaded = self._programs.load(before)
+            first.feeds = self._feeds(first.request, step)
+            starting.append(first)
+        for flight in later:
+            step, computation = step + before.is_step, flight.request.computation
+            if flight.ticket not in self.dispatcher.open:
+                if computation not in self._programs.loaded or computation.counters - before.counters:
                     break  # planning may fail or move variables, and a counter must be read, so it waits its turn
-                flight.loaded, last = self._programs.load(computation), dispatcher.last
-                try:
-                    flight.feeds = self._feeds(flight.request, step)
-                except Exception:  # so does a schedule that fails
-                    if flight is first:
-                        raise
-                    return self._prepared([first])
-                if flight is not first and dispatcher.last != last:  # and one that reads the state
+                if not self._prepare_ahead(flight, step):
                     return self._prepared([first])
                 starting.append(flight)
-            step, counted = step + computation.is_step, computation.counters
+            before = computation
         return starting
+
+    def _prepare_ahead(self, flight: _Flight, step: int) -> bool:
+        """False if a schedule fails or reads the state, and so must wait its turn."""
+        flight.loaded, last = self._programs.load(flight.request.computation), self.dispatcher.last
+        try:
+            flight.feeds = self._feeds(flight.request, step)
+        except Exception:
+            return False
+        return self.dispatcher.last == last
 
     def _feeds(self, request: Request, step: int) -> dict[str, np.ndarray]:
         feeds = dict(request.feeds)
         for name, (schedule, counter) in request.computation.per_step.items():
-            feeds.setdefault(name, np.array(rate_at(schedule, step + (self._lead(counter) if counter else 0))))
+            feeds.setdefault(name, np.array(rate_at(schedule, step + (self._lead(counter.name) if counter else 0))))
         if RANDOM_KEY in request.computation.graph and RANDOM_KEY not in feeds:
             feeds[RANDOM_KEY] = self.random_key(step, request.part)
         return feeds

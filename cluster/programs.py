@@ -40,7 +40,7 @@ class Computation:
     @cached_property
     def counters(self) -> set[str]:
         """The variables that those inputs follow. It adds one to each."""
-        return {counter for _, counter in self.per_step.values() if counter}
+        return {counter.name for _, counter in self.per_step.values() if counter}
 
 
 @dataclass(frozen=True, eq=False)

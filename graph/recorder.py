@@ -28,7 +28,7 @@ class Scope:
     source: str | None = None
 
 
-PerStep = tuple[Callable[[int], Any], str | None]  # a function of a variable's count, or with None of the job's steps
+PerStep = tuple[Callable[[int], Any], Value | None]  # a function of a counter, or with None of the job's steps
 _scope: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039 (it is frozen)
 _recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
@@ -42,7 +42,7 @@ class Recorder:
     training: bool = True
     captures: dict[Value, Value] = field(default_factory=dict)  # the parent's value -> the input here
     per_step: dict[str, PerStep] = field(default_factory=dict)  # inputs that the driver computes
-    counters: list[Value] | None = None  # what those stand for the step of; None if they may not
+    follows_counters: bool = False  # whether the driver may be taken to know a schedule's counter
     same_rows: dict[Value, Value] = field(default_factory=dict)  # for an input, the first that has equally many
     masks: dict[tuple[Value, ...], Value] = field(default_factory=dict)  # by the positions that np.nonzero gave
     lengths: dict[Value, Value] = field(default_factory=dict)  # of a Ragged, by its offsets

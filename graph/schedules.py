@@ -26,9 +26,8 @@ def scheduled(schedule: Schedule, step: Array) -> Array:
     if active() is None:
         return rate_at(schedule, int(step))
     root, step = current().root, asarray(step)
-    if root.counters is not None:
-        root.counters.append(step.value)
-        return _fed(schedule, step.value.name)
+    if root.follows_counters:
+        return _fed(schedule, step.value)
     try:
         rate = schedule(step.astype(np.float64))
     except Exception as error:
@@ -58,9 +57,9 @@ def counts_steps(graph: Graph, counter: Value) -> bool:
     )
 
 
-def _fed(schedule: Schedule, counter: str | None = None) -> Tracer:
+def _fed(schedule: Schedule, counter: Value | None = None) -> Tracer:
     known = current().root.per_step
-    same = (name for name, (other, its) in known.items() if other is schedule and its == counter)
+    same = (name for name, (other, its) in known.items() if other is schedule and its is counter)
     name = next(same, f"$schedule_{len(known)}")
     known[name] = schedule, counter
     return traced(lift(root_input(name, np.float64)))
