@@ -7,7 +7,7 @@ import numpy as np
 
 from sparcel.graph import tree
 from sparcel.graph.errors import StepError, TraceError
-from sparcel.graph.ragged import Ragged
+from sparcel.graph.ragged import Ragged, from_values, is_missing
 
 
 def as_arrays(data: Any) -> Any:
@@ -85,10 +85,10 @@ def _from_arrow(column: Any, name: str) -> Any:
 def _from_objects(array: np.ndarray) -> Any:
     if array.dtype != object:
         return array
-    first = next((value for value in array if value is not None), None)
-    if isinstance(first, (list, tuple, np.ndarray)):
+    if isinstance(next((value for value in array if not is_missing(value)), None), (list, tuple, np.ndarray)):
         return Ragged.from_lists(array)
-    return np.array(array.tolist()) if isinstance(first, (int, float, np.number, np.bool_)) else array
+    first = next((value for value in array if value is not None), None)
+    return from_values(array.tolist()) if isinstance(first, (int, float, np.number, np.bool_)) else array
 
 
 def _missing(column: Any) -> int:

@@ -15,6 +15,16 @@ from sparcel.graph.tracer import Tracer, lift
 from sparcel.graph.types import INDEX, Array
 
 
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and value != value) or type(value).__name__ == "NAType"
+
+
+def from_values(values: list[Any]) -> np.ndarray:
+    """Numbers beside text stay as they are. NumPy would spell them out, and so make ids of "nan" and "7.0"."""
+    array = np.array(values, INDEX if not values else object if isinstance(values[0], str) else None)
+    return np.array(values, object) if array.dtype.kind == "U" else array
+
+
 class Ragged:
     """Example `k` holds `values[offsets[k]:offsets[k + 1]]`. A new total length causes no new trace."""
 
@@ -38,8 +48,8 @@ class Ragged:
 
     @classmethod
     def from_lists(cls, lists: Iterable[Any]) -> Ragged:
-        """From a list, tuple or array for each example. `None` is an empty one."""
-        lists = [() if each is None else each for each in lists]
+        """From a list, tuple or array for each example. `None`, NaN or pandas' `NA` is an empty one."""
+        lists = [() if is_missing(each) else each for each in lists]
         for each in lists:
             if not (isinstance(each, (list, tuple, range)) or (isinstance(each, np.ndarray) and each.ndim)):
                 raise StepError(f"Ragged.from_lists takes a list for each example, and {each!r:.60} is not one")
@@ -48,8 +58,7 @@ class Ragged:
             if filled and isinstance(filled[0], np.ndarray):
                 values = np.concatenate(filled)
             else:
-                flat = list(chain.from_iterable(filled))
-                values = np.array(flat, INDEX if not flat else object if isinstance(flat[0], str) else None)
+                values = from_values(list(chain.from_iterable(filled)))
         except ValueError as error:
             raise StepError(f"the values of a Ragged must all have one shape: {error}") from None
         return cls._of(values, np.fromiter(map(len, lists), INDEX, len(lists)))

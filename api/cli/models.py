@@ -69,6 +69,8 @@ def _python_model(path: Path, name: str, arrays: Mapping[str, Any] | None) -> tu
                 f"{name}() takes {', '.join(missing)}: give --inputs with arrays of those names, "
                 "or name a function without arguments that returns (model, data)"
             )
+        if unused := [key for key in arrays or {} if key not in parameters]:
+            _log.warning("ignoring %s: the parameters of %s() are %s", unused, printable(name), list(parameters))
         return lambda batch: function(**batch), {key: x for key, x in (arrays or {}).items() if key in parameters}
     with _users_code(path):
         built = function()

@@ -96,6 +96,8 @@ class Column:
             return self._matching("(?i)^true$")[self._codes]
         if (rounded := self._matching(r"^[1-9][.,][0-9]+E\+[0-9]+$")).any():
             _log.warning("%s", self.fault(rounded, "may be an id that a spreadsheet has rounded"))
+        if (floats := self._matching(r"^[0-9]+\.0$")).any() and (floats | self._missing).all():
+            _log.warning("%s", self.fault(floats, "may be an id that was saved as a float; 7.0 as text is not 7"))
         # macOS stores an accent as a character of its own, which would make another id.
         return np.array([unicodedata.normalize("NFC", cell) for cell in self._cells.to_pylist()], object)[self._codes]
 

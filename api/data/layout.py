@@ -22,8 +22,8 @@ _log = logging.getLogger("sparcel")
 def find(text: bytes, separator: str | None, header: bool | None, wanted: Collection[str]) -> Table:
     if re.match(rb'\s*(\[\s*)?(\{\s*"|<[?!a-zA-Z][^,;\t\n]*>\s*[<\n])', text):
         raise FormatError("it holds JSON or markup; save it as CSV or Parquet")
-    separator = separator or _separator(text)
-    rows = _sample(text, separator)
+    separator = separator or _separator(text, wanted)
+    rows = [_uncommented(row, wanted) if separator == " " else row for row in _sample(text, separator)]
     if not rows:
         next(split(text, separator), None)  # raises if the first row is at fault
         raise FormatError("it is empty")
@@ -51,7 +51,7 @@ def _first_row(
 ) -> Row:
     """The header, or with none, the first row of data. Such a row usually has `full` cells filled."""
     for row in takewhile(lambda row: not is_number(row.cells[0]), fitting[:_TITLE_ROWS] if header is not False else ()):
-        if wanted and all(names.matches(name, row.cells) for name in wanted) and not any(map(is_number, row.cells)):
+        if _names_all(row.cells, wanted):
             return row
     # A header is as full as the data, but for the name of an index. Titles, notes and group names are less so.
     first = next(row for row in fitting if _filled(row) + (not row.cells[0]) >= full)
@@ -68,6 +68,15 @@ def _first_row(
         if not is_comment:
             _log.warning("line %d, %r, was taken for a title", row.line, row.cells[0][:80])
     return first
+
+
+def _names_all(cells: Sequence[str], wanted: Collection[str]) -> bool:
+    return bool(wanted) and all(names.matches(name, cells) for name in wanted) and not any(map(is_number, cells))
+
+
+def _uncommented(row: Row, wanted: Collection[str]) -> Row:
+    """`np.savetxt` writes its header as a comment, whose mark is a cell of its own among spaces."""
+    return Row(row.line, row.cells[1:]) if row.cells[0] in _COMMENTS and _names_all(row.cells[1:], wanted) else row
 
 
 def _sample(text: bytes, separator: str) -> list[Row]:
@@ -88,8 +97,8 @@ def _filled(row: Row) -> int:
     return sum(map(bool, row.cells))
 
 
-def _separator(text: bytes) -> str:
-    """Of those that cut most rows into the same number of cells, the one that gives the most numbers."""
+def _separator(text: bytes, wanted: Collection[str]) -> str:
+    """Of those that cut most rows into the same number of cells, the one that gives the header, or the most numbers."""
     scores = {}
     for separator in SEPARATORS:
         rows = _sample(text, separator)
@@ -97,11 +106,13 @@ def _separator(text: bytes) -> str:
             even = [row for row in rows if len(row.cells) == width]
             if 2 * len(even) >= sum(row.line >= even[0].line for row in rows) and (len(even) > 1 or len(rows) < 4):
                 numbers = sum(is_number(cell) for row in even for cell in row.cells) / (len(even) * width)
-                scores[separator] = len(even), numbers
-    most = max((count for count, _ in scores.values()), default=0)
-    if "," in scores and scores[","][0] < scores.get(";", (0,))[0]:  # decimal commas, which the header lacks
-        del scores[","]
-    best = max((each for each in scores if scores[each][0] >= 0.6 * most), key=lambda each: scores[each][1], default="")
+                leaves_tabs = all(any("\t" in cell for cell in row.cells) for row in even)
+                scores[separator] = len(even), _names_all(even[0].cells, wanted), not leaves_tabs, numbers
+    most = max((count for count, *_ in scores.values()), default=0)
+    for inner, outer in (",;", "|,"):  # decimal commas and lists, which the header lacks
+        if inner in scores and scores[inner][0] < scores.get(outer, (0,))[0]:
+            del scores[inner]
+    best = max((s for s in scores if scores[s][0] >= 0.6 * most), key=lambda s: scores[s][1:], default="")
     if best in ("", ",") and (spaced := _spaced(text)):
         only_numbers = all(is_number(cell) and cell[-1] != "," for row in spaced[1:] for cell in row.cells)
         if not best or (only_numbers and len(spaced) > 1):  # its commas are decimal ones

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +18,7 @@ from sparcel.graph.errors import FormatError
 
 _STAND_IN = "\x1f"  # the parsers take a separator of one character
 _CHUNK_ROWS = 1 << 15
+_log = logging.getLogger("sparcel")
 
 
 class Row(NamedTuple):
@@ -93,19 +95,32 @@ def columns(table: Table) -> list[pa.ChunkedArray]:
         padded = zip_longest([""] * width, *(row.cells for row in some), fillvalue="")
         for chunk, (_, *column) in zip(chunks, padded, strict=False):
             chunk.append(pa.array(column, pa.large_string()))
-    return [pa.chunked_array(chunk, pa.large_string()) for chunk in chunks]
+    found = [pa.chunked_array(chunk, pa.large_string()) for chunk in chunks]
+    if table.separator == "\t":
+        _warn_of_swallowed_rows(table, found)
+    return found
+
+
+def _warn_of_swallowed_rows(table: Table, found: list[pa.ChunkedArray]) -> None:
+    """Tab-separated files often leave quotes as they are, and two stray ones would make a cell of the rows between."""
+    for column in found:
+        if (row := pc.index(pc.match_substring_regex(column, r"(?s)\t.*\n|\n.*\t"), True).as_py()) >= 0:
+            _log.warning("line %d has a quoted cell that holds tabs and lines, which may be rows", table.line_of(row))
 
 
 def _plain_columns(table: Table) -> list[pa.ChunkedArray] | None:
-    """Arrow's parser, for text with no quotes. It would take a quote that is never closed for one long cell."""
+    """Arrow's parser, where it reads as `split` does."""
     body, separator = table.text.split(b"\n", table.start - 1)[-1], table.separator
-    if b'"' in body or _STAND_IN.encode() in body or (separator == " " and (b"  " in body or b"\t" in body)):
+    if _STAND_IN.encode() in body or (separator == " " and (b"  " in body or b"\t" in body)):
         return None
+    if b'"' in body and not _is_plainly_quoted(body, separator):
+        return None
+    delimiter = separator if b'"' in body else _STAND_IN
     names = [str(k) for k in range(len(table.names))]
     parsed = pyarrow.csv.read_csv(
-        pa.BufferReader(body.replace(separator.encode(), _STAND_IN.encode())),
+        pa.BufferReader(body.replace(separator.encode(), delimiter.encode())),
         pyarrow.csv.ReadOptions(column_names=names),
-        pyarrow.csv.ParseOptions(delimiter=_STAND_IN),
+        pyarrow.csv.ParseOptions(delimiter=delimiter),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
     )
     found = [pc.utf8_trim_whitespace(column) for column in parsed.columns]
@@ -116,6 +131,15 @@ def _plain_columns(table: Table) -> list[pa.ChunkedArray] | None:
         filled = pc.not_equal(pc.binary_join_element_wise(*found, pa.scalar("", pa.large_string())), "")
         found = [column.filter(filled) for column in found]
     return found
+
+
+def _is_plainly_quoted(body: bytes, separator: str) -> bool:
+    """Whether quotes only enclose whole cells of one line. Arrow would take an open quote for one long cell."""
+    if separator not in (",", ";", "\t", "|"):
+        return False
+    cell = f'("([^"\\n]|"")*"|[^"\\n{separator}]*)'
+    pattern = f"^{cell}([\\n{separator}]{cell})*$"
+    return bool(pc.match_substring_regex(pa.scalar(body, pa.large_binary()), pattern).as_py())
 
 
 def is_blank(column: pa.ChunkedArray) -> bool:

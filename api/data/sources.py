@@ -6,14 +6,18 @@ import lzma
 import os
 import zipfile
 import zlib
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import chardet
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.fs
 import pyarrow.parquet as pq
 
+from sparcel.data import names
 from sparcel.graph.errors import FormatError
 
 MAX_BYTES = 16 << 30
@@ -23,10 +27,13 @@ _CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 9)}
 _log = logging.getLogger("sparcel")
 
 
-def load(path: str, encoding: str | None) -> Any:
-    """Bytes of text with plain line ends, or something with Parquet's `schema` and `read(columns)`."""
-    if os.path.isdir(path):  # of Parquet files, as Spark and Ray write them
-        return pq.ParquetDataset(os.path.abspath(path), filesystem=pyarrow.fs.LocalFileSystem())
+def load(path: str, encoding: str | None, texts: Collection[str]) -> Any:
+    """Bytes of text with plain line ends, or something with Parquet's `schema` and `read(columns)`.
+
+    `texts` are the columns that are wanted as text.
+    """
+    if os.path.isdir(path):
+        return _folder(os.path.abspath(path), texts)
     with Path(path).open("rb") as file:
         data = _drained(file)
     data = _unpacked(data)
@@ -34,6 +41,20 @@ def load(path: str, encoding: str | None) -> Any:
         return pq.ParquetDataset(pa.BufferReader(data))
     text = _decoded(data, encoding, path).removeprefix("\ufeff").rstrip("\x1a")
     return text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _folder(path: str, texts: Collection[str]) -> Any:
+    """Parquet files, as Spark and Ray write them. Arrow would go by the first one's columns, and read `id=007` as 7."""
+    opened = partial(pq.ParquetDataset, path, filesystem=pyarrow.fs.LocalFileSystem())
+    found = opened()
+    stored = {field.name: field for part in found.fragments for field in part.physical_schema}
+    fields = {field.name: field for field in found.schema}
+    keys = [key for key in fields if key not in stored]
+    spelled = {keys[k] for name in texts for k in names.matches(name, keys)}
+    fields |= {key: pa.field(key, pa.string() if key in spelled else fields[key].type.value_type) for key in keys}
+    fields |= {name: field for name, field in stored.items() if name not in fields}
+    partitioning = pyarrow.dataset.HivePartitioning.discover(schema=pa.schema([fields[key] for key in keys]))
+    return opened(schema=pa.schema(fields.values()), partitioning=partitioning)
 
 
 def _unpacked(data: bytes) -> bytes:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sparcel.graph.errors import FormatError, SparcelError, TraceError, printable
@@ -44,7 +45,7 @@ def read_table(
         raise SparcelError(f"{separator!r} cannot be a separator")
     name = os.path.expanduser(os.fspath(path))
     try:
-        content = sources.load(name, encoding)
+        content = sources.load(name, encoding, [k for k, kind in (columns or {}).items() if kind is str])
         if isinstance(content, bytes):
             return _from_text(content, columns, header, separator, decimal)
         return _from_parquet(content, columns)
@@ -81,6 +82,9 @@ def _from_parquet(source: Any, wanted: Mapping[str, Any] | None) -> dict[str, An
         column = table[labels[k]]
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
+        if kind is str and pa.types.is_floating(column.type):  # as pandas stores ids once one is missing
+            with suppress(pa.ArrowInvalid):  # they are not all whole
+                column = column.cast(pa.int64())
         if kind and not pa.types.is_nested(column.type):
             column = column.cast({str: pa.large_string(), int: pa.int64(), float: pa.float64()}[kind])
         if column.null_count and kind is int:

@@ -135,6 +135,12 @@ def test_run_takes_tensorflows_names_and_tells_of_spare_arrays(sparcel):
         np.testing.assert_allclose(*found.values(), np.sin(X).sum(0), atol=1e-6)
 
 
+def test_run_tells_of_arrays_that_a_function_does_not_take(sparcel):
+    write_arrays(Path("in.npz"), {"x": X, "Power": np.array(3)})
+    code, _, err = sparcel("run models.py:forward --inputs in.npz --out out.npz")
+    assert code == 0 and "ignoring ['Power']" in err
+
+
 def test_scale(sparcel):
     line = "scale models.py --devices 1,4 --batch-size 16 --cluster cluster.toml --measure 0 --mode weak"
     code, out, _ = sparcel(f"{line} --json --chart chart.svg")

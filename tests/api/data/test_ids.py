@@ -108,3 +108,16 @@ def test_hashes_follow_the_documented_formula():
 def test_hashes_are_even_and_seeds_are_independent(ids):
     pairs = hash_ids(ids, 16) * 16 + hash_ids(ids, 16, seed=1)
     assert stats.chisquare(np.bincount(pairs, minlength=256)).pvalue > 0.001
+
+
+@pytest.mark.parametrize("container", [list, pd.Series, lambda ids: sp.Ragged.from_lists([ids])])
+def test_numbers_beside_text_are_still_numbers(container):
+    assert Vocabulary(container([7, 8.0, "x", "8"])).ids.tolist() == ["7", "8", "x"]
+    with pytest.raises(sp.SparcelError, match="nan cannot be an id"):
+        Vocabulary(container([7, np.nan, "x"]))
+
+
+@pytest.mark.parametrize("dtype", [object, "str", "string"])
+def test_a_list_that_pandas_marks_as_missing_is_empty(dtype):
+    bags = Vocabulary().add(pd.Series([np.nan, "a|b", np.nan, "b"], dtype=dtype).str.split("|"))
+    assert bags.values.tolist() == [0, 1, 1] and bags.lengths.tolist() == [0, 2, 0, 1]

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sparcel as sp
-from sparcel.data import read_table, sources
+from sparcel.data import read_table, rows, sources
 
 CLEAN = "user,item,price,city\n1,0104257,1234.5,Zürich\n22,1853728,-0.25,São Paulo\n3,0000001,7,Oslo\n"
 TABLE = {
@@ -268,3 +268,57 @@ read_table("a.csv")
 def test_a_decimal_comma_in_every_row_is_not_the_separator(tmp_path, end):
     (tmp_path / "table").write_text("user;item;y\nann;Heat;4,5\nbob;Up;3,5\ncy;Up;1,5\n" + end)
     assert read_table(tmp_path / "table")["y"].tolist() == [4.5, 3.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "columns", "cell"),
+    [
+        ("user,items\n", "7,3|17|22\n", None, "3|17|22"),
+        ("user,items\n", "7,3;17;22\n", ["user", "items"], "3;17;22"),
+        ("", "u7\t3,17,22\n", ["user", "items"], "3,17,22"),
+        ("user,\titems\n", "u7,\tx\n", None, "x"),
+    ],
+)
+def test_lists_of_one_length_do_not_give_the_separator(read, header, row, columns, cell):
+    assert read(header + row * 50, columns)["items"] == [cell] * 50
+
+
+def test_the_header_of_savetxt_names_the_wanted_columns(tmp_path):
+    np.savetxt(tmp_path / "table", [[1, 100], [2, 200], [3, 300]], "%d", header="user item")
+    np.testing.assert_equal(
+        read_table(tmp_path / "table", ["item", "user"]), {"item": [100, 200, 300], "user": [1, 2, 3]}
+    )
+    assert list(read_table(tmp_path / "table")) == ["0", "1"]
+
+
+def test_ids_that_pandas_saved_as_floats_keep_their_digits_or_are_pointed_out(read, caplog):
+    frame = pd.DataFrame({"user": [7, None, 12345678901], "share": [0.5, 1, 2]})
+    found = read(frame.to_parquet(), {"user": str, "share": str})
+    assert found == {"user": ["7", "", "12345678901"], "share": ["0.5", "1", "2"]} and not caplog.text
+    assert read(frame.to_csv(index=False), {"user": str})["user"][0] == "7.0" and "saved as a float" in caplog.text
+
+
+def test_a_folder_keeps_the_spelling_of_its_partitions_and_the_columns_of_every_file(tmp_path):
+    for film, columns in {"007": {"a": [1]}, "7": {"a": [2], "b": [5]}}.items():
+        (folder := tmp_path / f"film={film}" / "month=01").mkdir(parents=True)
+        pq.write_table(pa.table(columns), folder / "part.parquet")
+    np.testing.assert_equal(read_table(tmp_path), {"a": [1, 2], "film": [7, 7], "month": [1, 1], "b": [np.nan, 5]})
+    np.testing.assert_equal(read_table(tmp_path, {"Film": str, "month": None}), {"Film": ["007", "7"], "month": [1, 1]})
+
+
+def test_rows_between_two_stray_quotes_are_pointed_out(read, caplog):
+    assert read('id\ttitle\n1\t"Hello\n2\tUp\n3\t7"\n4\tHeat\n5\tJaws\n')["id"] == [1, 4, 5]
+    assert "line 2 has a quoted cell" in caplog.text
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_both_parsers_read_quotes_alike(separator):
+    rng, compared = np.random.default_rng(0), 0
+    cells = ["a", " b ", "", '""', '"c"', f'"d{separator}e"', '" f"', '"g""h"', '""""', 'i"j', ' "k"', '"l" ', '"m']
+    for _ in range(300):
+        text = "".join(separator.join(row) + "\n" for row in rng.choice(cells[: rng.integers(5, 14)], (3, 2)))
+        table = rows.Table(text.encode(), separator, 1, ["x", "y"], 2)
+        if found := rows._plain_columns(table):
+            compared += 1
+            assert [*map(list, zip(*(c.to_pylist() for c in found), strict=True))] == [r.cells for r in table.rows()]
+    assert 100 < compared < 300
