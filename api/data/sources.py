@@ -53,7 +53,7 @@ def _folder(path: str, texts: Collection[str]) -> Any:
     spelled = {keys[k] for name in texts for k in names.matches(name, keys)}
     fields |= {key: pa.field(key, pa.string() if key in spelled else fields[key].type.value_type) for key in keys}
     fields |= {name: field for name, field in stored.items() if name not in fields}
-    partitioning = pyarrow.dataset.HivePartitioning.discover(schema=pa.schema([fields[key] for key in keys]))
+    partitioning = pyarrow.dataset.HivePartitioning(pa.schema([fields[key] for key in keys]))
     return opened(schema=pa.schema(fields.values()), partitioning=partitioning)
 
 

@@ -322,3 +322,10 @@ def test_both_parsers_read_quotes_alike(separator):
             compared += 1
             assert [*map(list, zip(*(c.to_pylist() for c in found), strict=True))] == [r.cells for r in table.rows()]
     assert 100 < compared < 300
+
+
+def test_a_folder_may_store_its_partitions_column_too(tmp_path):
+    for city in ("Oslo", "Rome"):
+        (tmp_path / f"city={city}").mkdir()
+        pq.write_table(pa.table({"city": pa.array([city]).dictionary_encode()}), tmp_path / f"city={city}" / "part")
+    assert read_table(tmp_path)["city"].tolist() == ["Oslo", "Rome"]
