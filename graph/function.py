@@ -27,6 +27,8 @@ def as_function(graph: Graph, outputs: Sequence[Value | str] | None = None) -> t
     wanted = list(graph.outputs) if names is None else [find_value(graph, name) for name in names]
     nodes, dialect = ancestors(graph, wanted), dialect_of(graph)
     weights = [node for node in nodes if node.op == "Variable" and node.outputs[0].dtype.kind == "f"]
+    if hasattr(dialect, "warn_of_ties"):
+        dialect.warn_of_ties(nodes)
 
     def fn(params: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[Array]:
         def source(node: Node) -> Array:

@@ -19,6 +19,7 @@ from sparcel.graph.errors import FormatError, GraphError, printable
 from sparcel.graph.ir import Graph, Node, Value, add_node
 from sparcel.graph.onnx.table import LOWERINGS, NEWEST_OPSET, schema_of, signature, with_context
 from sparcel.graph.onnx.tensors import Unsupported, array_of, declared_type, dtype_of
+from sparcel.graph.onnx.weights import settings
 from sparcel.graph.types import Type
 
 MAX_NESTING = 20  # of bodies and function calls
@@ -27,17 +28,6 @@ _RETIRED = {("Scan", 8), ("Tile", 1)}  # first versions that meant something els
 _UNKNOWN: Any = (None, None)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
-
-# Inputs that hold floats and are not weights, so that fine-tuning leaves them alone.
-_SETTINGS = {
-    "BatchNormalization": (3, 4),
-    "DequantizeLinear": (1,),
-    "OneHot": (1, 2),
-    "Pow": (1,),
-    "QuantizeLinear": (1,),
-    "Resize": (1, 2),
-    "Upsample": (1,),
-}
 
 
 @dataclass
@@ -101,13 +91,22 @@ class Scope:
                 if dtype is None:
                     raise ValueError(f"input {info.name!r} has no element type")
                 self._define(info.name, "Input", (), shape=shape, dtype=dtype)
-        settings = {x for node in proto.node for k, x in enumerate(node.input) if k in _SETTINGS.get(node.op_type, ())}
-        self._initializers(proto, stored - settings)
-        self._nodes(proto.node, {info.name: self._type(info) for info in proto.output})
+        fixed = settings(proto.node)
+        self._initializers(proto, stored - fixed)
+        nodes = [node for node in proto.node if not self._copied_setting(node, fixed)]
+        self._nodes(nodes, {info.name: self._type(info) for info in proto.output})
         self.graph.outputs = [self._value(info.name) for info in proto.output]
         if not any(node.op == "Imported" for node in self.graph.nodes):  # its open shapes still need `specialize`
             add_node(self.graph, "Imported", (), _imported("Argument", [_UNKNOWN]))
         return self.graph
+
+    def _copied_setting(self, node: Any, fixed: set[str]) -> bool:
+        """Defines a setting that is stored as a copy of a weight, as a new batch norm's variance is of its scale."""
+        weight = self.values.get(node.input[0]) if node.op_type == "Identity" and node.output[0] in fixed else None
+        if weight is None or weight.node.op != "Variable":
+            return False
+        self._define(node.output[0], "Const", (), value=weight.node.attrs["init"], shape=weight.shape)
+        return True
 
     def function(self, proto: Any) -> Graph:
         return self._body(proto, proto.input, proto.output)
