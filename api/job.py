@@ -81,9 +81,10 @@ class Job(Runner):
     def timeline(self, batch: Any, path: str | os.PathLike[str]) -> Any:
         """Apply one step, give its outputs, and write what each device did when, in the Chrome trace format."""
         request = self._request(self._step, batch, is_step=True)
-        with open(path, "w") as file:  # first, so that a bad path costs no step
+        with open(path, "a"):  # so that a bad path costs no step, and a failed step no file
             outputs, events = self._engine.timed(request)
-            write_trace(file, events)
+            with open(path, "w") as file:
+                write_trace(file, events)
         return outputs
 
     def _name(self, path: str) -> str:

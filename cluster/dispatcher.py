@@ -39,6 +39,10 @@ class Dispatcher:
         self.names = [device.name for device in self.crew.hardware.devices]
         self.broken = None
 
+    def has_lost_a_device(self) -> bool:
+        """One that died while idle counts too, though no work has missed it yet."""
+        return isinstance(self.broken, DeviceLostError) if self.broken else bool(self.crew.lost())
+
     def close(self) -> None:
         self.broken = SparcelError("this job is closed, and its devices are gone; read its state before closing")
         self._cluster._dismiss(self.crew)

@@ -203,7 +203,7 @@ class Engine:
     def _adopt(self, file: CheckpointFile, grow: bool) -> None:
         sources, record = self.variables.sources_in(file, grow), file.record
         with self.lock, self.dispatcher.shield:
-            if isinstance(self.dispatcher.broken, DeviceLostError):
+            if self.dispatcher.has_lost_a_device():
                 self.dispatcher.restart()
             self._programs.reset(sources)
             self._programs.inherited, self.steps, self.seed = record.choices, record.steps, record.seed

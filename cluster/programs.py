@@ -19,7 +19,7 @@ from sparcel.graph.errors import PlacementError, warn
 from sparcel.graph.feeds import fed_part
 from sparcel.graph.ir import Graph, Node, every_node
 from sparcel.graph.recorder import PerStep
-from sparcel.partition.plan import Plan, following, homes_in, leaves_room
+from sparcel.partition.plan import Plan, following, homes_in, leaves_room, most_entries
 from sparcel.partition.planner import make_plan
 from sparcel.partition.strategy import Home, Strategy
 
@@ -54,6 +54,7 @@ class Loaded:
     updates: bool
     spares_a_core: bool  # the driver then waits awake, or Linux would wake it on a device's core
     share: float  # of the room for programs
+    most_entries: dict[str, float]  # of each ragged feed, until one has had more
 
 
 class Programs:
@@ -92,6 +93,12 @@ class Programs:
         return max(_FEWEST_KEPT, len(self.loaded))
 
     def submit(self, loaded: Loaded, feeds: Mapping[str, np.ndarray], timed: bool = False) -> int:
+        if outgrown := [name for name, most in loaded.most_entries.items() if len(feeds[name]) > most]:
+            loaded.most_entries.clear()
+            warn(
+                f"{outgrown[0]!r} has {len(feeds[outgrown[0]]):,} entries, far more than in the batch that was planned "
+                "for, so a device may go over its memory. Start with one of the longest batches, or shuffle the data"
+            )
         header = (loaded.number, loaded.updates, timed)
         work = {device: (header, [fed_part(node, feeds) for node in nodes]) for device, nodes in loaded.inputs.items()}
         return self.dispatcher.submit("run", work)
@@ -174,7 +181,7 @@ class Programs:
         places = {device: count() for device in busy}
         outputs = [(device, next(places[device])) for device in sources]
         spare = self.dispatcher.crew.hardware.spares_a_core(busy)
-        loaded = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates), spare, share)
+        loaded = Loaded(number, plan, inputs, outputs, bool(plan.graph.updates), spare, share, most_entries(plan))
         with self.dispatcher.shield:
             self.loaded[computation] = loaded
             if plan.graph.updates:

@@ -62,6 +62,10 @@ class Hardware:
     def host(self, device: int) -> Host:
         return self.hosts.get(self.devices[device].host, _DEFAULT_HOST)
 
+    def threads(self, device: int) -> int:
+        """Those of its threads that can run at once."""
+        return min(self.devices[device].threads, self.host(device).cores or self.devices[device].threads)
+
     def link(self, source: int, target: int) -> Link:
         return self.within_host if self.devices[source].host == self.devices[target].host else self.between_hosts
 

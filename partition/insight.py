@@ -1,6 +1,6 @@
 """What reports ask of a plan. The text is not escaped."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from sparcel.partition.plan import Plan
@@ -45,6 +45,16 @@ def reason(plan: Plan, name: str) -> str:
     return "each device that reads an input, its checked ids or a constant has its own"
 
 
+def crowding(plan: Plan) -> str | None:
+    """Of the first host with more devices than cores."""
+    hardware = plan._hardware
+    counts = Counter(device.host for device in hardware.devices)
+    for k, device in enumerate(hardware.devices):
+        if (cores := hardware.host(k).cores) and counts[device.host] > cores:
+            return f"{counts[device.host]} devices share {counted(cores, 'core')}"
+    return None
+
+
 def advice(plan: Plan) -> list[str]:
     """What to change for a faster step."""
     return list(_advice(plan))
@@ -59,9 +69,8 @@ def _advice(plan: Plan) -> Iterator[str]:
             yield f"a step of about {format_seconds(option.seconds)} needs Strategy(replicas=...), and longer to plan"
     if idle := len(hardware.devices) - len(used):
         yield f"{counted(idle, 'device')} of {len(hardware.devices)} would have no work; use fewer, or a larger batch"
-    on_first = sum(device.host == hardware.devices[0].host for device in hardware.devices)
-    if (cores := hardware.host(0).cores) and on_first > cores:
-        yield f"{on_first} devices share {counted(cores, 'core')}; more devices than cores add no speed"
+    if crowd := crowding(plan):
+        yield f"{crowd}; more devices than cores add no speed"
     elif used and max(computing) < step / 2:
         sent = f" ({format_bytes(plan.estimate.bytes_sent)} a step)" * bool(plan.estimate.bytes_sent)
         if (

@@ -111,7 +111,7 @@ class Placer:
         for groups in layers.values():
             groups.sort(key=lambda group: min(position.get(node, math.inf) for node in group.nodes))
         host, memory = self.hardware.host(0), [device.memory or math.inf for device in self.hardware.devices]
-        speeds = [self.hardware.host(k).flops * device.threads for k, device in enumerate(self.hardware.devices)]
+        speeds = [self.hardware.host(k).flops * self.hardware.threads(k) for k in range(len(memory))]
         measures: list[tuple[Callable[[Node], float], Sequence[float]]] = [
             (lambda node: self.costs.seconds(node, host), speeds),
             (self._resident_bytes, memory if max(memory) < math.inf else [1] * len(memory)),
@@ -190,7 +190,7 @@ class Placer:
 
     def _times(self) -> np.ndarray:
         hardware, tasks, bound = self.hardware, self._tasks, self.constraints.bound
-        kinds = [(hardware.host(k), device.threads) for k, device in enumerate(hardware.devices)]
+        kinds = [(hardware.host(k), hardware.threads(k)) for k in range(len(hardware.devices))]
         columns = {kind: [self.costs.seconds(node, *kind) for node in tasks] for kind in dict.fromkeys(kinds)}
         allowed = np.zeros((len(tasks), len(kinds)), bool)
         allowed[[tasks[self.graph[name]] for name in bound], list(bound.values())] = True

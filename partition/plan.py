@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from sparcel.graph.feeds import feed_name
 from sparcel.graph.ir import Graph
 from sparcel.partition.devices import Hardware
 from sparcel.partition.estimate import Estimate, Forecast, SavedForecast
 from sparcel.partition.rationale import Rationale
 from sparcel.partition.strategy import Candidate, Home
+
+_USUAL_GROWTH = 2  # from one batch to another, by chance
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,6 +84,14 @@ def leaves_room(plan: Plan, device: int) -> bool:
         return True
     held = plan._forecast.footprints[device]
     return held.total + held.parts["values"] <= limit
+
+
+def most_entries(plan: Plan) -> dict[str, float]:
+    """For each ragged feed, the length at which a device may run out, if all the step's values grow with it."""
+    limits = [(d.memory, plan._forecast.footprints[k]) for k, d in enumerate(plan._hardware.devices) if d.memory]
+    growths = [1 + (limit - held.total) / max(1, held.parts["values"]) for limit, held in limits]
+    ragged = (value.node for value in plan.graph.inputs if growths and "expected" in value.node.attrs)
+    return {feed_name(node): max(1, node.attrs["expected"]) * max(_USUAL_GROWTH, min(growths)) for node in ragged}
 
 
 def homes_in(plan: Plan) -> dict[str, Home]:

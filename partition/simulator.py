@@ -163,7 +163,7 @@ class _Programs:
         return _Task(name, op, back * rounds, awaits=key, steady=cipher)
 
     def _nodes(self, device: int) -> Iterator[_Task]:
-        costs, host, threads = self.costs, self.hardware.host(device), self.hardware.devices[device].threads
+        costs, host, threads = self.costs, self.hardware.host(device), self.hardware.threads(device)
         for node in self.subgraphs[device].nodes:
             if node.op in ("Send", "Recv"):
                 peer, key, rounds = node.attrs["peer"], node.attrs["key"], costs.sizes.rounds(node.region)

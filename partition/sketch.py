@@ -54,7 +54,7 @@ class Sketch:
 
     @cached_property
     def _seconds(self) -> list[float]:
-        return [self.costs.seconds(node, self.host, self.hardware.devices[0].threads) for node in self.graph.nodes]
+        return [self.costs.seconds(node, self.host, self.hardware.threads(0)) for node in self.graph.nodes]
 
     def data_seconds(self) -> float:
         """The part of a step on one device that grows with the data."""
@@ -177,7 +177,7 @@ class Sketch:
         return sum(device.host == self.hardware.devices[0].host for device in self.hardware.devices)
 
     def _crowding(self, active: int) -> float:
-        threads = min(active, self._on_first_host) * self.hardware.devices[0].threads
+        threads = min(active, self._on_first_host) * self.hardware.threads(0)
         return max(1, threads / (self.host.cores or threads))
 
     def _totals_for(self, layouts: Mapping[str, str]) -> _Totals:

@@ -42,6 +42,8 @@ def matches(path: str, pattern: str) -> bool:
 
 def check_patterns(strategy: Strategy, paths: Collection[str]) -> None:
     """A pattern that matches nothing is most likely misspelt."""
+    if not isinstance(strategy, Strategy):
+        raise PlacementError(f"strategy takes an sp.Strategy, not a {type(strategy).__name__}")
     for pattern in strategy.layouts or {}:
         if pattern != "*" and not any(matches(path, pattern) for path in paths):
             raise PlacementError(

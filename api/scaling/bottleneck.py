@@ -21,7 +21,8 @@ def bottleneck(plan: Plan) -> str:
     if 0 < used < len(busy):
         return f"the plan uses only {used} of the devices"
     if busy[busiest] < step / 2:
-        return f"{'transfers and waits' if used > 1 else 'feeding the step'} ({1 - busy[busiest] / step:.0%})"
+        waits = f"{'transfers and waits' if used > 1 else 'feeding the step'} ({1 - busy[busiest] / step:.0%})"
+        return f"{waits}; {crowd}" if (crowd := insight.crowding(plan)) else waits
     seconds = defaultdict[str, float](float)
     for span in work[busiest]:
         source = plan.graph[span.name].source if span.name in plan.graph else None

@@ -122,6 +122,18 @@ def test_a_model_too_large_for_this_machine_is_not_run():
     assert "this machine" in measured.problem and simulated.problem is None
 
 
+def test_threads_and_devices_gain_nothing_from_cores_that_do_not_exist(tmp_path):
+    model = sp.Trainer(lambda p, x: np.sum((x @ p) ** 2), sp.init.zeros((512, 512)), sp.optim.SGD(0.1))
+
+    def row(devices, host):
+        options = {"modes": "strong", "measure": 0, "strategy": sp.Strategy(replicas=devices)}
+        cluster = described(tmp_path, f"[[hosts]]\n{host}")
+        return scale(model, np.ones((4096, 512), np.float32), devices=[devices], cluster=cluster, **options).rows[0]
+
+    assert row(1, "cores = 1\nthreads = 8").step_seconds == row(1, "cores = 1").step_seconds
+    assert "8 devices share 2 cores" in row(9, "[[hosts]]\ndevices = 8\ncores = 2").bottleneck
+
+
 def test_a_slow_network_is_named_as_the_bottleneck(tmp_path):
     options = {"devices": [2], "modes": "strong", "measure": 0, "strategy": sp.Strategy(replicas=2)}
     model = sp.Trainer(lambda p, x: np.sum((x @ p) ** 2), sp.init.zeros((2048, 2048)), sp.optim.SGD(0.1))
@@ -165,6 +177,7 @@ def test_a_graph_for_one_batch_size_scales_strongly_only():
         ({"model": 3}, "not 'int'"),
         ({"data": {"y": np.ones(3)}}, "no key 'id'"),
         ({"data": {"id": np.array([1000]), "y": np.ones(1)}, "cluster": sp.Cluster.inline(1)}, "1000"),
+        ({"strategy": {"replicas": 2}}, "takes an sp.Strategy, not a dict"),
         ({"strategy": sp.Strategy(layouts={"tabel": "rows"})}, "matches no variable"),
     ],
 )

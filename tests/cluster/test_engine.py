@@ -96,6 +96,26 @@ def test_the_driver_waits_awake_only_on_a_core_of_its_own(monkeypatch, replicas,
         assert bool(waits) == awake and np.asarray(job.state) == 8
 
 
+def test_a_failed_step_leaves_the_last_timeline(tmp_path):
+    with sp.Job(lambda table, ids: (table, table[ids]), np.ones(3)) as job:
+        job.timeline(np.array([0]), tmp_path / "step.json")
+        before = (tmp_path / "step.json").read_text()
+        with pytest.raises(sp.StepError):
+            job.timeline(np.array([3]), tmp_path / "step.json")
+    assert before and (tmp_path / "step.json").read_text() == before
+
+
+@pytest.mark.parametrize(("memory", "warnings"), [("4MiB", 1), ("1GiB", 0), (None, 0)])
+def test_bags_that_may_outgrow_a_devices_memory_are_pointed_out_once(memory, warnings, caplog):
+    def step(table, bags):
+        return table, np.sort(table[bags.values]).sum()
+
+    with sp.Job(step, np.ones((10, 64), np.float32), devices=sp.Cluster.inline(1, memory=memory)) as job:
+        for count in (100, 300, 20_000, 30_000):
+            assert job.step(sp.Ragged.from_lists([[0] * count])) == 64 * count
+    assert caplog.text.count("may go over its memory") == caplog.text.count("20,000 entries") == warnings
+
+
 def test_a_timeline_is_of_one_real_step(tmp_path):
     with trainer(sp.Cluster.inline(2)) as job:
         with pytest.raises(FileNotFoundError):

@@ -87,6 +87,17 @@ def test_without_checkpoints_a_job_is_refused_until_it_is_restored(tmp_path, act
         assert list(job.run(batches(3))) == expected
 
 
+def test_a_restore_replaces_a_device_that_died_while_idle(tmp_path, actors):
+    with trainer(actors) as job:
+        job.save(tmp_path)
+        expected, deadline = list(job.run(batches(3))), time.monotonic() + 60
+        kill(job, 1)
+        while not job._engine.dispatcher.crew.lost() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        job.restore(tmp_path)
+        assert list(job.run(batches(3))) == expected
+
+
 def test_a_stopped_actor_is_replaced_and_a_slow_one_is_not(tmp_path, unbroken, actors, monkeypatch, caplog):
     monkeypatch.setattr(actors._provider, "_options", replace(actors._provider._options, timeout=1))
     with trainer(actors, checkpoints=sp.Checkpoints(tmp_path, every=5)) as job:
