@@ -15,6 +15,8 @@ ROUNDS = 31
 PRODUCTS = {
     "the first layer of clicks": ("mk,kn->mn", {"m": 1024, "k": 429, "n": 256}),
     "a layer of 1,024": ("mk,kn->mn", {"m": 1024, "k": 1024, "n": 1024}),
+    "the same, where a ReLU leaves half": ("mk,kn->mn", {"m": 1024, "k": 1024, "n": 1024}, 0.5),
+    "the same, where it leaves a fifth": ("mk,kn->mn", {"m": 1024, "k": 1024, "n": 1024}, 0.2),
     "a layer of 16": ("mk,kn->mn", {"m": 16384, "k": 16, "n": 16}),
     "a recurrent cell of 64": ("mk,kn->mn", {"m": 256, "k": 64, "n": 64}),
     "the scores of 30,000 items": ("mk,nk->mn", {"m": 128, "k": 48, "n": 30000}),
@@ -25,12 +27,15 @@ PRODUCTS = {
 }
 
 
-def work(spec, sizes):
-    """The same three products, as the device and as BLAS would take them."""
+def work(spec, sizes, filled=1):
+    """The same three products, as the device and as BLAS would take them. Layers are `filled` so far, and else zero."""
     left, right, out = spec.replace("->", ",").split(",")
     rng, ours, theirs = np.random.default_rng(0), [], []
     for a, b, result in ((left, right, out), (out, right, left), (left, out, right)):
         xs = [rng.standard_normal([sizes[k] for k in labels], np.float32) for labels in (a, b)]
+        xs = [
+            x if labels == right else x * (rng.random(x.shape) < filled) for x, labels in zip(xs, (a, b), strict=True)
+        ]
         node = next(n for n in trace(partial(np.einsum, f"{a},{b}->{result}"), *xs).nodes if n.op == "Contract")
         theirs.append(partial(as_matmul(**node.attrs), *xs))
         ours.append(partial(FAST["Contract"].make(node) or theirs[-1].func, *xs))

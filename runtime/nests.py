@@ -120,9 +120,9 @@ class Nest(NamedTuple):
         most = DEEP_IN_TRANSPOSE if self.is_transposed else _DEEP
         while 2 * _rounds(inner[1:]) > most:
             outer.append(inner.pop(0))
-        terms = _even_part(inner[0].size, most // _rounds(inner[1:]))
+        terms = even_part(inner[0].size, most // _rounds(inner[1:]))
         panel = (terms * _rounds(inner[1:]) + lanes) * span  # with room for a copy that starts early
-        panels = _even_part(math.ceil(columns.size / width), _BLOCK_VECTORS * registers.nbytes // panel)
+        panels = even_part(math.ceil(columns.size / width), _BLOCK_VECTORS * registers.nbytes // panel)
         together = power_of_two(min(lanes, inner[-1].size)) if inner[-1].y == dtype.itemsize else 1
         turned = together * (columns.y != dtype.itemsize)
         is_scattered = abs(inner[-1].y) > span and panels * panel > _CACHED_BYTES
@@ -188,5 +188,5 @@ def _sizes(whole: int, part: int) -> tuple[int, ...]:
     return (part, whole % part) if whole % part else (part,)
 
 
-def _even_part(whole: int, most: int) -> int:
+def even_part(whole: int, most: int) -> int:
     return math.ceil(whole / math.ceil(whole / most))

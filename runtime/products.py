@@ -4,6 +4,7 @@ BLAS copies both operands into panels and clears the result first. That can pay 
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from sparcel.graph.ir import Node
 from sparcel.graph.ops.contraction import Labels, Product, as_matmul
 from sparcel.graph.ops.reduction import FULL_ROW
 from sparcel.graph.types import FULL_FLOATS
-from sparcel.runtime import tiles
+from sparcel.runtime import skipping, tiles
 from sparcel.runtime.instructions import Fast, Kernel
 from sparcel.runtime.nests import Nest, Operand, Registers, nest_of
 from sparcel.runtime.pointers import LINE
@@ -41,10 +42,13 @@ class Processor(NamedTuple):
     least: tuple[int, int, int]
     short: tuple[float, float, float] = (math.inf,) * 3
     dots: int = 0
+    skips: bool = False  # whether its registers and first cache suit `skipping.py`
 
 
+_AVX512 = Processor(Registers(32, 64), (6, 1, 16), dots=1200)
 PROCESSORS = {
-    ("avx512f",): Processor(Registers(32, 64), (6, 1, 16), dots=1200),
+    ("avx512f", "avx512vbmi2"): _AVX512._replace(skips=True),
+    ("avx512f",): _AVX512,
     ("avx2", "fma"): Processor(Registers(16, 32), (6, 1, FULL_ROW), short=(0, 64, 32)),
 }
 
@@ -87,14 +91,18 @@ def _chosen(a: Operand, b: Operand, out: Labels, dtype: np.dtype, processor: Pro
     sizes = dict(zip(a.labels + b.labels, a.shape + b.shape, strict=True))
     is_valid = all(sizes.values()) and a.shape == tuple(map(sizes.get, a.labels))
     nests = [nest_of(x, y, out, dtype.itemsize) for x, y in ((a, b), (b, a)) if is_valid]
-    nest = next((nest for nest in nests if nest and _suits(nest, processor, alone)), None)
-    if nest is None:
+    suited = next((nest for nest in nests if nest and _suits(nest, processor, alone)), None)
+    skips = next((nest for nest in nests if nest and alone and processor.skips and skipping.may_pay(nest)), None)
+    if (nest := skips or suited) is None:
         return as_matmul(a.labels, b.labels, out)
-    product = tiled(nest, [sizes[label] for label in out], dtype, processor.registers)
+    (x, y), shape = (a, b) if nest is nests[0] else (b, a), tuple(sizes[label] for label in out)
+    product = tiled(nest, shape, dtype, processor.registers) if nest is suited else as_matmul(x.labels, y.labels, out)
+    if skips:
+        product = skipping.where_it_pays(product, nest, shape, dtype)
     return product if nest is nests[0] else lambda a, b: product(b, a)
 
 
-def tiled(nest: Nest, shape: list[int], dtype: np.dtype, registers: Registers) -> Product:
+def tiled(nest: Nest, shape: Sequence[int], dtype: np.dtype, registers: Registers) -> Product:
     """For operands with the sizes and strides that the nest was made for."""
     tiling, numbers, room = nest.tiled(dtype, registers)
     run = tiles.compiled(tiling)

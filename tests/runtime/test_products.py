@@ -1,11 +1,10 @@
 """The tiled product, against NumPy. LLVM splits vectors that are too long, so each kind runs on any processor."""
 
-import ctypes
-import mmap
 from itertools import permutations, product
 
 import numpy as np
 import pytest
+from guarded import beside_no_memory
 from threadpoolctl import threadpool_limits
 
 import sparcel as sp
@@ -13,7 +12,7 @@ from sparcel.graph.ops.contraction import as_matmul
 from sparcel.runtime import products, tiles
 from sparcel.runtime.nests import Operand, nest_of
 
-AVX512, AVX2 = products.PROCESSORS.values()
+_, AVX512, AVX2 = products.PROCESSORS.values()
 on_each_processor = pytest.mark.parametrize("processor", [AVX512, AVX2], ids=["avx512", "avx2"])
 
 
@@ -105,18 +104,6 @@ def test_infinities_and_nans_reach_only_their_own_row_or_column(processor):
     a[0, 18], a[6, 0], b[18, 20], b[3, 2] = np.inf, np.nan, -np.inf, 0
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(tiled("mk,kn->mn", a, b, processor), (a[:, :, None] * b).sum(1))
-
-
-def beside_no_memory(shape, order="C", dtype=np.float32, *, end):
-    """Ones, at the start or at the end of the pages that can be reached."""
-    size = np.prod(shape) * np.dtype(dtype).itemsize
-    pages = np.frombuffer(mmap.mmap(-1, (size // mmap.PAGESIZE + 3) * mmap.PAGESIZE), dtype)
-    first, *_, last = pages.reshape(-1, mmap.PAGESIZE // pages.itemsize)
-    inside = pages[len(first) : -len(last)]
-    inside[:] = 1
-    for page in (first, last):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), mmap.PAGESIZE, 0)
-    return (inside[len(inside) - np.prod(shape) :] if end else inside[: np.prod(shape)]).reshape(shape, order=order)
 
 
 @on_each_processor
