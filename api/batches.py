@@ -1,6 +1,7 @@
 """Cutting a data set into batches. Their order is a function of seeds alone."""
 
 import inspect
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -56,6 +57,14 @@ class Batches:
         """Like `epoch`, ready to be fed. A shuffled batch is a copy already."""
         shared = callable(self._data) or not self._shuffle
         return (take_apart(batch, "batch", shared) for batch in self.epoch(number, start, order))
+
+    def fingerprint(self) -> str:
+        """Data that is at hand is known by its size and its first batch. A stream is taken on trust."""
+        checksum = 0
+        if self.count:
+            for array in take_apart(next(iter(self.epoch(0))), "batch").sharing().feeds.values():
+                checksum = zlib.crc32(array.data, checksum)
+        return f"{self.count} {checksum}"
 
 
 def _length(data: Any) -> int:

@@ -18,7 +18,6 @@ from sparcel.graph.arguments import Arguments
 from sparcel.graph.errors import TraceError, warn
 from sparcel.optim import Optimizer
 from sparcel.partition.strategy import Strategy
-from sparcel.positions import position_of
 from sparcel.progress import Progress
 from sparcel.training_job import Model, TrainingJob, described
 
@@ -118,7 +117,8 @@ class Trainer(Runner):
             raise TraceError(f"callbacks must be a list of functions, not {callbacks!r}")
         training = Batches(data, batch_size, shuffle, self._engine.seed)
         held_out = None if validation is None else Batches(validation, batch_size)
-        with position_of(self._engine, training, f"{batch_size} {shuffle}") as (position, over):
+        identity = f"{batch_size} {shuffle} {training.fingerprint()}"
+        with self._engine.fit_calls.call(identity, self._engine.checkpoint_soon) as (position, over):
             history, first = History(list(position.loss), list(position.validation)), position.epoch
             with Progress(training.count and training.count * epochs, epochs, len(history.loss)) as progress:
                 for epoch in range(first, first if over else epochs):
@@ -143,9 +143,7 @@ class Trainer(Runner):
         """Like `run`, with a position that moves at each commit, so that any checkpoint holds the right one."""
 
         def applied(loss: Any) -> None:
-            self._engine.resumable.clear()  # what a callback restored is now in the past
-            position.batch += 1
-            position.loss.append(float(loss))
+            self._engine.fit_calls.advance(position, float(loss))
 
         requests = (self._job._request(self._model.step, batch, is_step=True) for batch in batches)
         return self._engine.stream(request._replace(applied=applied) for request in requests)

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sparcel.cluster.checkpoint_file import CheckpointFile, Position, Record, write_checkpoint
+from sparcel.cluster.checkpoint_file import CheckpointFile, Record, write_checkpoint
 from sparcel.cluster.checkpoint_folder import Folder, open_checkpoint
 from sparcel.cluster.cluster import Cluster, as_cluster
 from sparcel.cluster.dispatcher import Dispatcher
+from sparcel.cluster.fit_calls import FitCalls
 from sparcel.cluster.programs import Computation, Loaded, Programs
 from sparcel.cluster.recovery import Checkpoints, Recovery
 from sparcel.cluster.timeline import Events
@@ -77,9 +78,7 @@ class Engine:
         self.plan: Plan | None = None
         self.lock = threading.RLock()  # threads take turns, a request at a time
         self._resumed = False  # from the job's own folder, with no step since
-        self.positions: list[Position] = []  # of the calls of `fit` so far
-        self.fitting: Position | None = None  # of the call that is running
-        self.resumable: deque[Position] = deque()  # of those that a checkpoint knows, and that are still to come
+        self.fit_calls = FitCalls(remembers=checkpoints is not None)
         self.recovery: Recovery | None = None
         self._computations: dict[tuple[Hashable, Hashable], Computation] = {}  # the latest used is the last
         _keep_freed_memory()
@@ -178,13 +177,8 @@ class Engine:
     def restore(self, path: str | os.PathLike[str], grow: bool) -> None:
         self._warn_if_resumed()
         self._adopt(open_checkpoint(path), grow)
-        if not self.fitting:  # a call whose callback restores goes on, and later checkpoints must know it
-            self.positions = []
-        # Only a job that starts from its own folder is the same script, run again.
-        self.resumable = deque(position for position in self.resumable if not position.ended)
-        if self.recovery:
-            self.recovery.due = True  # or a restart would go back to the state before this one
-            self.checkpoint_if_due()
+        self.fit_calls.restored()
+        self.checkpoint_soon()  # or a restart would go back to the state before this one
 
     def _resume(self, file: CheckpointFile) -> None:
         try:
@@ -207,16 +201,15 @@ class Engine:
                 self.dispatcher.restart()
             self._programs.reset(sources)
             self._programs.inherited, self.steps, self.seed = record.choices, record.steps, record.seed
-            self.resumable, self._leads = deque(record.positions), {}
+            self.fit_calls.expect(record.positions)
+            self._leads = {}
             if self.recovery:
                 self.recovery.rebase(sources)
 
     def _publish(self, folder: Folder, keep: int) -> Path:
         def publish() -> Path:
             self.dispatcher.check()
-            goes_on = self.fitting and not self.fitting.ended  # then it must be the last, or it would count as over
-            positions = [*self.positions, *(() if goes_on else self.resumable)]
-            record = Record(self.steps, self.seed, positions, self._programs.choices())
+            record = Record(self.steps, self.seed, self.fit_calls.recorded(), self._programs.choices())
             write = partial(write_checkpoint, record=record, types=self.variables.all, blocks=self.variables.stream)
             return folder.publish(self.steps, write, keep)
 
@@ -240,10 +233,16 @@ class Engine:
         result = self._surviving(partial(self._attempt, window))
         if recovery:
             self._resumed = False
-            self.checkpoint_if_due()
+            self._checkpoint_if_due()
         return result
 
-    def checkpoint_if_due(self) -> None:
+    def checkpoint_soon(self) -> None:
+        """Now if it can, and else before the next step."""
+        if self.recovery:
+            self.recovery.due = True
+            self._checkpoint_if_due()
+
+    def _checkpoint_if_due(self) -> None:
         """What has just been done stands even if this fails. The next step then tries again, before it does more."""
         try:
             if self.recovery and self.recovery.due:
