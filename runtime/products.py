@@ -91,14 +91,17 @@ def _chosen(a: Operand, b: Operand, out: Labels, dtype: np.dtype, processor: Pro
     sizes = dict(zip(a.labels + b.labels, a.shape + b.shape, strict=True))
     is_valid = all(sizes.values()) and a.shape == tuple(map(sizes.get, a.labels))
     nests = [nest_of(x, y, out, dtype.itemsize) for x, y in ((a, b), (b, a)) if is_valid]
-    suited = next((nest for nest in nests if nest and _suits(nest, processor, alone)), None)
-    skips = next((nest for nest in nests if nest and alone and processor.skips and skipping.may_pay(nest)), None)
-    if (nest := skips or suited) is None:
+
+    def skips(nest: Nest) -> bool:
+        return alone and processor.skips and skipping.takes(nest)
+
+    nest = next((nest for nest in nests if nest and (_suits(nest, processor, alone) or skips(nest))), None)
+    if nest is None:
         return as_matmul(a.labels, b.labels, out)
     (x, y), shape = (a, b) if nest is nests[0] else (b, a), tuple(sizes[label] for label in out)
-    product = tiled(nest, shape, dtype, processor.registers) if nest is suited else as_matmul(x.labels, y.labels, out)
-    if skips:
-        product = skipping.where_it_pays(product, nest, shape, dtype)
+    is_tiled = _suits(nest, processor, alone)
+    full = tiled(nest, shape, dtype, processor.registers) if is_tiled else as_matmul(x.labels, y.labels, out)
+    product = skipping.where_it_pays(full, nest, shape, dtype) if skips(nest) else full
     return product if nest is nests[0] else lambda a, b: product(b, a)
 
 

@@ -5,7 +5,7 @@ for a block of the rows and of the columns, for 64 terms:
     for a panel of y, which is copied and stays in the first cache:
         for 3 rows, for each set of them:  tile[those rows] += x[row, term] * y[term], for the terms that just they have
 
-One row alone would load a vector for each that it multiplies, and so gain nothing where half are zero.
+The rows share each vector of y. One row alone would wait for its loads, and gain nothing where half are zero.
 """
 
 import math
@@ -25,8 +25,8 @@ from sparcel.runtime.transposes import turned
 _MOST_ROWS, _MOST_VECTORS, _SUMS_BYTES = 288, 8, 600_000  # so that sums and copies stay in the second cache
 _MOST_TURNED_BYTES = 4 << 20  # of a result that is worked out as its transpose; no plan counts that copy
 _FEWEST_TERMS, _SAMPLES = 1 << 24, 256  # that pay for a look at so many entries
-_LEAST_SHARE, _MOST_SHARE = 0.27, 0.95  # of the full product's time: what skipping always takes, and what still pays
-_TRANSPOSE_SHARE = 0.1  # that the full product loses on a transposed x
+_LEAST_TIME, _MOST_TIME = 0.27, 0.95  # as shares of the full product's: what skipping always takes, and what still pays
+_TRANSPOSE_TIME = 0.1  # that the full product loses on a transposed x
 _COPY_COLUMNS, _TURN_TERMS = 28, 48  # copying x takes as long as so many columns, and turning the result so many terms
 
 
@@ -49,30 +49,34 @@ class Matrices(NamedTuple):
         whole = math.ceil(self.columns * self.dtype.itemsize / LINE)
         return math.ceil(whole / (vectors := even_part(whole, _MOST_VECTORS))), vectors
 
-    def share(self) -> float:
-        """Of the full product's time, besides the share of `x` that is not zero."""
+    def overhead(self) -> float:
+        """As a share of the full product's time. The share of `x` that is filled comes on top."""
         spare = math.prod(self.panels()) * LINE / (self.columns * self.dtype.itemsize) - 1
-        return _LEAST_SHARE + spare + _COPY_COLUMNS / self.columns
+        return _LEAST_TIME + spare + _COPY_COLUMNS / self.columns
 
 
-def may_pay(nest: Nest) -> bool:
-    """Whether it is one large product of matrices whose rows or columns are contiguous."""
-    (rows, *_), (inner, *_), columns = nest.rows, nest.inner, nest.columns
-    lie_in_lines = not columns.x and columns.out in (rows.x, inner.x) and columns.out in (inner.y, columns.y)
+def takes(nest: Nest) -> bool:
+    """Whether it is one large product of matrices. The code would stray on a shorter side, or on lines with gaps."""
+    (rows, *_), (inner, *_), columns, itemsize = nest.rows, nest.inner, nest.columns, nest.columns.out
+    lie_in_lines = not columns.x and itemsize in (rows.x, inner.x) and itemsize in (inner.y, columns.y)
     return nest.is_one_matrix and lie_in_lines and min(nest.matrix) >= DEPTH and math.prod(nest.matrix) >= _FEWEST_TERMS
 
 
 def where_it_pays(full: Product, nest: Nest, shape: Shape, dtype: np.dtype) -> Product:
-    """For a result of this shape. The operands' values decide, and no timing, so a rerun has the same bits."""
+    """For a result of this shape. The operands' values decide, and no timing, so a rerun has the same bits.
+
+    The zeros of `y` count only in a weight's gradient, so that scores against equal columns stay equal.
+    """
     (rows,), (inner,), columns = nest.rows, nest.inner, nest.columns
     matrices = Matrices(*nest.matrix, (rows.x, inner.x), (inner.y, columns.y), dtype)
-    swapped, saved = matrices.swapped(), _TRANSPOSE_SHARE * nest.is_transposed
-    turning = _TURN_TERMS / inner.size if math.prod(shape) * dtype.itemsize <= _MOST_TURNED_BYTES else math.inf
-    x_share, y_share = matrices.share() - saved, swapped.share() - saved + turning
+    swapped, saved = matrices.swapped(), _TRANSPOSE_TIME * nest.is_transposed
+    may_swap = nest.is_transposed and math.prod(shape) * dtype.itemsize <= _MOST_TURNED_BYTES
+    x_overhead = matrices.overhead() - saved
+    y_overhead = swapped.overhead() - saved + _TURN_TERMS / inner.size if may_swap else math.inf
 
     def product(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        by_x, by_y = (share + _filled(z) if share < _MOST_SHARE else share for share, z in ((x_share, x), (y_share, y)))
-        if min(by_x, by_y) > _MOST_SHARE:
+        by_x, by_y = _time(x_overhead, x), _time(y_overhead, y)
+        if min(by_x, by_y) > _MOST_TIME or np.may_share_memory(x, y):  # so that x @ x.T stays symmetric
             return full(x, y)
         found = multiply(matrices, x, y) if by_x <= by_y else turned(multiply(swapped, y, x).T)
         return np.ascontiguousarray(found).reshape(shape)
@@ -80,9 +84,8 @@ def where_it_pays(full: Product, nest: Nest, shape: Shape, dtype: np.dtype) -> P
     return product
 
 
-def _filled(x: np.ndarray) -> float:
-    """About what share of it is not zero."""
-    return np.count_nonzero(x[_places(x.shape)]) / _SAMPLES
+def _time(overhead: float, x: np.ndarray) -> float:
+    return overhead + np.count_nonzero(x[_places(x.shape)]) / _SAMPLES if overhead < _MOST_TIME else math.inf
 
 
 @lru_cache(maxsize=256)

@@ -23,7 +23,7 @@ _ZERO = WORD(0)
 
 
 class Form(NamedTuple):
-    """All that the code depends on. A matrix is turned if its rows lie side by side, and not its columns."""
+    """All that the code depends on. A matrix is turned if its columns are contiguous, and not its rows."""
 
     dtype: np.dtype
     vectors: int  # of a panel's columns

@@ -91,3 +91,13 @@ def test_a_layer_and_its_gradients_skip_the_zeros_where_that_pays(monkeypatch, p
         for found, wanted in zip(job.step((x, g)), (x @ w, g @ w.T, np.tensordot(x, g, [(0, 1)] * 2)), strict=True):
             np.testing.assert_array_equal(found, wanted, strict=True)
     assert sorted(seen) == skipped
+
+
+def test_equal_columns_stay_equal_and_a_square_symmetric(monkeypatch):
+    monkeypatch.setattr(products, "_processor", lambda: SKIPS)
+    queries, items = np.random.default_rng(0).standard_normal((2, 512, 256), np.float32)
+    items = np.tile(np.maximum(items[:256] - 0.5, 0), (2, 1))
+    with sp.Job(lambda items, queries: (items, (queries @ items.T, items @ items.T)), items) as job:
+        scores, square = job.step(queries)
+    np.testing.assert_array_equal(scores[:, :256], scores[:, 256:])
+    np.testing.assert_array_equal(square, square.T)
