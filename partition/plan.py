@@ -90,7 +90,7 @@ def most_entries(plan: Plan) -> dict[str, float]:
     """For each ragged feed, the length at which a device may run out, if all the step's values grow with it."""
     limits = [(d.memory, plan._forecast.footprints[k]) for k, d in enumerate(plan._hardware.devices) if d.memory]
     growths = [1 + (limit - held.total) / max(1, held.parts["values"]) for limit, held in limits]
-    ragged = (value.node for value in plan.graph.inputs if growths and "expected" in value.node.attrs)
+    ragged = (x.node for x in plan.graph.inputs if growths and "expected" in x.node.attrs and x.shape[0] is None)
     return {feed_name(node): max(1, node.attrs["expected"]) * max(_USUAL_GROWTH, min(growths)) for node in ragged}
 
 

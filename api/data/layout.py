@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise, takewhile
 from statistics import median_low
+from typing import NamedTuple
 
 from sparcel.data import names
 from sparcel.data.cells import MISSING, is_number
@@ -19,14 +20,26 @@ _SAMPLE_ROWS, _TITLE_ROWS = 200, 30
 _log = logging.getLogger("sparcel")
 
 
+class _Score(NamedTuple):
+    """Of a separator. Among those that cut enough `rows` alike, the other fields decide, in their order."""
+
+    gives_header: bool = False
+    numbers: float = 0
+    rows: int = 0
+
+
 def find(text: bytes, separator: str | None, header: bool | None, wanted: Collection[str]) -> Table:
     if re.match(rb'\s*(\[\s*)?(\{\s*"|<[?!a-zA-Z][^,;\t\n]*>\s*[<\n])', text):
         raise FormatError("it holds JSON or markup; save it as CSV or Parquet")
-    separator = separator or _separator(text, wanted)
-    rows = [_uncommented(row, wanted) if separator == " " else row for row in _sample(text, separator)]
+    given, separator = separator, separator or _separator(text, wanted)
+    rows = _sample(text, separator)
     if not rows:
         next(split(text, separator), None)  # raises if the first row is at fault
         raise FormatError("it is empty")
+    if not given and all("\t" in "".join(row.cells) for row in rows):
+        _log.warning("%r was taken for the separator, but tabs would do too; if they are, give separator=", separator)
+    if separator == " ":
+        rows = [_uncommented(row, len(rows[-1].cells), wanted) for row in rows]
     width = _usual_width(rows)
     usual = [row for row in rows if len(row.cells) == width]
     least = max(k + 1 for row in usual for k, cell in enumerate(row.cells) if cell)
@@ -74,9 +87,14 @@ def _names_all(cells: Sequence[str], wanted: Collection[str]) -> bool:
     return bool(wanted) and all(names.matches(name, cells) for name in wanted) and not any(map(is_number, cells))
 
 
-def _uncommented(row: Row, wanted: Collection[str]) -> Row:
-    """`np.savetxt` writes its header as a comment, whose mark is a cell of its own among spaces."""
-    return Row(row.line, row.cells[1:]) if row.cells[0] in _COMMENTS and _names_all(row.cells[1:], wanted) else row
+def _uncommented(row: Row, width: int, wanted: Collection[str]) -> Row:
+    """`np.savetxt` writes its header as a comment, whose mark is a cell of its own. Other words may make it prose."""
+    mark, *words = row.cells
+    if mark in _COMMENTS and len(words) == width and _names_all(words, wanted):
+        if len(wanted) == width:
+            return Row(row.line, words)
+        _log.warning("line %d, %r, was taken for a comment; if it is the header, ask for all its columns", *row)
+    return row
 
 
 def _sample(text: bytes, separator: str) -> list[Row]:
@@ -98,7 +116,7 @@ def _filled(row: Row) -> int:
 
 
 def _separator(text: bytes, wanted: Collection[str]) -> str:
-    """Of those that cut most rows into the same number of cells, the one that gives the header, or the most numbers."""
+    """Of those that cut most rows into the same number of cells, the one with the best score."""
     scores = {}
     for separator in SEPARATORS:
         rows = _sample(text, separator)
@@ -106,13 +124,11 @@ def _separator(text: bytes, wanted: Collection[str]) -> str:
             even = [row for row in rows if len(row.cells) == width]
             if 2 * len(even) >= sum(row.line >= even[0].line for row in rows) and (len(even) > 1 or len(rows) < 4):
                 numbers = sum(is_number(cell) for row in even for cell in row.cells) / (len(even) * width)
-                leaves_tabs = all(any("\t" in cell for cell in row.cells) for row in even)
-                scores[separator] = len(even), _names_all(even[0].cells, wanted), not leaves_tabs, numbers
-    most = max((count for count, *_ in scores.values()), default=0)
-    for inner, outer in (",;", "|,"):  # decimal commas and lists, which the header lacks
-        if inner in scores and scores[inner][0] < scores.get(outer, (0,))[0]:
-            del scores[inner]
-    best = max((s for s in scores if scores[s][0] >= 0.6 * most), key=lambda s: scores[s][1:], default="")
+                scores[separator] = _Score(_names_all(even[0].cells, wanted), numbers, len(even))
+    most = max((score.rows for score in scores.values()), default=0)
+    if "," in scores and scores[","].rows < scores.get(";", _Score()).rows:  # decimal commas, which the header lacks
+        del scores[","]
+    best = max((s for s in scores if scores[s].rows >= 0.6 * most), key=lambda s: scores[s][:-1], default="")
     if best in ("", ",") and (spaced := _spaced(text)):
         only_numbers = all(is_number(cell) and cell[-1] != "," for row in spaced[1:] for cell in row.cells)
         if not best or (only_numbers and len(spaced) > 1):  # its commas are decimal ones

@@ -44,17 +44,15 @@ def load(path: str, encoding: str | None, texts: Collection[str]) -> Any:
 
 
 def _folder(path: str, texts: Collection[str]) -> Any:
-    """Parquet files, as Spark and Ray write them. Arrow would go by the first one's columns, and read `id=007` as 7."""
+    """Parquet files, as Spark and Ray write them. Arrow goes by the first one's columns, and reads `id=007` as 7."""
     opened = partial(pq.ParquetDataset, path, filesystem=pyarrow.fs.LocalFileSystem())
     found = opened()
-    stored = {field.name: field for part in found.fragments for field in part.physical_schema}
-    fields = {field.name: field for field in found.schema}
-    keys = [key for key in fields if key not in stored]
-    spelled = {keys[k] for name in texts for k in names.matches(name, keys)}
-    fields |= {key: pa.field(key, pa.string() if key in spelled else fields[key].type.value_type) for key in keys}
-    fields |= {name: field for name, field in stored.items() if name not in fields}
-    partitioning = pyarrow.dataset.HivePartitioning(pa.schema([fields[key] for key in keys]))
-    return opened(schema=pa.schema(fields.values()), partitioning=partitioning)
+    stored = [part.physical_schema.names for part in found.fragments]
+    if later := {name for labels in stored for name in labels} - set(found.schema.names):
+        _log.warning("the first file in %r lacks the columns %r, so they are left out", path, sorted(later))
+    keys = {field.name: field.type.value_type for field in found.schema if field.name not in stored[0]}
+    spelled = {[*keys][k]: pa.string() for name in texts for k in names.matches(name, [*keys])}
+    return opened(partitioning=pyarrow.dataset.HivePartitioning(pa.schema(keys | spelled))) if spelled else found
 
 
 def _unpacked(data: bytes) -> bytes:

@@ -83,8 +83,9 @@ def _from_parquet(source: Any, wanted: Mapping[str, Any] | None) -> dict[str, An
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
         if kind is str and pa.types.is_floating(column.type):  # as pandas stores ids once one is missing
-            with suppress(pa.ArrowInvalid):  # they are not all whole
-                column = column.cast(pa.int64())
+            with suppress(pa.ArrowInvalid):  # they are not all whole, or too large to be exact
+                (whole := column.cast(pa.int64())).cast(column.type)
+                column = whole
         if kind and not pa.types.is_nested(column.type):
             column = column.cast({str: pa.large_string(), int: pa.int64(), float: pa.float64()}[kind])
         if column.null_count and kind is int:

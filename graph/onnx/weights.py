@@ -26,7 +26,8 @@ def settings(nodes: Sequence[Any]) -> set[str]:
 
 def is_literal(node: Node) -> bool:
     """Whether a variable is a number from the model's code, such as attention's scale, as PyTorch names those."""
-    return node.outputs[0].shape == (1,) and bool(re.fullmatch("val_[0-9]+", node.name))
+    shape = node.outputs[0].shape  # a matrix of one entry may be a layer's, folded with its transpose
+    return set(shape) == {1} and len(shape) != 2 and bool(re.fullmatch("val_[0-9]+", node.name))
 
 
 def warn_of_ties(nodes: Sequence[Node]) -> None:

@@ -111,8 +111,8 @@ def test_bags_that_may_outgrow_a_devices_memory_are_pointed_out_once(memory, war
         return table, np.sort(table[bags.values]).sum()
 
     with sp.Job(step, np.ones((10, 64), np.float32), devices=sp.Cluster.inline(1, memory=memory)) as job:
-        for count in (100, 300, 20_000, 30_000):
-            assert job.step(sp.Ragged.from_lists([[0] * count])) == 64 * count
+        for count in (1, 100, 20_000, 30_000):
+            assert job.step(sp.Ragged.from_lists([[0] * count, *[[]] * 50_000])) == 64 * count
     assert caplog.text.count("may go over its memory") == caplog.text.count("20,000 entries") == warnings
 
 

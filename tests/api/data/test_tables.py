@@ -270,17 +270,15 @@ def test_a_decimal_comma_in_every_row_is_not_the_separator(tmp_path, end):
     assert read_table(tmp_path / "table")["y"].tolist() == [4.5, 3.5, 1.5]
 
 
-@pytest.mark.parametrize(
-    ("header", "row", "columns", "cell"),
-    [
-        ("user,items\n", "7,3|17|22\n", None, "3|17|22"),
-        ("user,items\n", "7,3;17;22\n", ["user", "items"], "3;17;22"),
-        ("", "u7\t3,17,22\n", ["user", "items"], "3,17,22"),
-        ("user,\titems\n", "u7,\tx\n", None, "x"),
-    ],
-)
-def test_lists_of_one_length_do_not_give_the_separator(read, header, row, columns, cell):
-    assert read(header + row * 50, columns)["items"] == [cell] * 50
+@pytest.mark.parametrize("cell", ["3|17|22", "3;17;22"])
+def test_the_wanted_names_tell_the_separator_from_that_of_lists(read, cell):
+    assert read("user,items\n" + f"7,{cell}\n" * 50, ["user", "items"])["items"] == [cell] * 50
+
+
+@pytest.mark.parametrize(("row", "doubts"), [("u7\t3,17,22\n", 1), ("7\t3,5\n", 0), ("7,\t3\n", 0)])
+def test_a_separator_that_leaves_tabs_in_every_row_is_pointed_out(read, caplog, row, doubts):
+    read(row * 50, ["user", "items"])
+    assert caplog.text.count("tabs would do too") == doubts
 
 
 def test_the_header_of_savetxt_names_the_wanted_columns(tmp_path):
@@ -291,6 +289,12 @@ def test_the_header_of_savetxt_names_the_wanted_columns(tmp_path):
     assert list(read_table(tmp_path / "table")) == ["0", "1"]
 
 
+@pytest.mark.parametrize(("comment", "doubts"), [("sorted by user", 1), ("columns: user item rating", 0)])
+def test_a_comment_in_prose_is_no_header(read, caplog, comment, doubts):
+    assert read(f"# {comment}\n1 2 3\n4 5 6\n7 8 9\n", ["user"]) == {"user": [1, 4, 7]}
+    assert caplog.text.count("taken for a comment") == doubts
+
+
 def test_ids_that_pandas_saved_as_floats_keep_their_digits_or_are_pointed_out(read, caplog):
     frame = pd.DataFrame({"user": [7, None, 12345678901], "share": [0.5, 1, 2]})
     found = read(frame.to_parquet(), {"user": str, "share": str})
@@ -298,11 +302,12 @@ def test_ids_that_pandas_saved_as_floats_keep_their_digits_or_are_pointed_out(re
     assert read(frame.to_csv(index=False), {"user": str})["user"][0] == "7.0" and "saved as a float" in caplog.text
 
 
-def test_a_folder_keeps_the_spelling_of_its_partitions_and_the_columns_of_every_file(tmp_path):
+def test_a_folder_keeps_the_spelling_of_its_partitions_and_names_the_columns_that_it_leaves_out(tmp_path, caplog):
     for film, columns in {"007": {"a": [1]}, "7": {"a": [2], "b": [5]}}.items():
         (folder := tmp_path / f"film={film}" / "month=01").mkdir(parents=True)
         pq.write_table(pa.table(columns), folder / "part.parquet")
-    np.testing.assert_equal(read_table(tmp_path), {"a": [1, 2], "film": [7, 7], "month": [1, 1], "b": [np.nan, 5]})
+    np.testing.assert_equal(read_table(tmp_path), {"a": [1, 2], "film": [7, 7], "month": [1, 1]})
+    assert "lacks the columns ['b']" in caplog.text
     np.testing.assert_equal(read_table(tmp_path, {"Film": str, "month": None}), {"Film": ["007", "7"], "month": [1, 1]})
 
 
@@ -328,4 +333,4 @@ def test_a_folder_may_store_its_partitions_column_too(tmp_path):
     for city in ("Oslo", "Rome"):
         (tmp_path / f"city={city}").mkdir()
         pq.write_table(pa.table({"city": pa.array([city]).dictionary_encode()}), tmp_path / f"city={city}" / "part")
-    assert read_table(tmp_path)["city"].tolist() == ["Oslo", "Rome"]
+    assert read_table(tmp_path, {"city": str})["city"].tolist() == ["Oslo", "Rome"]
