@@ -9,7 +9,7 @@ The rows share each vector of y. One row alone would wait for its loads, and gai
 """
 
 import math
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -90,12 +90,8 @@ def _time(overhead: float, x: np.ndarray) -> float:
 
 @lru_cache(maxsize=256)
 def _places(shape: Shape) -> tuple[np.ndarray, ...]:
-    return tuple((_draws(axis) * size).astype(np.intp) for axis, size in enumerate(shape))
-
-
-@cache
-def _draws(axis: int) -> np.ndarray:
-    return np.random.default_rng(axis).random(_SAMPLES)
+    """Spread evenly over all the axes, since their steps have no ratio of whole numbers."""
+    return tuple((np.arange(_SAMPLES) * math.exp(1 / k) % 1 * size).astype(np.intp) for k, size in enumerate(shape, 1))
 
 
 def multiply(matrices: Matrices, x: np.ndarray, y: np.ndarray) -> np.ndarray:
