@@ -22,6 +22,11 @@ def fields_of(b: ir.IRBuilder, array: Any) -> Any:
     return b.add(array, WORD(native.DATA_OFFSET))
 
 
+def addresses(b: ir.IRBuilder) -> list[Any]:
+    """Of the data of each of the function's arrays."""
+    return [word(b, fields_of(b, array), WORD(0)) for array in b.function.args[1:]]
+
+
 @contextmanager
 def counting(b: ir.IRBuilder, count: Any, step: Any = None) -> Iterator[Any]:
     """What is emitted inside runs for each number in `range(0, count, step)`."""
@@ -35,6 +40,13 @@ def counting(b: ir.IRBuilder, count: Any, step: Any = None) -> Iterator[Any]:
     number.add_incoming(following, b.block)
     b.cbranch(b.icmp_signed("<", following, count), body, after)
     b.position_at_end(after)
+
+
+@contextmanager
+def parts(b: ir.IRBuilder, whole: Any, size: Any) -> Iterator[tuple[Any, Any]]:
+    """Like `counting`, with how much the parts before cover and where this one starts. The last may start early."""
+    with counting(b, whole, size) as done:
+        yield done, least(b, done, b.sub(whole, size))
 
 
 def least(b: ir.IRBuilder, x: Any, y: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 
 from sparcel.runtime import native
-from sparcel.runtime.codegen import at, counting, fields_of, least, load, new_function, store, word
+from sparcel.runtime.codegen import addresses, at, counting, least, load, new_function, parts, store, word
 from sparcel.runtime.lanes import WORD, builtin, declared, element, shuffled, transposed
 from sparcel.runtime.pointers import LINE, emit_prefetch
 
@@ -62,34 +62,35 @@ def compiled(form: Form) -> Callable[..., None]:
 class _Code:
     def __init__(self, form: Form) -> None:
         self.form, self.dtype, self.b = form, form.dtype, (b := new_function(_ARRAYS))
-        numbers, self.x, self.y, self.out, room = (word(b, fields_of(b, x), _ZERO) for x in b.function.args[1:])
+        numbers, self.x, self.y, self.out, room = addresses(b)
         self.n = n = Numbers(*(word(b, numbers, WORD(k)) for k in range(len(Numbers._fields))))
         self.panel = b.and_(b.add(room, WORD(LINE - 1)), WORD(-LINE))
         self.copy, self.masks, self.sums = (b.add(self.panel, place) for place in (n.copy_at, n.masks_at, n.sums_at))
         self.lanes = LINE // form.dtype.itemsize
         self.kind, self.width = ir.VectorType(element(form.dtype), self.lanes), form.vectors * self.lanes
         self.totals = {place: b.alloca(self.kind) for place in product(range(HEIGHT), range(0, self.width, self.lanes))}
-        self.probe, self.tile = b.alloca(self.kind), b.alloca(WORD)
+        self.probe = b.alloca(self.kind)
 
     def module(self) -> ir.Module:
         b, n = self.b, self.n
         with (
-            self._parts(n.rows, n.rows_at_once) as (_, top),
+            parts(b, n.rows, n.rows_at_once) as (_, top),
             counting(b, n.columns, n.columns_at_once) as left,
-            self._parts(n.terms, WORD(DEPTH)) as (done, term),
+            parts(b, n.terms, WORD(DEPTH)) as (done, term),
         ):
             self._copy_x(top, term)
             fresh = b.shl(WORD(-1), b.sub(done, term))  # the terms that the block before did not have
             is_last = b.icmp_signed(">=", b.add(done, WORD(DEPTH)), n.terms)
-            b.store(self.sums, self.tile)
             with counting(b, least(b, n.columns_at_once, b.sub(n.columns, left)), WORD(self.width)) as k:
                 forced = self._copy_y(term, column := b.add(left, k))
-                with self._parts(n.rows_at_once, WORD(HEIGHT)) as (_, row):
+                sums = self._at(self.sums, b.mul(k, b.add(n.rows_at_once, WORD(HEIGHT))))  # with room for a last tile
+                with parts(b, n.rows_at_once, WORD(HEIGHT)) as (above, row):
+                    tile = self._at(sums, b.mul(above, WORD(self.width)))
                     with b.if_then(is_last):
                         for target in self._targets(b.add(top, row), column):
                             emit_prefetch(b, target)
-                    self._multiply(row, forced, fresh)
-                    self._keep(b.add(top, row), column, b.icmp_signed(">", done, _ZERO), is_last)
+                    self._multiply(tile, row, forced, fresh)
+                    self._keep(tile, b.add(top, row), column, b.icmp_signed(">", done, _ZERO), is_last)
         b.ret_void()
         return b.module
 
@@ -116,14 +117,14 @@ class _Code:
         spoiled = b.bitcast(b.fcmp_unordered("!=", b.load(self.probe), zeros), bits := ir.IntType(self.lanes))
         return b.sext(b.icmp_unsigned("!=", spoiled, bits(0)), WORD)
 
-    def _multiply(self, row: Any, forced: Any, fresh: Any) -> None:
+    def _multiply(self, tile: Any, row: Any, forced: Any, fresh: Any) -> None:
         """A loop for each set of the rows, over the terms that just those have."""
-        b, dtype, sums = self.b, self.dtype, self.b.load(self.tile)
+        b, dtype = self.b, self.dtype
         strip = self._at(self.copy, b.mul(row, WORD(DEPTH)))
         masks = [b.or_(word(b, self.masks, b.add(row, WORD(i))), forced) for i in range(HEIGHT)]
         for total in self.totals.values():
             b.store(self.kind(None), total)
-        coming = [b.add(sums, WORD(k)) for k in range(0, len(self.totals) * LINE, LINE)]
+        coming = [b.add(tile, WORD(k)) for k in range(0, len(self.totals) * LINE, LINE)]
         coming += [self._at(strip, WORD(HEIGHT * DEPTH + k)) for k in range(0, HEIGHT * DEPTH, self.lanes)]
         sets = [*product((True, False), repeat=HEIGHT)][:-1]
         for number, chosen in enumerate(sets):
@@ -139,11 +140,10 @@ class _Code:
                         total = self.totals[i, k]
                         b.store(builtin("fma", b, shuffled(b, factor, [0] * self.lanes), across, b.load(total)), total)
 
-    def _keep(self, row: Any, column: Any, adds: Any, is_last: Any) -> None:
+    def _keep(self, tile: Any, row: Any, column: Any, adds: Any, is_last: Any) -> None:
         """Add the tile to its sums so far. After the last block, they go to the result."""
-        b, totals, tile = self.b, self.totals.values(), self.b.load(self.tile)
+        b, totals = self.b, self.totals.values()
         sums = [b.add(tile, WORD(k * LINE)) for k in range(len(totals))]
-        b.store(b.add(tile, WORD(len(totals) * LINE)), self.tile)
         with b.if_then(adds):
             for total, earlier in zip(totals, sums, strict=True):
                 b.store(b.fadd(b.load(total), load(b, earlier, _ZERO, self.dtype, self.lanes)), total)
@@ -174,7 +174,7 @@ class _Code:
             return b.add(b.mul(row, WORD(width)), k)
 
         if matrix.is_turned:
-            with counting(b, WORD(width), WORD(lanes)) as k, self._parts(height, WORD(lanes)) as (_, row):
+            with counting(b, WORD(width), WORD(lanes)) as k, parts(b, height, WORD(lanes)) as (_, row):
                 column = self._column(left, k, matrix.columns)
                 square = transposed(b, [read(b.add(column, WORD(i)), b.add(top, row)) for i in range(lanes)])
                 yield [(place(b.add(row, WORD(i)), k), vector) for i, vector in enumerate(square)]
@@ -188,12 +188,6 @@ class _Code:
 
     def _at(self, address: Any, k: Any) -> Any:
         return self.b.add(address, self.b.mul(k, WORD(self.dtype.itemsize)))
-
-    @contextmanager
-    def _parts(self, whole: Any, size: Any) -> Iterator[tuple[Any, Any]]:
-        """How much the parts before cover, and where this one starts."""
-        with counting(self.b, whole, size) as done:
-            yield done, least(self.b, done, self.b.sub(whole, size))
 
     @contextmanager
     def _bits(self, bits: Any) -> Iterator[Any]:

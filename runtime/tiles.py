@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from sparcel.runtime import native
-from sparcel.runtime.codegen import counting, fields_of, least, load, new_function, store, word
+from sparcel.runtime.codegen import addresses, counting, least, load, new_function, parts, store, word
 from sparcel.runtime.lanes import WORD, builtin, element, shuffled, transposed
 from sparcel.runtime.nests import DEEP_IN_TRANSPOSE, Axis, Tiling
 from sparcel.runtime.pointers import LINE, emit_prefetch
@@ -32,7 +32,7 @@ def compiled(tiling: Tiling) -> Callable[..., None]:
 class _Code:
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, self.b = tiling, (b := new_function(_ARRAYS))
-        numbers, *self.starts, room = (word(b, fields_of(b, array), _ZERO) for array in b.function.args[1:])
+        numbers, *self.starts, room = addresses(b)
         given = (word(b, numbers, WORD(k)) for k in count())
         self.terms_at_once, self.columns_at_once, self.panel_bytes = islice(given, 3)
         self.outer, self.inner, self.rows, (self.columns,) = (
@@ -118,10 +118,8 @@ class _Code:
         loops = [(moves[-1].size, WORD(tiling.turned or 1)), (columns.size, WORD(tiling.lanes))]
         order = -1 if tiling.turned else 1
         with self._over([y, self.panels], moves[:-1]) as place, ExitStack() as nested:
-            term, column = [nested.enter_context(counting(b, *loop)) for loop in loops[::order]][::order]
-            first_term, first_column = (
-                least(b, k, b.sub(size, step)) for k, (size, step) in zip((term, column), loops, strict=True)
-            )
+            entered = [nested.enter_context(parts(b, *loop)) for loop in loops[::order]]
+            (_, first_term), (column, first_column) = entered[::order]
             source, target = self._moved(place, moves[-1], first_term)
             width = WORD(tiling.vectors * tiling.lanes)
             target = b.add(target, b.mul(b.udiv(column, width), self.panel_bytes))
@@ -140,8 +138,8 @@ class _Code:
         b, (dtype, lanes, *_), terms = self.b, self.tiling, self.tiling.turned
         if not terms:
             return store(b, load(b, source, _ZERO, dtype, lanes), target, column, dtype)
-        parts = [load(b, b.add(source, b.mul(self.columns.y, WORD(k))), _ZERO, dtype, terms) for k in range(lanes)]
-        for k, part in enumerate(transposed(b, parts)):
+        lines = [load(b, b.add(source, b.mul(self.columns.y, WORD(k))), _ZERO, dtype, terms) for k in range(lanes)]
+        for k, part in enumerate(transposed(b, lines)):
             term, lane = divmod(k * terms, lanes)
             store(b, part, b.add(target, WORD(term * self.tiling.span + lane * dtype.itemsize)), column, dtype)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.runtime import kernels, native
-from sparcel.runtime.codegen import counting, fields_of, least, load, new_function, store, word
+from sparcel.runtime.codegen import addresses, counting, load, new_function, parts, store, word
 from sparcel.runtime.lanes import WORD, power_of_two, transposed
 from sparcel.runtime.pointers import LINE
 
@@ -40,7 +40,7 @@ def turned(x: np.ndarray) -> np.ndarray:
 def _compiled(dtype: np.dtype, lanes: int) -> Callable[..., None]:
     """For a stack of matrices. A last tile starts early, and overlaps the one before."""
     b = new_function(3)
-    sources, targets, numbers = (word(b, fields_of(b, array), WORD(0)) for array in b.function.args[1:])
+    sources, targets, numbers = addresses(b)
     rows, columns, from_step, to_step = (word(b, numbers, WORD(k)) for k in range(4))
 
     def lines(first: Any, start: Any, step: Any) -> list[Any]:
@@ -48,8 +48,7 @@ def _compiled(dtype: np.dtype, lanes: int) -> Callable[..., None]:
 
     with counting(b, b.function.args[0]) as matrix:
         source, target = word(b, sources, matrix), word(b, targets, matrix)
-        with counting(b, rows, WORD(lanes)) as i, counting(b, columns, WORD(lanes)) as j:
-            row, column = least(b, i, b.sub(rows, WORD(lanes))), least(b, j, b.sub(columns, WORD(lanes)))
+        with parts(b, rows, WORD(lanes)) as (_, row), parts(b, columns, WORD(lanes)) as (_, column):
             tile = [load(b, line, row, dtype, lanes) for line in lines(source, column, from_step)]
             for line, part in zip(lines(target, row, to_step), transposed(b, tile), strict=True):
                 store(b, part, line, column, dtype)
