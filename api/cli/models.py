@@ -4,7 +4,7 @@ import inspect
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -52,9 +52,13 @@ def _named_as_inputs(graph: Graph, arrays: Mapping[str, Any]) -> dict[str, Any]:
     arrays = {name if name in names else name.removesuffix(":0"): array for name, array in arrays.items()}
     for value in graph.inputs:
         check_lengths(value.node, arrays)
-    if unused := [name for name in arrays if name not in names]:
-        _log.warning("ignoring %s: the graph's inputs are %s", unused, sorted(names - {RANDOM_KEY}))
+    _warn_of_unused(arrays, names, f"the graph's inputs are {sorted(names - {RANDOM_KEY})}")
     return {name: array for name, array in arrays.items() if name in names}
+
+
+def _warn_of_unused(arrays: Mapping[str, Any], names: Container[str], why: str) -> None:
+    if unused := [name for name in arrays if name not in names]:
+        _log.warning("ignoring %s: %s", unused, why)
 
 
 def _python_model(path: Path, name: str, arrays: Mapping[str, Any] | None) -> tuple[Any, Any]:
@@ -69,8 +73,7 @@ def _python_model(path: Path, name: str, arrays: Mapping[str, Any] | None) -> tu
                 f"{name}() takes {', '.join(missing)}: give --inputs with arrays of those names, "
                 "or name a function without arguments that returns (model, data)"
             )
-        if unused := [key for key in arrays or {} if key not in parameters]:
-            _log.warning("ignoring %s: the parameters of %s() are %s", unused, printable(name), list(parameters))
+        _warn_of_unused(arrays or {}, parameters, f"the parameters of {printable(name)}() are {list(parameters)}")
         return lambda batch: function(**batch), {key: x for key, x in (arrays or {}).items() if key in parameters}
     with _users_code(path):
         built = function()

@@ -113,20 +113,21 @@ def _plain_columns(table: Table) -> list[pa.ChunkedArray] | None:
     body, separator = table.text.split(b"\n", table.start - 1)[-1], table.separator
     if _STAND_IN.encode() in body or (separator == " " and (b"  " in body or b"\t" in body)):
         return None
-    if b'"' in body and not _is_plainly_quoted(body, separator):
+    if b'"' not in body:
+        body, separator = body.replace(separator.encode(), _STAND_IN.encode()), _STAND_IN
+    elif not _is_plainly_quoted(body, separator):
         return None
-    delimiter = separator if b'"' in body else _STAND_IN
     names = [str(k) for k in range(len(table.names))]
     parsed = pyarrow.csv.read_csv(
-        pa.BufferReader(body.replace(separator.encode(), delimiter.encode())),
+        pa.BufferReader(body),
         pyarrow.csv.ReadOptions(column_names=names),
-        pyarrow.csv.ParseOptions(delimiter=delimiter),
+        pyarrow.csv.ParseOptions(delimiter=separator),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
     )
     found = [pc.utf8_trim_whitespace(column) for column in parsed.columns]
     # A row that starts with an empty cell may be blank, or indented.
     if pc.any(pc.equal(found[0], "")).as_py():
-        if separator == " ":
+        if table.separator == " ":
             return None
         filled = pc.not_equal(pc.binary_join_element_wise(*found, pa.scalar("", pa.large_string())), "")
         found = [column.filter(filled) for column in found]
