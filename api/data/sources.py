@@ -46,8 +46,11 @@ def load(path: str, encoding: str | None, texts: Collection[str]) -> Any:
 def _folder(path: str, texts: Collection[str]) -> Any:
     """Parquet files, as Spark and Ray write them. Arrow goes by the first one's columns, and reads `id=007` as 7."""
     opened = partial(pq.ParquetDataset, path, filesystem=pyarrow.fs.LocalFileSystem())
-    found = opened()
+    found = opened(partitioning=None)
     stored = [part.physical_schema.names for part in found.fragments]
+    folders = {part for file in found.files for part in Path(file).parent.relative_to(path).parts if "=" in part}
+    if not folders or {part.partition("=")[0] for part in folders} - set(found.schema.names):
+        found = opened()  # but Polars stores the folders' columns in the files too, which Arrow cannot reconcile
     if later := {name for labels in stored for name in labels} - set(found.schema.names):
         _log.warning("the first file in %r lacks the columns %r, so they are left out", path, sorted(later))
     keys = {field.name: field.type.value_type for field in found.schema if field.name not in stored[0]}

@@ -9,6 +9,7 @@ import zipfile
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -334,3 +335,10 @@ def test_a_folder_may_store_its_partitions_column_too(tmp_path):
         (tmp_path / f"city={city}").mkdir()
         pq.write_table(pa.table({"city": pa.array([city]).dictionary_encode()}), tmp_path / f"city={city}" / "part")
     assert read_table(tmp_path, {"city": str})["city"].tolist() == ["Oslo", "Rome"]
+
+
+def test_a_folder_that_polars_partitioned_is_read(tmp_path):
+    columns = {"day": [1, 1, 2], "film": ["007", "7", "7"], "rating": [1.5, 2.0, 3.0]}
+    pl.DataFrame(columns).write_parquet(folder := tmp_path / "run=3" / "ratings", partition_by=["day", "film"])
+    np.testing.assert_equal(read_table(folder), columns)
+    assert read_table(folder, {"day": str})["day"].tolist() == ["1", "1", "2"]
