@@ -14,7 +14,9 @@ def plan(graph: Graph, devices: int | Cluster, strategy: Strategy | None = None)
     """How `graph` would run on `devices`. Nothing is started. A count means devices that each have their own core."""
     if not isinstance(graph, Graph):
         raise GraphError(f"sp.plan takes a graph from sp.trace or sp.load, not a {type(graph).__name__}")
-    strategy = strategy or Strategy()
-    check_patterns(strategy, [node.name for node in graph.nodes if node.op == "Variable"])
+    strategy, variables = strategy or Strategy(), [node for node in graph.nodes if node.op == "Variable"]
+    if any("shard" in node.attrs or node.attrs.get("copy") for node in variables):
+        raise GraphError("this is a plan's graph, which is divided already; sp.plan takes one from sp.trace or sp.load")
+    check_patterns(strategy, [node.name for node in variables])
     hardware = devices._hardware if isinstance(devices, Cluster) else uniform(devices)
     return make_plan(as_declared(graph), hardware, strategy)

@@ -12,16 +12,25 @@ from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.registry import OPS
 from sparcel.graph.sparse import GRADIENTS
 from sparcel.partition.row_picking import SCATTERS, row_inputs
+from sparcel.partition.strategy import Strategy, matches
 
 _JOINING = ("Add", "Sub", "Where", "Maximum", "Minimum")
 _TAKE_UPDATED = ("Gather", "SparseApply", "Serve", "Choose", "Carry", "Leave")  # without a copy
 
 
-def notes(graph: Graph, given: Graph, fallbacks: Iterable[Node]) -> tuple[str, ...]:
+def notes(graph: Graph, given: Graph, strategy: Strategy, fallbacks: Iterable[Node]) -> tuple[str, ...]:
     """`graph` was made from the `given` one. The user can do nothing about the work on ids that this added."""
     own = (node for node in fallbacks if node.name in given or node.op not in ("MergeRows", "Find"))
     found = [f"{node.op} cannot run on pieces here, so it falls back to running whole{at(node.source)}" for node in own]
-    return tuple(dict.fromkeys([*found, *_dense(graph), *_copied(graph), *_widened(given)]))
+    found += [*_dense(graph), *_copied(graph), *_widened(given), *_unheeded(given, strategy)]
+    return tuple(dict.fromkeys(found))
+
+
+def _unheeded(graph: Graph, strategy: Strategy) -> Iterator[str]:
+    leaders = {node.name: node.attrs.get("follows", node.name) for node in graph.nodes if node.op == "Variable"}
+    for pattern in strategy.layouts or {}:
+        if any(matches(slot, pattern) for slot in leaders) and not any(matches(x, pattern) for x in leaders.values()):
+            yield f"the layout pattern {pattern!r} does nothing: it matches only slots, which follow their variables"
 
 
 def _dense(graph: Graph) -> Iterator[str]:

@@ -127,9 +127,8 @@ class _Planner:
         if fitting := [draft for draft in drafts if draft.fits]:
             return self._finished(fitting[0] if len(fitting) == 1 else min(fitting, key=self._score), drafts)
         closest = min(drafts, key=lambda draft: draft.overflow)
-        raise PlacementError(
-            does_not_fit(closest.forecast, self.strategy, notes(self.graph, self.given, closest.fallbacks))
-        )
+        noted = notes(self.graph, self.given, self.strategy, closest.fallbacks)
+        raise PlacementError(does_not_fit(closest.forecast, self.strategy, noted))
 
     @property
     def _margin(self) -> float:
@@ -241,7 +240,7 @@ class _Planner:
             _candidate=candidate,
             _hardware=self.hardware,
             _forecast=draft.forecast,
-            _notes=notes(self.graph, self.given, draft.fallbacks),
+            _notes=notes(self.graph, self.given, self.strategy, draft.fallbacks),
             _rationale=Rationale(
                 self._why(draft),
                 draft.placement.reasons,

@@ -194,6 +194,15 @@ def test_a_bad_strategy_is_refused(arguments, cause):
         sp.plan(branches(1, 2), 2, sp.Strategy(**arguments))
 
 
+@pytest.mark.parametrize("layout", ["rows", "mirrored"])
+def test_a_divided_graph_is_not_planned_again(layout):
+    options = {"devices": sp.Cluster.inline(2), "strategy": sp.Strategy(replicas=2, layouts={"*": layout})}
+    with sp.Trainer(lambda t, ids: t[ids].sum(), np.ones((9, 2)), sp.optim.SGD(1), **options) as trainer:
+        trainer.step(np.arange(4))
+        with pytest.raises(sp.GraphError, match="divided already"):
+            sp.plan(trainer.plan.graph, 4)
+
+
 DIGEST = """
 import hashlib
 from planning import network, planned, tables
