@@ -91,6 +91,8 @@ def _table(rows: Sequence[Row]) -> str:
         values = [(getattr(row, field), show) for field, (_, show) in _COLUMNS.items()]
         cells.append(["-" if value is None else show(value) for value, show in values])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    remarks = ["bottleneck", *(row.bottleneck or f"no plan: {row.problem}" for row in rows)]
+    remarks = ["bottleneck", *(row.bottleneck or f"no plan: {row.problem}".splitlines()[0] for row in rows)]
     lines = ["  ".join([*map(str.rjust, line, widths), remark]) for line, remark in zip(cells, remarks, strict=True)]
+    if cut := [row for row in rows if "\n" in (row.problem or "")]:  # their remedies are much alike, so one is enough
+        lines += ["", f"On {cut[-1].devices} device(s), {cut[-1].problem}"]
     return printable("\n".join(lines))

@@ -47,12 +47,11 @@ def scale(
     Every count is simulated for `cluster`, by default this machine, with more hosts like its own where it has too few.
     Counts up to `measure` also run, for `seconds` each: on `cluster`, or here if that is only a description.
     """
-    counts, modes = _counts(devices), [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
-    if not modes or not set(modes) <= set(MODES):
-        raise SparcelError(f"modes holds 'strong', 'weak' or both, not {modes!r}")
+    counts, modes = _counts(devices), _modes(modes)
     if cluster is not None and not isinstance(cluster, Cluster):
         raise PlacementError(f"cluster must be a Cluster, such as sp.Cluster.from_file(path); got {cluster!r}")
-    if not (measure is None or (hasattr(measure, "__index__") and measure >= 0)) or not 0 <= seconds < float("inf"):
+    is_duration = hasattr(seconds, "__float__") and 0 <= seconds < float("inf")
+    if not (measure is None or (hasattr(measure, "__index__") and measure >= 0)) or not is_duration:
         raise SparcelError(f"measure is a number of devices and seconds a duration; got {measure!r} and {seconds!r}")
     work = workload(model, data, batch_size, strategy, fetches)
     work.requests()  # a fault in the model is an error, and not a row without a plan
@@ -78,6 +77,13 @@ def _counts(devices: Iterable[int]) -> list[int]:
     if not counts or not all(hasattr(n, "__index__") and 1 <= n <= MAX_DEVICES for n in counts):
         raise PlacementError(f"devices is a list of counts from 1 to {MAX_DEVICES}, such as [1, 2, 4]; got {devices!r}")
     return sorted(set(map(int, counts)))
+
+
+def _modes(modes: Sequence[str]) -> list[str]:
+    given = [modes] if isinstance(modes, str) else list(modes) if isinstance(modes, Iterable) else []
+    if not given or not all(mode in MODES for mode in given):
+        raise SparcelError(f"modes holds 'strong', 'weak' or both, not {modes!r}")
+    return list(dict.fromkeys(given))
 
 
 def _series(mode: str, kind: str, trial: Trial, counts: Sequence[int], examples: int) -> Iterator[Row]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -28,8 +28,6 @@ from sparcel.partition.planner import make_plan
 from sparcel.partition.strategy import Strategy, check_patterns
 from sparcel.trainer import Trainer
 
-_KEPT_BATCHES = 16
-
 
 @dataclass(frozen=True, eq=False)
 class Workload:
@@ -39,21 +37,20 @@ class Workload:
     batches: Sequence[Arguments]  # all of one signature
     examples: int  # in each of them
     strategy: Strategy
-    origin: Engine  # only read, for its seed and its variables
+    origin: Engine  # only read, for its seed, its step and its variables
 
     def plan(self, hardware: Hardware, times: int = 1) -> Plan:
-        def stretched(name: str) -> np.ndarray:  # planning reads shapes only, so this takes no memory
-            array = self.batches[0].feeds[name]
-            return np.broadcast_to(np.zeros((), array.dtype), (len(array) * times, *array.shape[1:]))
+        def stretched(name: str, parts: list[np.ndarray]) -> np.ndarray:
+            """Planning reads only shapes and the lengths of Raggeds, so the rest takes no memory."""
+            if name in self.batches[0].ragged.values():
+                return np.concatenate(parts)
+            return np.broadcast_to(np.zeros((), parts[0].dtype), (sum(map(len, parts)), *parts[0].shape[1:]))
 
-        return make_plan(self.trace(self._resized(0, times, stretched)).graph, hardware, self.strategy)
+        return make_plan(self.trace(self._joined(0, times, stretched)).graph, hardware, self.strategy)
 
     def requests(self, times: int = 1) -> list[Request]:
-        def joined(k: int) -> Arguments:
-            parts = [self.batches[(k * times + j) % len(self.batches)].feeds for j in range(times)]
-            return self._resized(k, times, lambda name: np.concatenate([part[name] for part in parts]))
-
-        batches = [joined(k) for k in range(-(-len(self.batches) // times))]
+        firsts = range(0, len(self.batches), times)
+        batches = [self._joined(first, times, lambda _, parts: np.concatenate(parts)) for first in firsts]
         computation = self.trace(batches[0])
         nodes = [value.node for value in computation.graph.inputs]
         fed = [node for node in nodes if feed_name(node) not in (RANDOM_KEY, *computation.per_step)]
@@ -63,14 +60,22 @@ class Workload:
         ]
 
     def start(self, devices: int | Cluster | None) -> Engine:
-        """Devices that hold a copy of the model's state."""
+        """Devices that hold a copy of the model's state, and go on from its step."""
         initial = {name: self._value(name) for name in self.origin.variables.all}
-        return Engine(initial, devices, self.strategy, self.origin.seed)
+        engine = Engine(initial, devices, self.strategy, self.origin.seed)
+        engine.steps = self.origin.steps
+        return engine
 
-    def _resized(self, k: int, times: int, resize: Callable[[str], np.ndarray]) -> Arguments:
-        batch = self.batches[k]
-        names = [name for name, x in batch.feeds.items() if name in batch.ragged or x.shape[:1] == (self.examples,)]
-        return batch if times == 1 else batch._replace(feeds=batch.feeds | {name: resize(name) for name in names})
+    def _joined(self, first: int, times: int, join: Callable[[str, list[np.ndarray]], np.ndarray]) -> Arguments:
+        """Only arrays with an entry for each example grow, and the values of such Raggeds."""
+        batch = self.batches[first]
+        parts = [self.batches[(first + j) % len(self.batches)].feeds for j in range(times)]
+        grown = {
+            name: join(name, [part[name] for part in parts])
+            for name in batch.feeds
+            if times > 1 and batch.feeds[batch.ragged.get(name, name)].shape[:1] == (self.examples,)
+        }
+        return batch._replace(feeds=batch.feeds | grown)
 
     def _value(self, name: str) -> np.ndarray | Initializer:
         variable = self.origin.variables.all[name]
@@ -85,21 +90,21 @@ def workload(
     batch_size: int | None = None,
     strategy: Strategy | None = None,
     fetches: Sequence[str] | None = None,
+    kept: int = 16,
 ) -> Workload:
-    """`model` is a Trainer, a Job, a Session, a Graph or a function of a batch."""
+    """`model` is a Trainer, a Job, a Session, a Graph or a function of a batch. The first `kept` batches are read."""
     runner = _as_runner(model)
     if fetches and not isinstance(runner, Session):
         raise TraceError("only a graph has values to fetch by name; a step or a function gives its own outputs")
     is_batch = batch_size is None and isinstance(data, (Mapping, tuple, list))
-    given = [as_arrays(data)] if is_batch else list(islice(Batches(data, batch_size).epoch(0), _KEPT_BATCHES))
+    given = [as_arrays(data)] if is_batch else list(islice(Batches(data, batch_size).epoch(0), kept))
     if not given:
         raise TraceError("the data has no batches")
     if isinstance(runner, Session) and not isinstance(given[0], Mapping):
         raise TraceError("a graph's data is a dict from the names of its inputs to arrays")
     batches = [take_apart(batch, "" if isinstance(runner, Session) else "batch").sharing() for batch in given]
-    examples = batches[0].example_count()
-    if batch_size and examples < batch_size:
-        raise TraceError(f"batch_size is {batch_size}, but the data has only {examples} examples")
+    if batch_size and (most := max(batch.example_count() for batch in batches)) < batch_size:
+        raise TraceError(f"batch_size is {batch_size}, but the data has only {most} examples")
     strategy = strategy or runner._engine.strategy
     check_patterns(strategy, runner._engine.variables.all)
 
@@ -108,8 +113,16 @@ def workload(
             return _specialized(runner._graph, batch.feeds, fetches)
         return runner._checked_trace(runner._step, batch, is_step=True)
 
-    alike = [batch for batch in batches if batch.signature() == batches[0].signature()]
-    return Workload(trace, alike, examples, strategy, runner._engine)
+    alike = _most_usual(batches)
+    return Workload(trace, alike, alike[0].example_count(), strategy, runner._engine)
+
+
+def _most_usual(batches: Sequence[Arguments]) -> list[Arguments]:
+    """One plan serves one signature, so these are the batches of the one that holds the most examples."""
+    groups: dict[Hashable, list[Arguments]] = {}
+    for batch in batches:
+        groups.setdefault(batch.signature(), []).append(batch)
+    return max(groups.values(), key=lambda group: len(group) * group[0].example_count())
 
 
 def _as_runner(model: Any) -> Job | Session:

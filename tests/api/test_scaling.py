@@ -1,5 +1,6 @@
 import json
-from dataclasses import asdict
+import os
+from dataclasses import asdict, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -115,6 +116,8 @@ def test_counts_without_a_plan_say_why_and_the_first_that_fits_is_the_baseline(t
     result = scale(trainer(rows=10**8), examples(), devices=[1, 2, 4, 8], cluster=cluster, modes="strong", measure=0)
     assert [bool(row.problem) for row in result.rows] == [True, True, False, False]
     assert result.rows[2].efficiency == 1 and "no plan: " in str(result) and "GiB" in result.rows[0].problem
+    table, explanation = str(result).split("\n\n")
+    assert len(table.splitlines()) == 2 + len(result.rows) and explanation.endswith(result.rows[1].problem)
 
 
 def test_a_model_too_large_for_this_machine_is_not_run():
@@ -159,6 +162,44 @@ def test_ragged_batches_grow_with_their_weights():
     assert measuring.measure(workload(total, batch), sp.Cluster.inline(2), 3, 0).outputs[0] == 3 * 2 * 321
 
 
+def bagged(count):
+    """A trainer, and data whose bags grow longer from one example to the next."""
+    params = {"table": sp.init.normal((5000, WIDTH))}
+    strategy = sp.Strategy(layouts={"table": "rows"})
+    model = sp.Trainer(
+        lambda p, b: np.mean(sp.nn.bag(p["table"], b) ** 2), params, sp.optim.SGD(0.1), strategy=strategy
+    )
+    return model, sp.Ragged.from_lists([np.arange(k) for k in range(count)])
+
+
+def test_a_weak_row_of_raggeds_equals_a_simulation_of_that_batch_size():
+    options = {"devices": [4], "cluster": sp.Cluster.inline(2), "measure": 0}
+    [weak] = scale(*bagged(256), batch_size=64, modes="weak", **options).rows
+    [direct] = scale(*bagged(256), batch_size=256, modes="strong", **options).rows
+    assert weak.bytes_sent and weak == replace(direct, mode="weak")
+
+
+def test_raggeds_that_outgrow_this_machine_are_not_run(monkeypatch):
+    options = {"devices": [2], "cluster": sp.Cluster.inline(2), "seconds": 0}
+    [direct] = scale(*bagged(512), batch_size=512, modes="strong", measure=0, **options).rows
+    sizes, sysconf = {"SC_PAGE_SIZE": 1, "SC_PHYS_PAGES": direct.peak_memory}, os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: sizes.get(name) or sysconf(name))
+    assert "this machine" in scale(*bagged(512), batch_size=256, modes="weak", **options).rows[0].problem
+
+
+@pytest.mark.parametrize(("sizes", "used"), [((3, 64, 64, 64), 3), ((64, 3, 3), 1), ((64, 64, 100), 2)])
+def test_batches_of_the_shapes_that_hold_most_examples_are_used(sizes, used):
+    work = workload(trainer(), lambda epoch: map(examples, sizes))
+    assert work.examples == 64 and len(work.requests()) == used
+
+
+def test_a_copy_goes_on_from_the_models_step():
+    with sp.Job(lambda state, x: (state, x + sp.random.uniform(())), {}) as job:
+        job.step(np.zeros(2))
+        found = measuring.measure(workload(job, np.zeros(2)), sp.Cluster.inline(1), 1, 0).outputs
+        np.testing.assert_array_equal(found[0], job.step(np.zeros(2)))
+
+
 def test_a_graph_for_one_batch_size_scales_strongly_only():
     x = np.ones((8, 3))
     rows = scale(sp.trace(lambda x: np.sin(x), x), {"x": x}, devices=[2], measure=0).rows
@@ -173,6 +214,9 @@ def test_a_graph_for_one_batch_size_scales_strongly_only():
         ({"modes": ["fast"]}, "'strong', 'weak'"),
         ({"cluster": "cluster.toml"}, "from_file"),
         ({"measure": -1}, "measure is a number"),
+        ({"seconds": None}, "seconds a duration"),
+        ({"seconds": "1"}, "seconds a duration"),
+        ({"modes": None}, "'strong', 'weak' or both, not None"),
         ({"batch_size": 500}, "only 200 examples"),
         ({"model": 3}, "not 'int'"),
         ({"data": {"y": np.ones(3)}}, "no key 'id'"),
