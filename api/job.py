@@ -83,8 +83,9 @@ class Job(Runner):
         request = self._request(self._step, batch, is_step=True)
         with open(path, "a"):  # so that a bad path costs no step, and a failed step no file
             outputs, events = self._engine.timed(request)
+            assert self._engine.plan
             with open(path, "w") as file:
-                write_trace(file, events)
+                write_trace(file, events, self._engine.plan.graph)
         return outputs
 
     def _name(self, path: str) -> str:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _TRAFFIC_ROWS, _LINES = 8, 12
 
 
-def content(plan: Plan, measured: Timeline, room: int) -> dict[str, Any]:
+def content(plan: Plan, measured: Timeline, caveat: str | None, room: int) -> dict[str, Any]:
     """Devices' nodes are included, from the first on, while they number at most `room`."""
     estimated, parts = insight.timeline(plan), insight.memory_parts(plan)
     nodes, sources = Listing(plan, estimated, room), {node.name: node.source for node, _ in opened(plan.graph)}
@@ -45,6 +45,7 @@ def content(plan: Plan, measured: Timeline, room: int) -> dict[str, Any]:
         "texts": [printable(text) for text in nodes.texts],
         "estimated": nodes.spans(estimated),
         "measured": nodes.spans(measured),
+        "caveat": caveat and printable(caveat),
         "traffic": _traffic(plan),
         "lines": _costliest_lines(estimated, sources, nodes),
         "code": _code({source for source in sources.values() if source}),

@@ -23,7 +23,7 @@ _PAGE_NODES, _NOTEBOOK_NODES = 60_000, 10_000
 
 
 def page(plan: Plan, timeline: str | os.PathLike[str] | None = None, room: int = _PAGE_NODES) -> str:
-    measured = read_timeline(timeline, plan) if timeline else {}
+    measured, caveat = read_timeline(timeline, plan) if timeline else ({}, None)
     style, script = _asset("page.css"), "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
     return Template(_asset("page.html")).substitute(
         # The browser runs these two and nothing else, and fetches nothing, whatever a name holds.
@@ -31,7 +31,7 @@ def page(plan: Plan, timeline: str | os.PathLike[str] | None = None, room: int =
         style=style,
         overview=html.escape(str(plan)),
         script=script,
-        content=json.dumps(content(plan, measured, room), separators=(",", ":")).replace("<", r"\u003c"),
+        content=json.dumps(content(plan, measured, caveat, room), separators=(",", ":")).replace("<", r"\u003c"),
     )
 
 

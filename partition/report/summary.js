@@ -24,8 +24,10 @@
   const percent = (share) => `${(100 * share).toFixed(0)}%`;
   const [costliest, itsShare] = plan.lines.find(([source]) => source) ?? [];
   const advice = [
+    plan.caveat,
     ...plan.advice,
-    measuredSeconds > 2 * plan.stepSeconds &&
+    !plan.caveat &&
+      measuredSeconds > 2 * plan.stepSeconds &&
       `the measured step took ${(measuredSeconds / plan.stepSeconds).toFixed(1)} times the estimate; ` +
         "time a step after the first, on idle cores, and measure this machine's rates with sparcel calibrate",
     costliest && `${brief(costliest)} is the costliest line, with ${percent(itsShare)} of the computing`,

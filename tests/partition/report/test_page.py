@@ -128,7 +128,7 @@ def test_the_measured_timeline_lies_beside_the_estimate(reader, plan, timeline, 
     events = json.loads(timeline.read_text())["traceEvents"]
     slow = next(event for event in events if event["tid"] == 2 and event.get("cat") == "kernel")
     slow |= {"ts": 0, "dur": 2e9}
-    (tmp_path / "slow.json").write_text(json.dumps({"traceEvents": events}))
+    (tmp_path / "slow.json").write_text(json.dumps({"traceEvents": events}))  # the rest of the file is optional
     reader.open(page(plan, tmp_path / "slow.json"))
     [canvas] = reader.all("#timeline")
     assert canvas.size["height"] > alone and "2000 smeasured step" in reader.texts("#figures div")
@@ -184,6 +184,21 @@ def test_many_devices_are_grouped_and_chosen_from(reader):
     assert reader.texts("#graph .head b") == ["cpu:0"] and "1 device" in reader.texts("#graph-hint")[0]
 
 
+@pytest.mark.parametrize(("size", "is_alike"), [(64, True), (8, False)])
+def test_a_timeline_of_another_batch_size_is_pointed_out_and_not_compared(reader, tmp_path, size, is_alike):
+    path = tmp_path / "step.json"
+    with sp.Job(lambda state, x: (state, np.tanh(x).sum()), {}) as job:
+        job.timeline(np.ones((64, 4)), path)
+        job.step(np.ones((size, 4)))
+    trace = json.loads(path.read_text())
+    next(event for event in trace["traceEvents"] if event.get("cat") == "kernel")["dur"] = 2e9
+    path.write_text(json.dumps(trace))
+    reader.open(page(job.plan, path))
+    advice = " ".join(reader.texts("#advice li"))
+    assert ("times the estimate" in advice) == is_alike
+    assert ("was float64[64, 4], and here is float64[8, 4]" in advice) != is_alike
+
+
 def test_a_loops_body_is_drawn_and_measured(reader, tmp_path):
     def step(state, x):
         def body(carried):
@@ -230,3 +245,10 @@ def test_a_file_that_is_no_timeline_is_refused(plan, tmp_path, text):
     (tmp_path / "step.json").write_text(text)
     with pytest.raises(sp.FormatError, match="not a file that"):
         page(plan, tmp_path / "step.json")
+
+
+def test_a_binary_file_is_not_quoted(plan, tmp_path):
+    (tmp_path / "step.json").write_bytes(b"\x93swordfish" * 1000)
+    with pytest.raises(sp.FormatError, match="not a file that") as caught:
+        page(plan, tmp_path / "step.json")
+    assert "swordfish" not in str(caught.value)
