@@ -1,6 +1,7 @@
 """The commands. Results go to standard output; progress, and whatever a model prints, go to standard error."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
@@ -13,11 +14,12 @@ import typer
 
 from sparcel.cli import options
 from sparcel.cli.arrays import write_arrays
-from sparcel.cli.models import assumed_shapes, open_model
+from sparcel.cli.models import assumed_shapes, model_file, open_model, users_callbacks
 from sparcel.cli.summary import plan_json
 from sparcel.cluster.cluster import Cluster
+from sparcel.files import load
 from sparcel.graph import tree
-from sparcel.graph.errors import PlacementError, SparcelError, printable
+from sparcel.graph.errors import PlacementError, SparcelError, printable, warn
 from sparcel.graph.ir import Graph
 from sparcel.graph.types import type_of
 from sparcel.partition.description import read_description, write_description
@@ -78,7 +80,13 @@ def plan(
         raise typer.BadParameter("it is shown in the report, so give --html too", param_hint="--timeline")
     texts = options.pairs(shape, "--shape", "NAME=8,128")
     shapes = {name: options.numbers(text, "--shape") for name, text in texts.items()}
-    with _working():
+    source, function = model_file(model)
+    resaves = save and function is None and options.same_file(save, source) and isinstance(load(source), Plan)
+    options.check_apart(
+        {"--html": html, "--save": None if resaves else save},  # a plan that is saved over itself loses nothing
+        {"MODEL": source, "--inputs": inputs, "--cluster": cluster, "--timeline": timeline},
+    )
+    with _working(), users_callbacks(model):
         found, data = open_model(model, inputs, shapes)
         if isinstance(found, Plan):
             if any((devices, cluster, inputs, batch_size, fetch, replicas, microbatches, layout, objective)):
@@ -117,12 +125,12 @@ def run(
     objective: options.Objective = None,
 ) -> None:
     """Run a model once, by default on one device in this process, and save its outputs."""
-    with _working(), ExitStack() as stack:
-        found, data = open_model(model, inputs)
+    options.check_apart({"--out": out}, {"MODEL": model_file(model)[0], "--inputs": inputs})
+    with _working(), users_callbacks(model), ExitStack() as stack:
+        found, data = _runnable(model, inputs)
         strategy = options.strategy_with(_own_strategy(found), replicas, microbatches, layout, objective)
-        work = workload(
-            found, {} if data is None and isinstance(found, Graph) else _required(data), None, strategy, fetch
-        )
+        data = {} if data is None and isinstance(found, Graph) else _required(data)
+        work = workload(found, data, None, strategy, fetch, kept=1)
         request = work.requests()[0]
         where: int | Cluster | None = devices
         if inline or memory:
@@ -130,7 +138,9 @@ def run(
                 (Cluster.inline if inline or not devices else Cluster.local)(devices or 1, memory)
             )
         results = stack.enter_context(closing(work.start(where))).run(request)
-    arrays = {name or "output": np.asarray(leaf) for name, leaf in tree.flatten(results).items()}
+        arrays = {name or "output": np.asarray(leaf) for name, leaf in tree.flatten(results).items()}
+        if not arrays:
+            warn(f"the model gave no outputs, so {str(out)!r} holds no arrays")
     write_arrays(out, arrays)
     print(printable("\n".join(f"{name}: {type_of(array)}" for name, array in arrays.items())))
 
@@ -167,8 +177,9 @@ def scale(
         raise typer.BadParameter("it needs --measure N, and stands in place of --cluster", param_hint="--address")
     if chart and chart.suffix.lower() != ".svg":
         raise typer.BadParameter("the chart is SVG, so its name must end in .svg", param_hint="--chart")
-    with _working(), ExitStack() as stack:
-        found, data = open_model(model, inputs)
+    options.check_apart({"--chart": chart}, {"MODEL": model_file(model)[0], "--inputs": inputs, "--cluster": cluster})
+    with _working(), users_callbacks(model), ExitStack() as stack:
+        found, data = _runnable(model, inputs)
         target = Cluster.from_file(cluster) if cluster else None
         result = sweep.scale(
             found,
@@ -224,11 +235,31 @@ def _working() -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), _descriptor_redirected():
             yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+@contextmanager
+def _descriptor_redirected() -> Iterator[None]:
+    """A subprocess writes to descriptor 1, whatever `sys.stdout` is."""
+    with ExitStack() as undo:
+        if sys.__stdout__ and sys.__stderr__:  # the shell may have closed either
+            sys.__stdout__.flush()
+            undo.callback(os.close, saved := os.dup(1))
+            undo.callback(os.dup2, saved, 1)
+            undo.callback(sys.__stdout__.flush)
+            os.dup2(2, 1)
+        yield
+
+
+def _runnable(spec: str, inputs: Path | None) -> tuple[Any, Any]:
+    found, data = open_model(spec, inputs)
+    if isinstance(found, Plan):
+        raise SparcelError(f"{spec!r} is a saved plan, which only `sparcel plan` shows; give the model that it is for")
+    return found, data
 
 
 def _own_strategy(model: Any) -> Strategy:

@@ -20,16 +20,22 @@ _ASSUMED_SIZE = 32
 _log = logging.getLogger(__name__)
 
 
+def model_file(spec: str) -> tuple[Path, str | None]:
+    """MODEL's file and, if that is Python, the function's name."""
+    if spec.endswith(".py"):
+        return Path(spec), "model"
+    path, _, function = spec.rpartition(":")
+    return (Path(path), function) if path.endswith(".py") else (Path(spec), None)
+
+
 def open_model(spec: str, inputs: Path | None, shapes: Mapping[str, Sequence[int]] | None = None) -> tuple[Any, Any]:
     """The model and its data, which is None if neither the model nor `inputs` gives any."""
     arrays = read_arrays(inputs) if inputs else None
-    path, _, function = spec.rpartition(":")
-    if spec.endswith(".py"):
-        path, function = spec, "model"
-    if path.endswith(".py"):
+    path, function = model_file(spec)
+    if function is not None:
         if shapes:
             raise SparcelError("--shape is for graph files; a Python model's shapes are those of its data")
-        model, data = _python_model(Path(path), function, arrays)
+        model, data = _python_model(path, function, arrays)
     else:
         model, data = load(spec, shapes), arrays
     return model, _named_as_inputs(model, arrays) if isinstance(model, Graph) and arrays else data
@@ -108,6 +114,29 @@ def _users_code(path: Path) -> Iterator[None]:
     except SparcelError:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f"{path}:{frame.lineno}" for frame in frames if frame.filename == str(path.absolute())]
-        raise TraceError(f"{type(error).__name__}: {error}{at(lines[-1] if lines else None)}") from error
+        raise _fault(error, _users_line(error, path)) from error
+
+
+@contextmanager
+def users_callbacks(spec: str) -> Iterator[None]:
+    """Likewise for the user's code that Sparcel calls later, such as a data function or a schedule."""
+    path, function = model_file(spec)
+    try:
+        yield
+    except SparcelError:
+        raise
+    except Exception as error:
+        if function is not None and (line := _users_line(error, path)):
+            raise _fault(error, line) from error
+        raise
+
+
+def _users_line(error: BaseException, path: Path) -> str | None:
+    """The innermost in the model's file or in one beside it."""
+    places = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    lines = [f"{path.with_name(file.name)}:{line}" for file, line in places if file.parent == path.absolute().parent]
+    return lines[-1] if lines else None
+
+
+def _fault(error: BaseException, line: str | None) -> TraceError:
+    return TraceError(f"{type(error).__name__}: {error}{at(line)}")

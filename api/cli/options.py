@@ -1,6 +1,7 @@
 """The arguments and options that several commands share."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -32,6 +33,23 @@ def _writable(path: Path | None) -> Path | None:
 
 def output(*names: str, help: str) -> Any:
     return typer.Option(*names, metavar="FILE", dir_okay=False, readable=False, callback=_writable, help=help)
+
+
+def check_apart(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | None]) -> None:
+    """No output may replace an input or another output. Both are by option."""
+    taken = {option: path for option, path in inputs.items() if path}
+    for option, path in outputs.items():
+        if path:
+            if other := next((name for name in taken if same_file(path, taken[name])), None):
+                raise typer.BadParameter(f"{str(path)!r} is the same file as {other}", param_hint=option)
+            taken[option] = path
+
+
+def same_file(a: Path, b: Path) -> bool:
+    """Whether writing one replaces the other. A device such as /dev/null has nothing to lose."""
+    if a.exists() and b.exists():
+        return a.is_file() and a.samefile(b)
+    return os.path.realpath(a) == os.path.realpath(b)
 
 
 def _size(text: str) -> int | None:

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import sparcel as sp
-from sparcel.cli import main
+from sparcel.cli import main, options
 from sparcel.cli.arrays import write_arrays
 
 MODELS = """\
@@ -37,6 +37,27 @@ def leaves():
 
 def nothing():
     pass
+
+def bad_data():
+    return model()[0], lambda epoch: {}["x"]
+
+def bad_schedule():
+    return sp.Trainer(lambda p, x: p @ x, np.ones(2), sp.optim.SGD(lambda step: 1 / step)), np.ones(2)
+
+def imported_data():
+    import data_beside
+    return model()[0], data_beside.batches
+
+def silent(x):
+    pass
+
+def uneven():
+    return lambda x: x, lambda epoch: [np.ones(size) for size in (3, 64, 64)]
+
+def noisy():
+    import os
+    os.system("echo downloading")
+    return model()
 """
 X = np.arange(24, dtype=np.float32).reshape(8, 3)
 ONNX = """<ir_version: 8, opset_import: ["": 17]>
@@ -44,12 +65,14 @@ g (float[N, 3] x) => (float[N, 3] y) { doubled = Add(x, x) y = Sqrt(doubled) }""
 
 
 @pytest.fixture
-def sparcel(tmp_path, monkeypatch, capsys):
+def sparcel(tmp_path, monkeypatch, capfd):
     """Runs a command line among some files, and gives its exit code, its output and its errors."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.delitem(sys.modules, "data_beside", raising=False)
     Path("models.py").write_text(MODELS)
+    Path("data_beside.py").write_text("def batches(epoch):\n    yield 1 / epoch\n")
     Path("typo.py").write_text("def model(:\n")
     Path("cluster.toml").write_text('version = 1\n[[hosts]]\nname = "a"\ndevices = 2\n[[hosts]]\nname = "b"\n')
     np.savez("in.npz", x=X)
@@ -61,7 +84,7 @@ def sparcel(tmp_path, monkeypatch, capsys):
     def run(line):
         with pytest.raises(SystemExit) as exit_:
             main(shlex.split(line))
-        return exit_.value.code, *capsys.readouterr()
+        return exit_.value.code, *capfd.readouterr()
 
     return run
 
@@ -99,9 +122,60 @@ def test_a_saved_plan_and_its_report(sparcel):
     assert 'p[\\"table\\"][batch' in Path("p.html").read_text()
 
 
+@pytest.mark.parametrize("line", ["run p.plan --out out.npz", "scale p.plan"])
+def test_a_saved_plan_cannot_run(sparcel, line):
+    sparcel("plan sin.graph --devices 2 --save p.plan")
+    code, _, err = sparcel(line)
+    assert code == 1 and "is a saved plan" in err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "plan models.py --devices 2 --save models.py",
+        "plan models.py:model --devices 2 --html link.svg",
+        "plan sin.graph --devices 2 --save sin.graph",
+        "plan models.py --cluster cluster.toml --save cluster.toml",
+        "plan models.py --devices 2 --html new --save folder/../new",
+        "plan models.py --devices 2 --html in.npz --timeline in.npz",
+        "plan p.plan --html p.plan",
+        "run models.py --out models.py",
+        "run sin.graph --inputs in.npz --out in.npz",
+        "scale models.py --devices 1 --measure 0 --chart link.svg",
+    ],
+)
+def test_an_output_may_not_replace_another_of_the_commands_files(sparcel, line):
+    def files():
+        return {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+
+    sparcel("plan sin.graph --devices 2 --save p.plan")
+    Path("link.svg").hardlink_to("models.py")
+    Path("folder").mkdir()
+    before = files()
+    code, _, err = sparcel(line)
+    assert code == 2 and "same file" in " ".join(err.replace("│", "").split())
+    assert files() == before and "a model may print" not in err
+
+
+def test_outputs_that_lose_nothing_may_share_a_name(sparcel):
+    _, first, _ = sparcel("plan sin.graph --devices 2 --save p.plan")
+    assert sparcel("plan p.plan --save p.plan")[:2] == sparcel("plan p.plan")[:2] == (0, first)
+    assert not options.same_file(Path("/dev/null"), Path("/dev/null"))
+
+
+def test_what_a_models_subprocess_prints_stays_out_of_the_json(sparcel):
+    _, out, err = sparcel("plan models.py:noisy --devices 1 --json")
+    assert json.loads(out)["replicas"] == 1 and "downloading" in err
+
+
+def test_run_tells_of_a_model_without_outputs(sparcel):
+    code, _, err = sparcel("run models.py:silent --inputs in.npz --out out.npz")
+    assert code == 0 and "no outputs, so 'out.npz' holds no arrays" in err
+
+
 def test_open_sizes_are_given_or_assumed_aloud(sparcel):
-    def memory(options):
-        code, out, err = sparcel(f"plan model.onnx --devices 1 --json {options}")
+    def memory(flags):
+        code, out, err = sparcel(f"plan model.onnx --devices 1 --json {flags}")
         assert code == 0
         return json.loads(out)["estimate"]["memory"]["cpu:0"], err
 
@@ -117,6 +191,7 @@ def test_open_sizes_are_given_or_assumed_aloud(sparcel):
         ("model.onnx --inputs in.npz --fetch doubled", {"doubled": 2 * X}),
         ("models.py:forward --inputs in.npz --devices 2 --inline", {"file": X**2, "sums/0": X.sum(0)}),
         ("models.py", {"output": 9}),
+        ("models.py:uneven", {"output": np.ones(3)}),
     ],
 )
 def test_run(sparcel, arguments, expected):
@@ -174,6 +249,9 @@ def test_calibrate_writes_what_plan_reads(sparcel, monkeypatch):
         ("plan typo.py --devices 2", 1, "SyntaxError"),
         ("plan models.py:modle --devices 2", 1, "'forward'"),
         ("plan models.py:broken --devices 2", 1, "division by zero (at models.py:17)"),
+        ("plan models.py:bad_data --devices 2", 1, "KeyError: 'x' (at models.py:26)"),
+        ("run models.py:bad_schedule --out out.npz", 1, "division by zero (at models.py:29)"),
+        ("scale models.py:imported_data", 1, "division by zero (at data_beside.py:2)"),
         ("plan models.py:leaves --devices 2", 1, "SystemExit"),
         ("plan models.py:nothing --devices 2", 1, "nothing() must return"),
         ("plan models.py:forward --devices 2", 1, "--inputs"),
