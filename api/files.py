@@ -14,6 +14,8 @@ from sparcel.partition.plan_file import decode_plan
 
 # A protobuf starts with its lowest field. Field 1 is a number in ONNX (the IR version); TensorFlow's is a message.
 _ONNX_START = b"\x08"
+_SAVED_MODEL_START = b"\x08\x01\x12"  # or a model of ONNX's very first version
+_SAVED_MODEL = "is a TensorFlow SavedModel, which is not read; save a frozen GraphDef or a MetaGraphDef instead"
 
 
 def load(path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int | None]] | None = None) -> Any:
@@ -26,13 +28,15 @@ def load(path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int | None]
         with open(path, "rb") as file:
             head = file.read(16)
     except OSError as error:
+        if os.path.isfile(os.path.join(path, "saved_model.pb")):
+            raise FormatError(f"{name} {_SAVED_MODEL}") from None
         raise FormatError(f"{name} cannot be read: {error.strerror}") from error
     if not head:
         raise FormatError(f"{name} is empty")
     if is_document(head):
         graph: Any = read_document(path, {"graph": verified_graph, "plan": decode_plan})
     elif head.startswith(_ONNX_START):
-        graph = dialect_named("onnx").read(path)
+        graph = _onnx(path, head)
     elif head[:1] in b"\x0a\x12\x18\x22" or head.lstrip()[:1] in b"#" or head.lstrip()[:1].islower():
         graph = dialect_named("tensorflow").read(path)
     else:
@@ -42,6 +46,15 @@ def load(path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int | None]
     for input_name, shape in (shapes or {}).items():
         _fix_shape(graph, input_name, shape)
     return graph
+
+
+def _onnx(path: str | os.PathLike[str], head: bytes) -> Graph:
+    try:
+        return dialect_named("onnx").read(path)
+    except FormatError:
+        if head.startswith(_SAVED_MODEL_START):
+            raise FormatError(f"{os.fspath(path)!r} {_SAVED_MODEL}") from None
+        raise
 
 
 def _fix_shape(graph: Graph, name: str, given: Sequence[int | None]) -> None:

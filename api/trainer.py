@@ -48,6 +48,8 @@ class Trainer(Runner):
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TraceError(f"the optimizer must be one of sp.optim's, such as sp.optim.SGD(0.1); got {optimizer!r}")
+        if not tree.flatten(params):
+            warn("params holds no array, so nothing will be trained")
         self._model = Model(loss, optimizer, clip_norm, has_state=state is not None)
         whole = {"params": params, "state": state, "optimizer": optimizer.init(described(params, optimizer, seed))}
         self._job = TrainingJob(

@@ -12,7 +12,7 @@ from sparcel.cluster.programs import Computation
 from sparcel.cluster.recovery import Checkpoints
 from sparcel.cluster.runner import Runner
 from sparcel.graph.errors import GraphError, PlacementError, StepError
-from sparcel.graph.feeds import RANDOM_KEY, checked_feed, feed_name
+from sparcel.graph.feeds import RANDOM_KEY, by_input_name, checked_feed, feed_name
 from sparcel.graph.ir import Graph, Value, find_value
 from sparcel.graph.specializer import Specializer
 from sparcel.partition.strategy import Strategy
@@ -47,6 +47,7 @@ class Session(Runner):
         """The graph's outputs, or the named values, for a dict from input names to arrays."""
         if not isinstance(feeds, Mapping) or isinstance(fetches, str | Value):
             raise StepError("run takes a dict from input names to arrays, and perhaps a list of fetches")
+        feeds = by_input_name(feeds, self._inputs)
         if unknown := feeds.keys() - self._inputs:
             inputs = sorted(self._inputs - {RANDOM_KEY})
             raise StepError(f"the graph has no input named {min(unknown, key=str)!r}; its inputs are {inputs}")

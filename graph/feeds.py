@@ -1,7 +1,7 @@
 """How fed arrays meet a graph's Input nodes."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,13 @@ RANDOM_KEY = "$random"
 
 def feed_name(node: Node) -> str:
     return node.attrs.get("feed", node.name)
+
+
+def by_input_name(feeds: Any, inputs: Set[str]) -> Any:
+    """TensorFlow calls the input `x` "x:0"."""
+    others = feeds.keys() - inputs if isinstance(feeds, Mapping) else ()
+    names = {name: name[:-2] for name in others if str(name).endswith(":0") and name[:-2] in inputs - feeds.keys()}
+    return {names.get(name, name): x for name, x in feeds.items()} if names else feeds
 
 
 def batch_size(graph: Graph) -> int | None:

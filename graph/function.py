@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sparcel.graph.errors import StepError, printable
-from sparcel.graph.feeds import RANDOM_KEY, checked_feed, feed_name
+from sparcel.graph.errors import StepError, printable, warn
+from sparcel.graph.feeds import RANDOM_KEY, by_input_name, checked_feed, feed_name
 from sparcel.graph.ir import Graph, Node, Value, ancestors, find_value
 from sparcel.graph.recorder import active, refuse, scope
 from sparcel.graph.specialize import Bindings, constant_value, dialect_of
@@ -25,10 +25,10 @@ def as_function(graph: Graph, outputs: Sequence[Value | str] | None = None) -> t
     """
     names = [outputs] if isinstance(outputs, (str, Value)) else outputs
     wanted = list(graph.outputs) if names is None else [find_value(graph, name) for name in names]
-    nodes, dialect = ancestors(graph, wanted), dialect_of(graph)
+    nodes, dialect, inputs = ancestors(graph, wanted), dialect_of(graph), {feed_name(x.node) for x in graph.inputs}
     weights = [node for node in nodes if node.op == "Variable" and node.outputs[0].dtype.kind == "f"]
-    if hasattr(dialect, "warn_of_ties"):
-        dialect.warn_of_ties(nodes)
+    for caution in dialect.cautions(graph, wanted) if dialect else ():
+        warn(caution)
 
     def fn(params: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[Array]:
         def source(node: Node) -> Array:
@@ -36,9 +36,10 @@ def as_function(graph: Graph, outputs: Sequence[Value | str] | None = None) -> t
                 return root_input(RANDOM_KEY, INDEX) if active() else np.int64(0)
             if node.op == "Input":
                 return _given(node, feeds, "feeds")
-            return asarray(_given(node, params, "params") if node in trained else node.attrs["init"])
+            x = asarray(_given(node, params, "params") if node in trained else node.attrs["init"])
+            return dialect.tuned(node, x) if dialect else x
 
-        trained = set(weights)
+        trained, feeds = set(weights), by_input_name(feeds, inputs)
         if dialect:
             bindings = Bindings(source, constant_value, lambda node: feed_name(node) in feeds)
             return list(dialect.lower(graph, bindings, wanted)[0])

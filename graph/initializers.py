@@ -13,7 +13,8 @@ from sparcel.graph.errors import FormatError
 from sparcel.graph.ops.random import checked_seed, derive_key, random_rows
 from sparcel.graph.types import Shape
 
-KINDS = ("full", "normal", "uniform", "file")
+DRAWN = ("normal", "truncated", "uniform")  # a truncated draw is normal, and within two deviations
+KINDS = ("full", "file", *DRAWN)
 _CACHED_ELEMENTS = 1 << 15
 
 
@@ -43,10 +44,15 @@ class Initializer:
         row = self.shape[1:]
         rows = np.full((len(ids), *row), self.offset, self.dtype)
         if self.kind != "full":
-            key, normal = np.array(self.key), self.kind == "normal"
             for part in row_blocks(len(ids), math.prod(row), _CACHED_ELEMENTS):
-                rows[part] += self.scale * random_rows(key, ids[part], row=row, dtype=self.dtype, normal=normal)
+                rows[part] += self.scale * self._drawn(ids[part], self.key)
         return rows
+
+    def _drawn(self, ids: np.ndarray, key: int) -> np.ndarray:
+        x = random_rows(np.array(key), ids, row=self.shape[1:], dtype=self.dtype, normal=self.kind != "uniform")
+        if self.kind == "truncated" and (again := (np.abs(x) >= 2).reshape(len(x), -1).any(1)).any():
+            x[again] = np.where(np.abs(x[again]) < 2, x[again], self._drawn(ids[again], derive_key(key)))
+        return x
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[np.arange(self.shape[0] if self.shape else 1)].reshape(self.shape), dtype)

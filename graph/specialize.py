@@ -2,7 +2,8 @@
 
 An imported graph holds `Imported` nodes of some dialect. A dialect lowers them by running them as NumPy inside
 a trace: shape arithmetic then folds by itself, because shapes are plain numbers there. Its package has
-`read(path) -> Graph` and `lower(graph, bindings, fetches) -> (outputs, updates by variable name)`.
+`read(path) -> Graph` and `lower(graph, bindings, fetches) -> (outputs, updates by variable name)`; and for
+`as_function`, `tuned(variable, value) -> value` and `cautions(graph, fetches) -> warnings`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.graph.errors import GraphError
-from sparcel.graph.initializers import KINDS, Initializer
+from sparcel.graph.initializers import DRAWN, KINDS, Initializer
 from sparcel.graph.ir import Graph, Node, bodies_of, infer, results
 from sparcel.graph.types import is_supported, type_of
 
@@ -88,7 +88,7 @@ def _is_dtype(x: Any) -> bool:
 def _is_first_value(x: Any) -> bool:
     if not isinstance(x, Initializer):
         return x is None or isinstance(x, (np.ndarray, np.generic))
-    drawn = x.kind in ("normal", "uniform")
+    drawn = x.kind in DRAWN
     typed = _are_counts(x.shape) and isinstance(x.dtype, np.dtype) and (x.dtype.kind == "f" or not drawn)
     numeric = all(isinstance(number, (Real, np.bool_)) for number in (x.offset, x.scale))
     return x.kind in KINDS and typed and numeric and isinstance(x.path, str) and isinstance(x.key, Integral)
@@ -101,7 +101,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("axes", "row", "sizes"), _are_counts),
     **dict.fromkeys(("start", "stop"), _is_whole),
     **dict.fromkeys(("shards", "step"), lambda x: _is_count(x) and x > 0),
-    **dict.fromkeys(("adds", "mean"), lambda x: type(x) is bool),
+    **dict.fromkeys(("adds", "frozen", "mean"), lambda x: type(x) is bool),
     "padding": lambda x: x is None or _is_whole(x),
     "rows": lambda x: _are_counts(x) and len(x) == 2 and x[0] <= x[1],
     "shard": lambda x: _are_counts(x) and len(x) == 2 and x[0] < x[1],

@@ -28,6 +28,16 @@ def filled(name, value, *shape):
     return node(name, "Const", value=tensor)
 
 
+def whole(name, *values):
+    """A vector of int32."""
+    listed = " ".join(f"int_val: {value}" for value in values)
+    return node(name, "Const", value=f"tensor {{ dtype: DT_INT32 tensor_shape {{ {_dims([len(values)])} }} {listed} }}")
+
+
+def started_from(name, first, *shape, dtype="DT_FLOAT"):
+    own = node(name, "VariableV2", dtype=f"type: {dtype}", shape=f"shape {{ {_dims(shape)} }}")
+    return own + node(f"{name}/Assign", "Assign", name, first)
+
+
 def variable(name, value, *shape):
-    own = node(name, "VariableV2", dtype="type: DT_FLOAT", shape=f"shape {{ {_dims(shape)} }}")
-    return own + filled(f"{name}/first", value, *shape) + node(f"{name}/Assign", "Assign", name, f"{name}/first")
+    return filled(f"{name}/first", value, *shape) + started_from(name, f"{name}/first", *shape)

@@ -17,4 +17,4 @@ from sparcel.graph.onnx import (  # noqa: F401 (they fill the table of ops)
 )
 from sparcel.graph.onnx.lowering import lower as lower
 from sparcel.graph.onnx.reader import read as read
-from sparcel.graph.onnx.weights import warn_of_ties as warn_of_ties
+from sparcel.graph.onnx.tuning import cautions as cautions, tuned as tuned

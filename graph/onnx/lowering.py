@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import FunctionProto, TypeProto, helper, numpy_helper
 
-from sparcel.graph.gradients import stop_gradient
 from sparcel.graph.ir import Graph, Node, Value, ancestors
 from sparcel.graph.onnx.bags import NoBags, pooled
 from sparcel.graph.onnx.reader import Model, Scope, opsets_of
 from sparcel.graph.onnx.table import LOWERINGS, bindings, schema_of, with_context
 from sparcel.graph.onnx.tensors import CODES, Unsupported
-from sparcel.graph.onnx.weights import is_literal
 from sparcel.graph.partial_shapes import settled
 from sparcel.graph.specialize import Bindings, lowering
 from sparcel.graph.tracer import is_traced
@@ -22,12 +20,9 @@ from sparcel.graph.types import Array
 
 
 def lower(graph: Graph, given: Bindings, fetches: Sequence[Value]) -> tuple[list[Array], dict[str, Array]]:
-    def source(node: Node) -> Array:
-        return stop_gradient(given.source(node)) if node.op == "Variable" and is_literal(node) else given.source(node)
-
     token = bindings.set(given)
     try:
-        outputs = _run(graph, fetches, source)
+        outputs = _run(graph, fetches, given.source)
     finally:
         bindings.reset(token)
     for fetch, output in zip(fetches, outputs, strict=True):

@@ -19,7 +19,7 @@ from sparcel.graph.errors import FormatError, GraphError, printable
 from sparcel.graph.ir import Graph, Node, Value, add_node
 from sparcel.graph.onnx.table import LOWERINGS, NEWEST_OPSET, schema_of, signature, with_context
 from sparcel.graph.onnx.tensors import Unsupported, array_of, declared_type, dtype_of
-from sparcel.graph.onnx.weights import settings
+from sparcel.graph.onnx.tuning import settings
 from sparcel.graph.types import Type
 
 MAX_NESTING = 20  # of bodies and function calls

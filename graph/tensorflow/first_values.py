@@ -1,6 +1,7 @@
 """A variable's first value, from the node that TensorFlow would run to initialise it."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,13 @@ from sparcel.graph.specialize import specialize
 from sparcel.graph.types import type_of
 
 MAX_COMPUTED = 1 << 27  # elements; constants and plain draws are recipes, and may be larger
+# Draws that take several steps to compute, and the kind of recipe that has their distribution.
+_LIKE = {
+    "StatelessRandomNormalV2": "normal",
+    "StatelessRandomUniformV2": "uniform",
+    "StatelessTruncatedNormalV2": "truncated",
+    "TruncatedNormal": "truncated",
+}
 
 
 def give_first_values(graph: Graph) -> None:
@@ -48,14 +56,24 @@ def _first_value(graph: Graph, variable: Node, value: Value) -> Any:
             feeds[node.name] = node.attrs["init"]
         elif node.op == "Input" and "or_default" not in node.attrs:
             raise GraphError(f"it starts from the input {node.name!r}")
+    distribution = _with_a_plain_draw(part) if math.prod(variable.outputs[0].shape) > MAX_COMPUTED else "uniform"
     plain = specialize(part, {}, part.outputs).graph
     if type_of(plain.outputs[0]) != type_of(variable.outputs[0]):
         raise GraphError(f"it is {type_of(variable.outputs[0])}, and is assigned {type_of(plain.outputs[0])}")
     if recipe := _recipe(plain.outputs[0]):
-        return recipe.keyed(0, variable.name)
+        return replace(recipe, kind=distribution if recipe.kind == "uniform" else recipe.kind).keyed(0, variable.name)
     if any(math.prod(size or 1 for size in x.shape) > MAX_COMPUTED for node in plain.nodes for x in node.outputs):
         raise GraphError(f"its initialiser has more than {MAX_COMPUTED} elements")
     return evaluate(plain, feeds)[0]
+
+
+def _with_a_plain_draw(part: Graph) -> str:
+    """Puts a uniform one in place of the only draw, and gives the distribution that it stands for."""
+    if len(draws := [node for node in part.nodes if kind(node) in _LIKE]) != 1:
+        return "uniform"
+    distribution = _LIKE[kind(draws[0])]
+    draws[0].attrs, draws[0].inputs = {**draws[0].attrs, "kind": "RandomUniform"}, draws[0].inputs[:1]
+    return distribution
 
 
 def _recipe(value: Value) -> Initializer | None:

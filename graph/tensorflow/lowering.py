@@ -48,7 +48,7 @@ def attributes(node: Node) -> dict[str, Any]:
     return dict(node.attrs.get("attributes", ()) if node.op == "Imported" else node.attrs)
 
 
-def _with_subgraphs(nodes: Sequence[Node]) -> Iterator[Node]:
+def with_subgraphs(nodes: Sequence[Node]) -> Iterator[Node]:
     stack, seen = [*nodes], set()
     while stack:
         yield (node := stack.pop())
@@ -61,11 +61,11 @@ def _with_subgraphs(nodes: Sequence[Node]) -> Iterator[Node]:
 
 def writes(node: Node) -> bool:
     """Whether a node, or any of its subgraphs, assigns to a variable."""
-    return any(kind(inner) in RULES and RULES[kind(inner)].writes for inner in _with_subgraphs([node]))
+    return any(kind(inner) in RULES and RULES[kind(inner)].writes for inner in with_subgraphs([node]))
 
 
 def _refuse_unsupported(nodes: Sequence[Node]) -> None:
-    missing = {kind(n): n.name for n in _with_subgraphs(nodes) if n.op == "Imported" and kind(n) not in RULES}
+    missing = {kind(n): n.name for n in with_subgraphs(nodes) if n.op == "Imported" and kind(n) not in RULES}
     if missing:
         listed = ", ".join(f"{op} (node {name!r})" for op, name in sorted(missing.items()))
         loops = "; backward loops with stacks are not supported" if "StackPopV2" in missing else ""

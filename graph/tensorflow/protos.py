@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from google.protobuf import message, text_format  # type: ignore[import-untyped,unused-ignore]
-from tensorboard.compat.proto import meta_graph_pb2, types_pb2
+from tensorboard.compat.proto import meta_graph_pb2, types_pb2, variable_pb2
 
 from sparcel.graph.types import DTYPES, Shape
 
@@ -44,6 +44,19 @@ def meta_graph(data: bytes) -> Any:
         if meta.graph_def.node and all(node.name and node.op.isprintable() and node.op for node in meta.graph_def.node):
             return meta
     raise ValueError(problem)
+
+
+def untrained(meta: Any) -> set[str]:
+    """The variables that a MetaGraphDef lists, but not among its trainable ones."""
+
+    def listed(collection: str) -> set[str]:
+        entries = meta.collection_def[collection].bytes_list.value
+        return {variable_pb2.VariableDef.FromString(entry).variable_name.removesuffix(":0") for entry in entries}
+
+    with suppress(message.Error):
+        if trainable := listed("trainable_variables"):
+            return listed("variables") - trainable
+    return set()
 
 
 def dtype_of(number: int) -> np.dtype | str:

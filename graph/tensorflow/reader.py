@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 
 from sparcel.graph.bodies import taking
 from sparcel.graph.dataflow.order import DATAFLOW_OPS, before, kind, ordered
-from sparcel.graph.errors import FormatError, GraphError, printable
+from sparcel.graph.errors import FormatError, GraphError, printable, warn
 from sparcel.graph.ir import Graph, Node, Value, add_node
 from sparcel.graph.recorder import compact
 from sparcel.graph.tensorflow import protos
@@ -24,7 +24,7 @@ MAX_OUTPUTS = 1 << 12  # of one node
 MAX_CALL_DEPTH = 24
 _UNKNOWN = (None, None)
 _SHOWN_ONLY = {"Assert": 1, "Print": 1, "PrintV2": 0}  # inputs past this many are only for printing
-_NOT_RESULTS = re.compile("NoOp|Assert|PrintV2|Switch|Const|Input|Variable|LoopCond|NextIteration")
+_NOT_RESULTS = re.compile("NoOp|Assert|PrintV2|Switch|Const|Input|Placeholder(V2)?|Variable|LoopCond|NextIteration")
 _GRADIENT = re.compile(r"(^|/)gradients(_\d+)?/")
 _MERGED_SHAPE = re.compile(r"/cond_grad(_\d+)?/Merge_2$")  # the table's, for a sparse gradient that leaves a branch
 _STORAGE = re.compile("Save|Restore|Sharded|MergeV2Checkpoints|.*Summary|(VarIs|IsVariable)Initialized")
@@ -39,7 +39,7 @@ def read(path: str | os.PathLike[str]) -> Graph:
     name = repr(os.fspath(path))
     try:
         meta = protos.meta_graph(Path(path).read_bytes())
-        graph = _Reader(meta.graph_def).graph()
+        graph = _Reader(meta.graph_def, protos.untrained(meta)).graph()
         named = [
             out.name
             for key, signature in sorted(meta.signature_def.items())
@@ -53,6 +53,9 @@ def read(path: str | os.PathLike[str]) -> Graph:
     except (ValueError, TypeError, OverflowError) as error:
         raise FormatError(printable(f"{name} is not a valid TensorFlow graph: {error}")) from error
     give_first_values(graph)
+    has_checkpoint = meta.HasField("saver_def") and Path(path).with_suffix(".index").is_file()
+    if has_checkpoint or any("checkpoint_initializer" in node.name for node in graph.nodes):
+        warn(f"TensorFlow's checkpoints are not read, so the variables of {name} start from their own initialisers")
     return graph
 
 
@@ -71,8 +74,8 @@ class _Stated:
 
 
 class _Reader:
-    def __init__(self, graph_def: Any) -> None:
-        self.graph_def = graph_def
+    def __init__(self, graph_def: Any, untrained: Container[str]) -> None:
+        self.graph_def, self.untrained = graph_def, untrained
         self.library = {function.signature.name: function for function in graph_def.library.function}
         self.functions: dict[str, Graph | None] = {}
         self.depth = 0
@@ -140,6 +143,8 @@ class _Reader:
         op = node.op.removeprefix("Ref") if node.op.removeprefix("Ref") in (*DATAFLOW_OPS, "Identity") else node.op
         if op in self.library:
             op, attrs = "PartitionedCall", {"f": self.function(op)}
+        if "_gradient_op_type" in node.attr and not op.endswith("PartitionedCall"):  # a call's is its function's
+            attrs["own_gradient"] = True
         if op == "Merge":
             back = [given for given in inputs if kinds.get(given[0], "").endswith("NextIteration")]
             attrs = {"back_edge": back[0][0]} if back else {}
@@ -169,7 +174,8 @@ class _Reader:
             return _imported(graph, node.kind, fed.attrs["or_default"], [*fed.outputs, *inputs], **where)
         fixed = isinstance(shape, tuple) and None not in shape and isinstance(dtype, np.dtype)
         if node.kind in ("Variable", "VariableV2", "VarHandleOp") and fixed:
-            return add_node(graph, "Variable", (), {"shape": shape, "dtype": dtype}, name=node.name)
+            frozen = {"frozen": True} if node.name in self.untrained else {}
+            return add_node(graph, "Variable", (), {"shape": shape, "dtype": dtype, **frozen}, name=node.name)
         if node.kind == "Merge" and _MERGED_SHAPE.search(node.name):  # both give it, and one may be in no branch
             inputs = [x for x in inputs if _is_bare_constant(x.node)][:1] or inputs
         if node.kind in DATAFLOW_OPS and (node.kind != "Merge" or len(inputs) != 1 or attrs):

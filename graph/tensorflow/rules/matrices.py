@@ -143,7 +143,7 @@ def _values_only(values: Array, vectors: bool, count: int) -> list[Array]:
     return [values, *[Opaque("a vector that was not computed")] * count]
 
 
-# No primitive computes the next three, so they are computed while lowering.
+# What no primitive computes of the next four is computed while lowering.
 @rule("Lu", "lu p")
 def _factors(x: Array, *, output_idx_type: np.dtype = INT32) -> list[Array]:
     lu, orders = np.array(known(x)), np.broadcast_to(np.arange(x.shape[-1]), x.shape[:-1]).astype(output_idx_type, "C")
@@ -156,6 +156,12 @@ def _factors(x: Array, *, output_idx_type: np.dtype = INT32) -> list[Array]:
         a[k + 1 :, k] /= a[k, k]
         a[k + 1 :, k + 1 :] -= np.outer(a[k + 1 :, k], a[k, k + 1 :])
     return [lu, orders]
+
+
+@rule("Qr", "q r")
+def _orthogonal_factors(x: Array, *, full_matrices: bool = False) -> list[Array]:
+    is_plain = x.shape[-2] == x.shape[-1] or (x.shape[-2] > x.shape[-1] and not full_matrices)
+    return [*(np.linalg.qr(x) if is_plain else np.linalg.qr(known(x), "complete"))]
 
 
 rule("Svd", "s u v")(lambda x, *, compute_uv=True: _values_only(np.linalg.svdvals(known(x)), compute_uv, 2))

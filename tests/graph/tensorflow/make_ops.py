@@ -244,6 +244,7 @@ def networks():
     each("GRUBlockCell", f(2, 2), f(2, 3), f(5, 6), f(5, 3), f(6), f(3))
     for draw in (tf.random.stateless_uniform, tf.random.stateless_normal):
         case("stateless", partial(draw, [3, 3]), i(7, -2))
+    case("truncated", partial(tf.random.stateless_truncated_normal, [50, 7]), i(7, -2))
     each("ComputeAccidentalHits", np.int64([[1], [5], [2]]), np.int64([2, 7, 1]), num_true=1)
 
 
@@ -407,6 +408,9 @@ if __name__ == "__main__":
                 control_flow()
         sparse_tensors()
         dynamic_sizes()
+        for shape in ((3, 3), (2, 4, 2), (2, 4)):
+            for full in (False, True):
+                case("qr", partial(linalg.qr, full_matrices=full), f(*shape))
         definition = graph.as_graph_def()
         config = v1.ConfigProto()
         config.graph_options.rewrite_options.disable_meta_optimizer = True

@@ -100,6 +100,13 @@ def zeros(ids, targets):
     return tf.train.GradientDescentOptimizer(0.05).minimize(loss)
 
 
+def partly_frozen(ids, targets):
+    """Only some variables are trainable."""
+    words = tf.Variable(np.sin(np.arange(ROWS * 3, dtype=np.float32)).reshape(-1, 3), trainable=False, name="words")
+    rows = tf.gather(words, ids[:, 0]) * tf.gather(variable("table", ROWS, 3), ids[:, 1])
+    return tf.train.GradientDescentOptimizer(0.05).minimize(tf.reduce_mean(rows * targets[:, None], name="loss"))
+
+
 def assignments(ids, targets):
     """Scatters, a write in a loop, a read after a write, and a variable that starts from another."""
     ops, rows = [], tf.stack([targets, 1 + targets / 9], 1)
@@ -146,7 +153,8 @@ if __name__ == "__main__":
     for version in (1, 2):  # references with Switch and Merge; then resources with If and While
         (tf.disable_resource_variables if version == 1 else tf.enable_resource_variables)()
         (tf.disable_control_flow_v2 if version == 1 else tf.enable_control_flow_v2)()
-        others = [guarded, phased, decayed, switched, assignments, *([penalised, zeros] if version == 2 else [])]
+        others = [guarded, phased, decayed, switched, assignments]
+        others += [penalised, zeros, partly_frozen] if version == 2 else []
         for name, model in (models | {other.__name__: other for other in others}).items():
             stored |= {f"{name}_v{version}/{key}": value for key, value in trained(model, batches).items()}
     np.savez_compressed(Path(__file__).with_name("training.npz"), **stored)

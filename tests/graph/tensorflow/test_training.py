@@ -35,12 +35,23 @@ def test_variables_equal_tensorflows(model, devices, tmp_path):
         np.testing.assert_allclose(x, expected, 1e-4, 1e-5, err_msg=name)
 
 
-def test_sparcels_own_gradient_at_zeros_is_tensorflows(tmp_path):
-    fn, params = sp.as_function(stored("zeros_v2", tmp_path), ["loss"])
+@pytest.mark.parametrize("model", ["zeros_v2", "partly_frozen_v2"])
+def test_sparcels_own_gradient_is_tensorflows(model, tmp_path):
+    stored(model, tmp_path).save(tmp_path / "graph")
+    fn, params = sp.as_function(sp.load(tmp_path / "graph"), ["loss"])
     with sp.Trainer(lambda p, b: fn(p, b)[0], params, sp.optim.SGD(0.05), devices=sp.Cluster.inline(2)) as trainer:
         for ids, targets in zip(STORED["ids"], STORED["targets"], strict=True):
             trainer.step({"ids": ids, "targets": targets})
-        np.testing.assert_allclose(trainer.params["table"], STORED["zeros_v2/table"], 1e-4, 1e-5)
+        for name in params:
+            np.testing.assert_allclose(trainer.params[name], STORED[f"{model}/{name}"], 1e-4, 1e-5, err_msg=name)
+
+
+def test_a_checkpoint_beside_the_graph_is_said_to_be_unread(tmp_path, caplog):
+    stored("sgd_v1", tmp_path)
+    assert not caplog.text
+    (tmp_path / "model.index").touch()
+    stored("sgd_v1", tmp_path)
+    assert "checkpoints are not read" in caplog.text
 
 
 @pytest.mark.parametrize("model", ["sgd_v1", "adagrad_v1", "ftrl_v2"])
