@@ -70,6 +70,7 @@ class Engine:
         strategy: Strategy | None,
         seed: int,
         checkpoints: Checkpoints | None = None,
+        optional: Iterable[str] = (),
     ) -> None:
         self.strategy, self.seed = strategy or Strategy(), checked_seed(seed)
         check_patterns(self.strategy, initial)
@@ -89,7 +90,7 @@ class Engine:
             if self.cluster is not devices:
                 held.enter_context(self.cluster)
             self.dispatcher = held.enter_context(closing(Dispatcher(self.cluster)))
-            self.variables = Variables(self.dispatcher, initial)
+            self.variables = Variables(self.dispatcher, initial, optional)
             self._programs = Programs(self.dispatcher, self.variables, self.strategy)
             if self.recovery and (newest := self.recovery.newest()):
                 self._resume(newest)

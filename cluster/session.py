@@ -39,9 +39,9 @@ class Session(Runner):
         for node in variables:
             if "init" not in node.attrs:
                 raise GraphError(f"variable {node.name!r} has no initial value")
-        self._engine = Engine(
-            {node.name: node.attrs["init"] for node in variables}, devices, strategy, seed, checkpoints
-        )
+        initial = {node.name: node.attrs["init"] for node in variables}
+        optional = [node.name for node in variables if node.attrs.get("optional")]
+        self._engine = Engine(initial, devices, strategy, seed, checkpoints, optional)
 
     def run(self, feeds: Mapping[str, Any], fetches: Sequence[Value | str] | None = None) -> list[np.ndarray]:
         """The graph's outputs, or the named values, for a dict from input names to arrays."""

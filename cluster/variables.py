@@ -78,8 +78,12 @@ def first_sources(initial: Mapping[str, np.ndarray | Initializer]) -> dict[str, 
 
 
 class Variables:
-    def __init__(self, dispatcher: Dispatcher, initial: Mapping[str, np.ndarray | Initializer]) -> None:
-        self._dispatcher = dispatcher
+    """The `optional` ones have their first values after a checkpoint that lacks them."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, initial: Mapping[str, np.ndarray | Initializer], optional: Iterable[str]
+    ) -> None:
+        self._dispatcher, self._optional = dispatcher, first_sources({name: initial[name] for name in optional})
         self.all = {
             name: Variable(initial[name].shape, initial[name].dtype, source, source)
             for name, source in first_sources(initial).items()
@@ -88,11 +92,11 @@ class Variables:
     def sources_in(self, file: CheckpointFile, grow: bool = False) -> dict[str, Any]:
         """Each variable's saved value, or a FormatError that says how the checkpoint differs from the model."""
         differences = [f"it has {name!r}, which the model lacks" for name in file.types if name not in self.all]
-        sources = {}
+        sources = dict(self._optional)
         for name, variable in self.all.items():
             saved, wanted = file.types.get(name), type_of(variable)
             if saved is None:
-                differences.append(f"it lacks {name!r}")
+                differences += [] if name in sources else [f"it lacks {name!r}"]
                 continue
             same_rows = (saved.dtype, len(saved.shape), saved.shape[1:]) == (
                 wanted.dtype,

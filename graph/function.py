@@ -1,6 +1,7 @@
 """A graph as a function that can be traced again, inside a larger one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from sparcel.graph.errors import StepError, printable, warn
 from sparcel.graph.feeds import RANDOM_KEY, by_input_name, checked_feed, feed_name
 from sparcel.graph.ir import Graph, Node, Value, ancestors, find_value
 from sparcel.graph.recorder import active, refuse, scope
-from sparcel.graph.specialize import Bindings, constant_value, dialect_of
+from sparcel.graph.specialize import Bindings, NotStatic, constant_value, dialect_of
 from sparcel.graph.tracer import Tracer, asarray, bind
 from sparcel.graph.tracing import root_input
 from sparcel.graph.types import INDEX, Array, fits, type_of
@@ -27,6 +28,7 @@ def as_function(graph: Graph, outputs: Sequence[Value | str] | None = None) -> t
     wanted = list(graph.outputs) if names is None else [find_value(graph, name) for name in names]
     nodes, dialect, inputs = ancestors(graph, wanted), dialect_of(graph), {feed_name(x.node) for x in graph.inputs}
     weights = [node for node in nodes if node.op == "Variable" and node.outputs[0].dtype.kind == "f"]
+    trained, variables = set(weights), {node for node in nodes if node.op == "Variable"}
     for caution in dialect.cautions(graph, wanted) if dialect else ():
         warn(caution)
 
@@ -36,14 +38,23 @@ def as_function(graph: Graph, outputs: Sequence[Value | str] | None = None) -> t
                 return root_input(RANDOM_KEY, INDEX) if active() else np.int64(0)
             if node.op == "Input":
                 return _given(node, feeds, "feeds")
-            x = asarray(_given(node, params, "params") if node in trained else node.attrs["init"])
-            return dialect.tuned(node, x) if dialect else x
+            return asarray(_given(node, params, "params") if node in trained else node.attrs["init"])
 
-        trained, feeds = set(weights), by_input_name(feeds, inputs)
-        if dialect:
-            bindings = Bindings(source, constant_value, lambda node: feed_name(node) in feeds)
+        def lowered(tuned: Container[Node]) -> list[Array]:
+            def value(node: Node) -> Array:
+                return dialect.tuned(node, source(node)) if node in tuned else source(node)
+
+            bindings = Bindings(value, constant_value, lambda node: feed_name(node) in feeds)
             return list(dialect.lower(graph, bindings, wanted)[0])
-        return _replayed(nodes, source, wanted)
+
+        feeds = by_input_name(feeds, inputs)
+        if not dialect:
+            return _replayed(nodes, source, wanted)
+        with suppress(NotStatic):
+            return lowered(variables)
+        results = lowered(trained)
+        warn("a shape depends on a layer's random draw, so the model's random layers draw the same at every step")
+        return results
 
     return fn, {node.name: node.attrs.get("init") for node in weights}
 

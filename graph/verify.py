@@ -101,7 +101,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("axes", "row", "sizes"), _are_counts),
     **dict.fromkeys(("start", "stop"), _is_whole),
     **dict.fromkeys(("shards", "step"), lambda x: _is_count(x) and x > 0),
-    **dict.fromkeys(("adds", "frozen", "mean"), lambda x: type(x) is bool),
+    **dict.fromkeys(("adds", "frozen", "mean", "optional"), lambda x: type(x) is bool),
     "padding": lambda x: x is None or _is_whole(x),
     "rows": lambda x: _are_counts(x) and len(x) == 2 and x[0] <= x[1],
     "shard": lambda x: _are_counts(x) and len(x) == 2 and x[0] < x[1],

@@ -27,10 +27,11 @@ def notes(graph: Graph, given: Graph, strategy: Strategy, fallbacks: Iterable[No
 
 
 def _unheeded(graph: Graph, strategy: Strategy) -> Iterator[str]:
-    leaders = {node.name: node.attrs.get("follows", node.name) for node in graph.nodes if node.op == "Variable"}
+    arrays = (node for node in graph.nodes if node.op == "Variable" and node.outputs[0].shape)
+    leaders = {node.name: node.attrs.get("follows", node.name) for node in arrays}
     for pattern in strategy.layouts or {}:
         if any(matches(slot, pattern) for slot in leaders) and not any(matches(x, pattern) for x in leaders.values()):
-            yield f"the layout pattern {pattern!r} does nothing: it matches only slots, which follow their variables"
+            yield f"the layout pattern {pattern!r} matches only slots, which follow their variables"
 
 
 def _dense(graph: Graph) -> Iterator[str]:

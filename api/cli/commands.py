@@ -125,7 +125,7 @@ def run(
     objective: options.Objective = None,
 ) -> None:
     """Run a model once, by default on one device in this process, and save its outputs."""
-    options.check_apart({"--out": out}, {"MODEL": model_file(model)[0], "--inputs": inputs})
+    options.check_apart({"--out": out}, {"MODEL": model_file(model)[0]})  # outputs may be the next run's inputs
     with _working(), users_callbacks(model), ExitStack() as stack:
         found, data = _runnable(model, inputs)
         strategy = options.strategy_with(_own_strategy(found), replicas, microbatches, layout, objective)

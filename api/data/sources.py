@@ -49,8 +49,9 @@ def _folder(path: str, texts: Collection[str]) -> Any:
     found = opened(partitioning=None)
     stored = [part.physical_schema.names for part in found.fragments]
     folders = {part for file in found.files for part in Path(file).parent.relative_to(path).parts if "=" in part}
-    if not folders or {part.partition("=")[0] for part in folders} - set(found.schema.names):
-        found = opened()  # but Polars stores the folders' columns in the files too, which Arrow cannot reconcile
+    named = {part.partition("=")[0] for part in folders}
+    # Polars stores the folders' columns in each file too, and Arrow cannot reconcile the two.
+    found = found if named and all(named <= set(labels) for labels in stored) else opened()
     if later := {name for labels in stored for name in labels} - set(found.schema.names):
         _log.warning("the first file in %r lacks the columns %r, so they are left out", path, sorted(later))
     keys = {field.name: field.type.value_type for field in found.schema if field.name not in stored[0]}

@@ -17,7 +17,7 @@ from sparcel.cluster.session import Session
 from sparcel.frames import as_arrays
 from sparcel.graph.arguments import Arguments, take_apart
 from sparcel.graph.errors import GraphError, TraceError
-from sparcel.graph.feeds import RANDOM_KEY, checked_feed, feed_name
+from sparcel.graph.feeds import RANDOM_KEY, by_input_name, checked_feed, feed_name
 from sparcel.graph.initializers import Initializer
 from sparcel.graph.ir import Graph, find_value
 from sparcel.graph.specialize import specialize
@@ -100,8 +100,10 @@ def workload(
     given = [as_arrays(data)] if is_batch else list(islice(Batches(data, batch_size).epoch(0), kept))
     if not given:
         raise TraceError("the data has no batches")
-    if isinstance(runner, Session) and not isinstance(given[0], Mapping):
-        raise TraceError("a graph's data is a dict from the names of its inputs to arrays")
+    if isinstance(runner, Session):
+        if not isinstance(given[0], Mapping):
+            raise TraceError("a graph's data is a dict from the names of its inputs to arrays")
+        given = [by_input_name(batch, runner._inputs) for batch in given]
     batches = [take_apart(batch, "" if isinstance(runner, Session) else "batch").sharing() for batch in given]
     if batch_size and (most := max(batch.example_count() for batch in batches)) < batch_size:
         raise TraceError(f"batch_size is {batch_size}, but the data has only {most} examples")

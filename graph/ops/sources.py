@@ -36,6 +36,7 @@ define("Input", declared, None)
 # `variable` names the state, if the node's name does not; `shard=(k, n)` holds its rows k, k + n, ...,
 # and `copy` numbers the copies of a mirrored one.
 # `init` is an array or an initialiser. An optimiser's slot names the variable that it `follows`.
+# An imported one may be `frozen`, so that it takes no gradient, and `optional`, so that a checkpoint may lack it.
 define("Variable", _variable_type, None)
 
 define("Const", _const_type, lambda *, value, shape: value if value.shape == shape else np.broadcast_to(value, shape))

@@ -1,6 +1,7 @@
 """A variable's first value, from the node that TensorFlow would run to initialise it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,8 @@ _LIKE = {
     "StatelessTruncatedNormalV2": "truncated",
     "TruncatedNormal": "truncated",
 }
+# Stored checkpoints may lack the variables that start from these ops, or from a draw that is too large to compute.
+_OPTIONAL = ("Qr", "StatelessTruncatedNormalV2")
 
 
 def give_first_values(graph: Graph) -> None:
@@ -39,15 +42,15 @@ def give_first_values(graph: Graph) -> None:
         try:
             if variable not in chosen:
                 raise GraphError("nothing assigns to it")
-            variable.attrs = {**variable.attrs, "init": _first_value(graph, variable, chosen[variable].inputs[1])}
+            variable.attrs = {**variable.attrs, **_first_value(pruned(graph, chosen[variable].inputs[1:]), variable)}
         except (SparcelError, MemoryError) as error:
             variable.op = "Imported"
             types, why = (tuple(type_of(variable.outputs[0])),), (("why", str(error) or "it is too large"),)
             variable.attrs = {"dialect": "tensorflow", "kind": "VariableV2", "types": types, "attributes": why}
 
 
-def _first_value(graph: Graph, variable: Node, value: Value) -> Any:
-    part = pruned(graph, [value])
+def _first_value(part: Graph, variable: Node) -> dict[str, Any]:
+    """The variable's `init`, which `part` computes, and whether it is `optional` in a checkpoint."""
     feeds = {RANDOM_KEY: np.int64(derive_key(variable.name))}
     for node in part.nodes:
         if node.op == "Variable":
@@ -56,24 +59,28 @@ def _first_value(graph: Graph, variable: Node, value: Value) -> Any:
             feeds[node.name] = node.attrs["init"]
         elif node.op == "Input" and "or_default" not in node.attrs:
             raise GraphError(f"it starts from the input {node.name!r}")
-    distribution = _with_a_plain_draw(part) if math.prod(variable.outputs[0].shape) > MAX_COMPUTED else "uniform"
+    is_optional = any(kind(node) in _OPTIONAL or "optional" in node.attrs for node in part.nodes)
+    if large := _large_draw(part, variable, feeds):  # a uniform draw stands in for it, to find the recipe
+        distribution, is_optional = _LIKE[kind(large)], True
+        large.attrs, large.inputs = {**large.attrs, "kind": "RandomUniform"}, large.inputs[:1]
     plain = specialize(part, {}, part.outputs).graph
     if type_of(plain.outputs[0]) != type_of(variable.outputs[0]):
         raise GraphError(f"it is {type_of(variable.outputs[0])}, and is assigned {type_of(plain.outputs[0])}")
     if recipe := _recipe(plain.outputs[0]):
-        return replace(recipe, kind=distribution if recipe.kind == "uniform" else recipe.kind).keyed(0, variable.name)
-    if any(math.prod(size or 1 for size in x.shape) > MAX_COMPUTED for node in plain.nodes for x in node.outputs):
+        recipe = replace(recipe, kind=distribution) if large and recipe.kind == "uniform" else recipe
+    elif any(math.prod(size or 1 for size in x.shape) > MAX_COMPUTED for node in plain.nodes for x in node.outputs):
         raise GraphError(f"its initialiser has more than {MAX_COMPUTED} elements")
-    return evaluate(plain, feeds)[0]
+    init = recipe.keyed(0, variable.name) if recipe else evaluate(plain, feeds)[0]
+    return {"init": init, "optional": True} if is_optional else {"init": init}
 
 
-def _with_a_plain_draw(part: Graph) -> str:
-    """Puts a uniform one in place of the only draw, and gives the distribution that it stands for."""
-    if len(draws := [node for node in part.nodes if kind(node) in _LIKE]) != 1:
-        return "uniform"
-    distribution = _LIKE[kind(draws[0])]
-    draws[0].attrs, draws[0].inputs = {**draws[0].attrs, "kind": "RandomUniform"}, draws[0].inputs[:1]
-    return distribution
+def _large_draw(part: Graph, variable: Node, feeds: Mapping[str, Any]) -> Node | None:
+    """The only draw, if it is too large to compute."""
+    draws = [node for node in part.nodes if kind(node) in _LIKE and node.inputs]
+    if len(draws) != 1 or math.prod(variable.outputs[0].shape) <= MAX_COMPUTED:
+        return None
+    sizes = evaluate(pruned(part, draws[0].inputs[:1]), feeds)[0]
+    return draws[0] if math.prod(sizes.ravel().tolist()) > MAX_COMPUTED else None
 
 
 def _recipe(value: Value) -> Initializer | None:

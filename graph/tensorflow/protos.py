@@ -54,8 +54,7 @@ def untrained(meta: Any) -> set[str]:
         return {variable_pb2.VariableDef.FromString(entry).variable_name.removesuffix(":0") for entry in entries}
 
     with suppress(message.Error):
-        if trainable := listed("trainable_variables"):
-            return listed("variables") - trainable
+        return listed("variables") - listed("trainable_variables")
     return set()
 
 

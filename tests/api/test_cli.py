@@ -140,7 +140,6 @@ def test_a_saved_plan_cannot_run(sparcel, line):
         "plan models.py --devices 2 --html in.npz --timeline in.npz",
         "plan p.plan --html p.plan",
         "run models.py --out models.py",
-        "run sin.graph --inputs in.npz --out in.npz",
         "scale models.py --devices 1 --measure 0 --chart link.svg",
     ],
 )

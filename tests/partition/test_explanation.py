@@ -64,7 +64,7 @@ def test_a_write_is_not_called_a_gradient(write):
         assert "writing into 'state' costs the whole array" in str(job.plan) and "gradient" not in str(job.plan)
 
 
-@pytest.mark.parametrize(("pattern", "is_noted"), [("optimizer/slots/*", True), ("t*", False), ("*", False)])
+@pytest.mark.parametrize(("pattern", "is_noted"), [("optimizer/*", True), ("t*", False), ("*", False)])
 def test_a_layout_for_slots_alone_is_noted(pattern, is_noted):
     params, strategy = {"table": np.ones((9, 2))}, sp.Strategy(layouts={pattern: "single"})
     with sp.Trainer(lambda p, ids: p["table"][ids].sum(), params, sp.optim.Adagrad(1), strategy=strategy) as trainer:

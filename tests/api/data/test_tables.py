@@ -337,6 +337,13 @@ def test_a_folder_may_store_its_partitions_column_too(tmp_path):
     assert read_table(tmp_path, {"city": str})["city"].tolist() == ["Oslo", "Rome"]
 
 
+def test_a_file_that_lacks_its_partitions_column_takes_it_from_its_folder(tmp_path):
+    for city, own in {"Oslo": {"city": pa.array(["Oslo"]).dictionary_encode()}, "Rome": {}}.items():
+        (tmp_path / f"city={city}").mkdir()
+        pq.write_table(pa.table({"x": [1], **own}), tmp_path / f"city={city}" / "part")
+    assert read_table(tmp_path)["city"].tolist() == ["Oslo", "Rome"]
+
+
 def test_a_folder_that_polars_partitioned_is_read(tmp_path):
     columns = {"day": [1, 1, 2], "film": ["007", "7", "7"], "rating": [1.5, 2.0, 3.0]}
     pl.DataFrame(columns).write_parquet(folder := tmp_path / "run=3" / "ratings", partition_by=["day", "film"])

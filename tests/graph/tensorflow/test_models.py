@@ -37,6 +37,38 @@ def test_a_table_too_large_to_compute_has_its_distribution(op, mean, deviation, 
     assert abs(rows).max() < most and np.array_equal(table[np.array([5 * 10**6])] * 2, rows[5:6])
 
 
+def test_a_large_variable_may_be_filled_with_one_draw(tmp_path):
+    drawn = whole("seed", 1, 2) + stateless("drawn", "StatelessRandomNormalV2", "seed")
+    full = whole("shape", 10**9, 1) + node("full", "Fill", "shape", "drawn")
+    _, params = sp.as_function(loaded(tmp_path, drawn, full, started_from("table", "full", 10**9, 1)), ["table"])
+    assert params["table"][np.array([7])] == sp.as_function(sp.load(tmp_path / "graph"), ["drawn"])[0]({}, {})
+
+
+@pytest.mark.parametrize("op", ["StatelessTruncatedNormalV2", "StatelessRandomNormalV2"])
+def test_a_checkpoint_may_lack_only_an_optional_variable(op, tmp_path):
+    counter = variable("n", 1) + node("train", "AssignAdd", "n", "n/first")
+    with sp.Session(loaded(tmp_path, counter)) as session:
+        session.run({}, ["train"])
+        session.save(tmp_path / "saved")
+    head = whole("seed", 1, 2) + stateless("drawn", op, "seed", 3) + started_from("head", "drawn", 3)
+    with sp.Session(loaded(tmp_path, counter, head)) as session:
+        _, first = session.run({}, ["train", "head"])
+        session.run({}, ["train"])
+        if "Truncated" in op:
+            session.restore(tmp_path / "saved")
+            np.testing.assert_equal(session.run({}, ["n", "head"]), [2, first])
+        else:
+            with pytest.raises(sp.FormatError, match="it lacks 'head'"):
+                session.restore(tmp_path / "saved")
+
+
+def test_a_draw_that_decides_a_shape_stays_fixed(tmp_path, caplog):
+    seed = whole("first", 2, 3) + started_from("seed_generator_state", "first", 2, dtype="DT_INT32")
+    fn, _ = sp.as_function(loaded(tmp_path, seed, filled("x", 1, 6), node("y", "Reshape", "x", "seed_generator_state")))
+    with sp.Job(lambda state, _: (state, fn({}, {})[0]), 0.0) as job:
+        assert job.step(np.zeros(2)).shape == (2, 3) and "draw the same at every step" in caplog.text
+
+
 def test_statistics_take_no_gradient(tmp_path):
     weights = variable("norm/gamma", 2, 3), variable("norm/moving_variance", 4, 3)
     fn, params = sp.as_function(loaded(tmp_path, *weights, node("y", "Mul", "norm/gamma", "norm/moving_variance")))
@@ -70,6 +102,7 @@ def test_a_custom_gradient_is_pointed_out(output, warns, tmp_path, caplog):
 def test_a_feed_may_name_its_port(tmp_path):
     graph = loaded(tmp_path, filled("one", 1), node("keep", "PlaceholderWithDefault", "one", **FLOAT))
     assert sp.as_function(graph)[0]({}, {"keep:0": 0.5}) == [0.5]
+    assert sp.scale(loaded(tmp_path, placeholder("x"), node("y", "Neg", "x")), {"x:0": np.arange(4)}, measure=0).rows
     with sp.Session(graph) as session:
         assert session.run({"keep:0": 0.5}) == [0.5]
         with pytest.raises(sp.StepError, match="no input named 'keep:0'"):
