@@ -1,5 +1,6 @@
 """The driver's side of the workers' protocol: tickets out, answers in, and an eye on who is alive."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.cluster.cluster import Cluster
+from sparcel.cluster.forks import FORKED
 from sparcel.cluster.interrupts import Shield
 from sparcel.graph.errors import DeviceLostError, SparcelError, StepError
 from sparcel.runtime.mailbox import CUT
@@ -25,7 +27,7 @@ class _Task:
 
 class Dispatcher:
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self.shield = cluster, Shield()
+        self._cluster, self.shield, self._owner = cluster, Shield(), os.getpid()
         self.crew = cluster._hire()
         self.names = [device.name for device in self.crew.hardware.devices]
         self.broken: SparcelError | None = None  # why no more work is taken
@@ -41,6 +43,7 @@ class Dispatcher:
 
     def has_lost_a_device(self) -> bool:
         """One that died while idle counts too, though no work has missed it yet."""
+        self.check_owner()
         return isinstance(self.broken, DeviceLostError) if self.broken else bool(self.crew.lost())
 
     def close(self) -> None:
@@ -77,6 +80,7 @@ class Dispatcher:
 
     def cancel(self) -> None:
         if self.open and not self.broken:
+            self.check_owner()
             with self.shield:
                 for device in range(len(self.names)):
                     self.crew.mailbox.send(device, ("cancel", self.last))
@@ -99,8 +103,13 @@ class Dispatcher:
             self.finish(ticket)
 
     def check(self) -> None:
+        self.check_owner()
         if self.broken:
             raise self.broken.with_traceback(None)
+
+    def check_owner(self) -> None:
+        if os.getpid() != self._owner:
+            raise SparcelError(FORKED)
 
     def _await(self, task: _Task, spin: bool) -> None:
         watched = time.monotonic()

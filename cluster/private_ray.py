@@ -106,7 +106,7 @@ class PrivateRay:
                 pass
         log = self._folder / "keeper.log"
         said = log.read_text(errors="replace")[-2000:] if log.exists() else ""
-        raise errors.DeviceLostError(f"the local Ray stopped answering. {said}".strip())
+        raise errors.DeviceLostError(f"the local Ray stopped answering. {said}".strip().removesuffix("."))
 
     def alive(self) -> bool:
         return self._keeper.poll() is None

@@ -1,0 +1,51 @@
+"""A process that is forked from the driver."""
+
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import os, signal, sys, threading
+import sparcel as sp
+
+def in_a_child(work):
+    sys.stdout.flush()
+    if not (child := os.fork()):
+        signal.alarm(30)
+        try:
+            print(work())
+        except sp.SparcelError as error:
+            print("refused" if "forked" in str(error) else error)
+        sys.exit()  # through the parent's `with` blocks and exit handlers
+    os.waitpid(child, 0)
+
+def counter(**options):
+    return sp.Job(lambda total, x: (total + x, total), 0, **options)
+
+def on_its_own():
+    with counter() as own:
+        return own.step(1)
+
+checkpoints = sp.Checkpoints(sys.argv[2], every=1)
+with getattr(sp.Cluster, sys.argv[1])(2) as cluster, counter(devices=cluster, checkpoints=checkpoints) as job:
+    in_a_child(lambda: int(job.state))  # which no device holds yet
+    job.step(2)
+    holder = threading.Thread(target=job._engine.lock.acquire)
+    for work in (on_its_own, lambda: job.step(100), lambda: int(job.state), lambda: job.restore(sys.argv[2])):
+        in_a_child(work)
+    try:
+        counter(checkpoints=checkpoints)
+    except sp.SparcelError:
+        print("locked")
+    print(job.step(3), int(sp.read_checkpoint(sys.argv[2])["state"]))
+    holder.start(), holder.join()
+    in_a_child(lambda: job.step(100))
+"""
+
+
+@pytest.mark.parametrize("kind", ["inline", "local"])
+def test_a_child_is_refused_its_parents_devices_and_leaves_them_running(kind, tmp_path):
+    done = subprocess.run([sys.executable, "-c", SCRIPT, kind, tmp_path], text=True, capture_output=True, timeout=200)
+    assert done.stdout.split() == ["0", "0", *["refused"] * 3, "locked", "2", "5", "refused"], done.stderr
+    assert "was lost" not in done.stderr
