@@ -33,6 +33,9 @@ class Handle:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self._read(np.arange(self._variable.rows)).reshape(self.shape), dtype)
 
+    def __deepcopy__(self, memo: Any) -> np.ndarray:
+        return np.asarray(self)
+
     def __float__(self) -> float:
         return float(np.asarray(self))
 
@@ -57,23 +60,24 @@ class Handle:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         ids, rest = self._rows(key)
-        value = np.asarray(value)
-        if not np.can_cast(value.dtype, self.dtype, "same_kind") and not (
-            value.dtype.kind == "i" and self.dtype.kind == "u"
+        array = np.asarray(value)
+        if not np.can_cast(array.dtype, self.dtype, "same_kind") and not (
+            array.dtype.kind == "i" and self.dtype.kind == "u"
         ):
-            raise StepError(f"{self._name!r} holds {self.dtype}, and cannot take values of dtype {value.dtype}")
+            raise StepError(f"{self._name!r} holds {self.dtype}, and cannot take values of dtype {array.dtype}")
+        value = value if isinstance(value, (int, list, tuple)) else array  # NumPy checks that Python's numbers fit
         with self._engine.lock:  # whole rows go back, which would undo another thread's step
             rows = self._read(ids)
             try:
                 (rows if self.shape else rows.reshape(()))[rest] = value
-            except (ValueError, IndexError) as error:
+            except (ValueError, IndexError, OverflowError) as error:
                 raise StepError(f"cannot write to {self._name!r} of shape {self.shape}: {error}") from None
             self._engine.write(self._name, ids, rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.npy` file, a block at a time. It appears whole or not at all."""
         header = {"descr": self.dtype.str, "fortran_order": False, "shape": self.shape}
-        with written_whole(path) as file:
+        with self._engine.lock, written_whole(path) as file:
             np.lib.format.write_array_header_1_0(file, header)
             for block in self._variable.blocks():
                 file.write(self._read(np.arange(block.start, block.stop)).tobytes())
@@ -95,7 +99,8 @@ class Handle:
         if ids.dtype == bool and ids.shape == self.shape[:1]:
             ids = np.flatnonzero(ids)
         if ids.size and ids.dtype.kind not in "iu":
-            raise StepError(f"the rows of {self._name!r} are chosen by integers, not by {ids.dtype}")
+            given = f"{ids.dtype}{list(ids.shape)}"
+            raise StepError(f"the rows of {self._name!r} are chosen by integers or a mask of all rows, not by {given}")
         distinct, places = np.unique(check_ids(ids, np.asarray(len(self))), return_inverse=True)
         return distinct, (places.reshape(ids.shape)[()], *rest)
 
@@ -110,7 +115,9 @@ class _Watched:
 
 
 class _Dict(_Watched, dict):
-    pass
+    def update(self, *given: Any, **named: Any) -> None:
+        for key, value in dict(*given, **named).items():
+            self[key] = value
 
 
 class _List(_Watched, list):

@@ -1,6 +1,7 @@
 """Where Sparcel keeps compiled kernels, and how it writes a file."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +26,7 @@ def cache_folder() -> Path | None:
 @contextmanager
 def written_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that appears whole or not at all."""
-    draft = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
+    draft = Path(f"{os.fspath(path)}.{os.getpid()}-{threading.get_ident()}.partial")
     try:
         with open(draft, "wb") as file:
             yield file

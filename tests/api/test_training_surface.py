@@ -1,5 +1,8 @@
 """State, validation, callbacks, prediction and handles, on each kind of plan."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -73,6 +76,36 @@ def test_rows_written_through_a_handle_reach_every_replica(plan, tmp_path):
         with pytest.raises(sp.StepError, match="7 is out of range"):
             handle[[0, 7]] = 0
         assert_array_equal(handle, table)
+
+
+def test_a_deep_copy_keeps_the_values_of_its_time():
+    with sp.Trainer(loss, {"table": TABLE}, sp.optim.SGD(1)) as trainer:
+        best = copy.deepcopy(trainer.params)
+        trainer.step(DATA)
+        assert_array_equal(best["table"], TABLE, strict=True)
+        with pytest.warns(UserWarning, match="the devices keep their value"):
+            trainer.params.update(best)
+
+
+def test_a_number_that_does_not_fit_is_not_written():
+    with sp.Job(None, np.zeros(3, np.uint8)) as job:
+        with pytest.raises(sp.StepError, match="300"):
+            job.state[:2] = [1, 300]
+        assert not np.asarray(job.state).any()
+
+
+def test_a_table_is_saved_at_one_step_while_another_thread_trains(tmp_path, monkeypatch):
+    with sp.Job(lambda table, _: (table + 1, ()), np.zeros((4, 2))) as job, ThreadPoolExecutor(1) as other:
+
+        def blocks(*_):
+            yield slice(0, 2)
+            wait([other.submit(job.step, 0)], timeout=0.3)
+            yield slice(2, 4)
+
+        job.step(0)
+        monkeypatch.setattr(type(job.state._variable), "blocks", lambda _, *n: [slice(0, *n)] if n else blocks())
+        job.state.save(tmp_path / "table.npy")
+    assert_array_equal(np.load(tmp_path / "table.npy"), np.ones((4, 2)))
 
 
 def test_predict_names_the_result_that_does_not_have_its_examples_first():
