@@ -65,12 +65,14 @@ class Handle:
             array.dtype.kind == "i" and self.dtype.kind == "u"
         ):
             raise StepError(f"{self._name!r} holds {self.dtype}, and cannot take values of dtype {array.dtype}")
-        value = value if isinstance(value, (int, list, tuple)) else array  # NumPy checks that Python's numbers fit
+        # As in NumPy, only an array's numbers wrap around.
+        if self.dtype.kind in "iu" and not isinstance(value, np.ndarray) and (array.astype(self.dtype) != array).any():
+            raise StepError(f"{self._name!r} holds {self.dtype}, which {value!r:.80} does not fit")
         with self._engine.lock:  # whole rows go back, which would undo another thread's step
             rows = self._read(ids)
             try:
-                (rows if self.shape else rows.reshape(()))[rest] = value
-            except (ValueError, IndexError, OverflowError) as error:
+                (rows if self.shape else rows.reshape(()))[rest] = array
+            except (ValueError, IndexError) as error:
                 raise StepError(f"cannot write to {self._name!r} of shape {self.shape}: {error}") from None
             self._engine.write(self._name, ids, rows)
 

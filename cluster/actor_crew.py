@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sparcel.cluster.crew import Dismissed
+from sparcel.cluster.forks import Owner
 from sparcel.cluster.options import Options
 from sparcel.graph.errors import DeviceLostError
 from sparcel.partition.devices import Hardware
@@ -40,7 +41,7 @@ class ActorCrew:
         self.mailbox: Mailbox = Dismissed()
         self.pids: Sequence[int] = ()
         self._stopped: dict[int, float] = {}  # since when
-        self._watched = 0.0
+        self._watched, self._owner = 0.0, Owner()
         try:
             self._open()
         except BaseException:
@@ -69,6 +70,8 @@ class ActorCrew:
         return lost
 
     def stop(self) -> None:
+        if not self._owner.is_here():
+            return
         self._end_stopped()
         with suppress(DeviceLostError):
             self._call("stop", self._job)

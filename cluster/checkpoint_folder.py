@@ -11,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from sparcel.cluster.checkpoint_file import CheckpointFile
+from sparcel.cluster.forks import Owner
 from sparcel.graph.errors import FormatError, SparcelError, StepError
 
 # Numbered in the order of writing, because a job may go back to an earlier step.
@@ -53,7 +54,7 @@ class Folder:
     """Locked against other writers until it is closed, or its process ends."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).resolve()
+        self.path, self._owner = Path(path).resolve(), Owner()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = open(os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "rb")  # noqa: SIM115
@@ -93,7 +94,8 @@ class Folder:
 
     def close(self) -> None:
         with suppress(OSError, ValueError):
-            fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child may share the descriptor
+            if self._owner.is_here():  # a forked child shares the descriptor, and with it the lock
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
         self._lock.close()
 
     def _sync(self) -> None:

@@ -11,7 +11,6 @@ from typing import Self
 
 from sparcel.cluster.actor_crew import ActorCrew
 from sparcel.cluster.crew import Crew, Dismissed, ThreadCrew
-from sparcel.cluster.forks import unless_forked
 from sparcel.cluster.options import Options, cores
 from sparcel.cluster.providers import JoinedProvider, LocalProvider, Provider
 from sparcel.graph.errors import DeviceLostError, PlacementError, SparcelError
@@ -31,9 +30,9 @@ class Cluster:
     def __init__(self, hardware: Hardware, kind: str, provider: Provider | None = None) -> None:
         self._hardware, self._kind, self._provider = hardware, kind, provider
         self._runs = kind != "from_file"
-        self._crews: dict[Crew, int] = {}  # and the process that hired each
+        self._crews: list[Crew] = []
         self._parent: Cluster | None = None
-        self._release = weakref.finalize(self, unless_forked(provider.close) if provider else lambda: None)
+        self._release = weakref.finalize(self, provider.close if provider else lambda: None)
 
     @classmethod
     def local(
@@ -95,7 +94,7 @@ class Cluster:
         """Those of the newest running job, if there is one."""
         if not self._crews:
             return list(self._hardware.devices)
-        crew = next(reversed(self._crews))
+        crew = self._crews[-1]
         return [replace(device, pid=pid) for device, pid in zip(crew.hardware.devices, crew.pids, strict=True)]
 
     def close(self) -> None:
@@ -126,7 +125,7 @@ class Cluster:
         if not self._runs:
             raise PlacementError("a cluster from a file serves for planning only; run on Cluster.local or .connect")
         crew = self._provider.hire(self._hardware, shrink) if self._provider else ThreadCrew(self._hardware)
-        self._crews[crew] = os.getpid()
+        self._crews.append(crew)
         return crew
 
     def _replace(self, crew: Crew) -> Crew:
@@ -144,7 +143,8 @@ class Cluster:
         return self._hire(shrink=True)
 
     def _dismiss(self, crew: Crew) -> None:
-        if self._crews.pop(crew, None) == os.getpid():
+        if crew in self._crews:
+            self._crews.remove(crew)
             crew.stop()
             crew.mailbox = Dismissed()
 

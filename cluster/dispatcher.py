@@ -1,6 +1,5 @@
 """The driver's side of the workers' protocol: tickets out, answers in, and an eye on who is alive."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparcel.cluster.cluster import Cluster
-from sparcel.cluster.forks import FORKED
+from sparcel.cluster.forks import Owner
 from sparcel.cluster.interrupts import Shield
 from sparcel.graph.errors import DeviceLostError, SparcelError, StepError
 from sparcel.runtime.mailbox import CUT
@@ -26,8 +25,10 @@ class _Task:
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self.shield, self._owner = cluster, Shield(), os.getpid()
+    """Only the `owner`, if there is one, may give it work."""
+
+    def __init__(self, cluster: Cluster, owner: Owner | None = None) -> None:
+        self._cluster, self.shield, self._owner = cluster, Shield(), owner
         self.crew = cluster._hire()
         self.names = [device.name for device in self.crew.hardware.devices]
         self.broken: SparcelError | None = None  # why no more work is taken
@@ -108,8 +109,8 @@ class Dispatcher:
             raise self.broken.with_traceback(None)
 
     def check_owner(self) -> None:
-        if os.getpid() != self._owner:
-            raise SparcelError(FORKED)
+        if self._owner:
+            self._owner.check()
 
     def _await(self, task: _Task, spin: bool) -> None:
         watched = time.monotonic()

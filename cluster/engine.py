@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -20,7 +20,7 @@ from sparcel.cluster.checkpoint_folder import Folder, open_checkpoint
 from sparcel.cluster.cluster import Cluster, as_cluster
 from sparcel.cluster.dispatcher import Dispatcher
 from sparcel.cluster.fit_calls import FitCalls
-from sparcel.cluster.forks import unless_forked
+from sparcel.cluster.forks import Owner
 from sparcel.cluster.programs import Computation, Loaded, Programs
 from sparcel.cluster.recovery import Checkpoints, Recovery
 from sparcel.cluster.timeline import Events
@@ -78,7 +78,7 @@ class Engine:
         self.steps = 0
         self._leads: dict[str, int] = {}  # of counters over `steps`; known while each step adds one to them
         self.plan: Plan | None = None
-        self._locks = defaultdict(threading.RLock, {os.getpid(): threading.RLock()})
+        self._locks = {os.getpid(): threading.RLock()}
         self._resumed = False  # from the job's own folder, with no step since
         self.fit_calls = FitCalls(remembers=checkpoints is not None)
         self.recovery: Recovery | None = None
@@ -90,17 +90,18 @@ class Engine:
             self.cluster = as_cluster(devices)
             if self.cluster is not devices:
                 held.enter_context(self.cluster)
-            self.dispatcher = held.enter_context(closing(Dispatcher(self.cluster)))
+            owner = Owner() if self.recovery or self.cluster._provider else None  # threads share nothing with a fork
+            self.dispatcher = held.enter_context(closing(Dispatcher(self.cluster, owner)))
             self.variables = Variables(self.dispatcher, initial, optional)
             self._programs = Programs(self.dispatcher, self.variables, self.strategy)
             if self.recovery and (newest := self.recovery.newest()):
                 self._resume(newest)
-            self.close = weakref.finalize(self, unless_forked(held.pop_all().close))
+            self.close = weakref.finalize(self, held.pop_all().close)
 
     @property
     def lock(self) -> threading.RLock:
         """Threads take turns, a request at a time. A forked process has its own, since it lacks the holder's thread."""
-        return self._locks[os.getpid()]
+        return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.RLock())
 
     def cached(self, function: Hashable, signature: Hashable, make: Callable[[], Computation]) -> Computation:
         with self.lock:

@@ -21,6 +21,7 @@ from typing import Any, Self
 
 import msgpack
 
+from sparcel.cluster.forks import Owner
 from sparcel.graph import errors
 from sparcel.graph.folders import CACHE_VARIABLE, cache_folder
 
@@ -60,7 +61,7 @@ class PrivateRay:
 
     def __init__(self, devices: int) -> None:
         self._folder, self._lock, self._numbers = private_folder(), threading.Lock(), count()
-        self._replies = msgpack.Unpacker()
+        self._replies, self._owner = msgpack.Unpacker(), Owner()
         with open(self._folder / "keeper.log", "wb") as log:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-m", "sparcel.cluster.keeper", str(devices)],
@@ -106,12 +107,14 @@ class PrivateRay:
                 pass
         log = self._folder / "keeper.log"
         said = log.read_text(errors="replace")[-2000:] if log.exists() else ""
-        raise errors.DeviceLostError(f"the local Ray stopped answering. {said}".strip().removesuffix("."))
+        raise errors.DeviceLostError(f"the local Ray stopped answering{'. ' * bool(said)}{said}".strip())
 
     def alive(self) -> bool:
         return self._keeper.poll() is None
 
     def close(self) -> None:
+        if not self._owner.is_here():
+            return
         try:
             self._keeper.communicate(msgpack.packb(None), timeout=60)
         except subprocess.TimeoutExpired:

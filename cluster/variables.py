@@ -11,7 +11,7 @@ import numpy as np
 from sparcel.cluster.checkpoint_file import CheckpointFile
 from sparcel.cluster.dispatcher import Dispatcher, Work
 from sparcel.graph.codec import encode_attr
-from sparcel.graph.errors import FormatError
+from sparcel.graph.errors import FormatError, warn
 from sparcel.graph.initializers import Initializer, row_blocks
 from sparcel.graph.memory import tables_of_slots
 from sparcel.graph.types import Shape, type_of
@@ -96,7 +96,8 @@ class Variables:
         for name, variable in self.all.items():
             saved, wanted = file.types.get(name), type_of(variable)
             if saved is None:
-                differences += [] if name in sources else [f"it lacks {name!r}"]
+                if name not in sources:
+                    differences.append(f"it lacks {name!r}")
                 continue
             same_rows = (saved.dtype, len(saved.shape), saved.shape[1:]) == (
                 wanted.dtype,
@@ -111,6 +112,8 @@ class Variables:
         if differences:
             more = f"; and {len(differences) - _SHOWN} more" if len(differences) > _SHOWN else ""
             raise FormatError(f"{file.name} does not match the model: {'; '.join(differences[:_SHOWN])}{more}")
+        if lacking := sorted(self._optional.keys() - file.types.keys()):
+            warn(f"{file.name} lacks {lacking[:_SHOWN]}, so they have their first values")
         return sources
 
     def reset(self, sources: Mapping[str, Any]) -> None:

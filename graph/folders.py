@@ -26,7 +26,7 @@ def cache_folder() -> Path | None:
 @contextmanager
 def written_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that appears whole or not at all."""
-    draft = Path(f"{os.fspath(path)}.{os.getpid()}-{threading.get_ident()}.partial")
+    draft = Path(f"{os.fspath(path)}.{threading.get_native_id()}.partial")
     try:
         with open(draft, "wb") as file:
             yield file

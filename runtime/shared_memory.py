@@ -40,7 +40,7 @@ class BlockWriter:
         else:
             capacity = -(-(size + size // 4) // ALIGNMENT) * ALIGNMENT  # sizes that depend on data vary a little
             if not self._segments or self._used + ALIGNMENT + capacity > len(self._segments[-1]):
-                descriptor = _anonymous_file(max(_SEGMENT_BYTES, ALIGNMENT + capacity))
+                descriptor = anonymous_file(max(_SEGMENT_BYTES, ALIGNMENT + capacity))
                 self._segments.append(mmap.mmap(descriptor, 0))
                 self._used = 0
             number, offset = len(self._segments) - 1, self._used + ALIGNMENT
@@ -76,7 +76,7 @@ class _Loan(np.ndarray):
         self.segment[self.offset - 1] = 0
 
 
-def _anonymous_file(size: int) -> int:
+def anonymous_file(size: int) -> int:
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("sparcel")
     else:

@@ -47,14 +47,15 @@ def meta_graph(data: bytes) -> Any:
 
 
 def untrained(meta: Any) -> set[str]:
-    """The variables that a MetaGraphDef lists, but not among its trainable ones."""
+    """The variables that a MetaGraphDef leaves out of its trainable ones. Without that list, each says for itself."""
 
-    def listed(collection: str) -> set[str]:
-        entries = meta.collection_def[collection].bytes_list.value
-        return {variable_pb2.VariableDef.FromString(entry).variable_name.removesuffix(":0") for entry in entries}
+    def listed(collection: str) -> dict[str, bool]:
+        variables = map(variable_pb2.VariableDef.FromString, meta.collection_def[collection].bytes_list.value)
+        return {variable.variable_name.removesuffix(":0"): variable.trainable for variable in variables}
 
     with suppress(message.Error):
-        return listed("variables") - listed("trainable_variables")
+        every, trainable = listed("variables"), listed("trainable_variables")
+        return {name for name, says_so in every.items() if not (name in trainable if trainable else says_so)}
     return set()
 
 

@@ -91,7 +91,8 @@ def test_a_number_that_does_not_fit_is_not_written():
     with sp.Job(None, np.zeros(3, np.uint8)) as job:
         with pytest.raises(sp.StepError, match="300"):
             job.state[:2] = [1, 300]
-        assert not np.asarray(job.state).any()
+        job.state[2:] = [[7]]
+        assert_array_equal(job.state, [0, 0, 7])
 
 
 def test_a_table_is_saved_at_one_step_while_another_thread_trains(tmp_path, monkeypatch):

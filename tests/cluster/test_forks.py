@@ -24,8 +24,10 @@ def counter(**options):
     return sp.Job(lambda total, x: (total + x, total), 0, **options)
 
 def on_its_own():
-    with counter() as own:
-        return own.step(1)
+    with counter(devices=cluster) as own:
+        result = own.step(1)
+    cluster.close()
+    return result
 
 checkpoints = sp.Checkpoints(sys.argv[2], every=1)
 with getattr(sp.Cluster, sys.argv[1])(2) as cluster, counter(devices=cluster, checkpoints=checkpoints) as job:
@@ -42,6 +44,29 @@ with getattr(sp.Cluster, sys.argv[1])(2) as cluster, counter(devices=cluster, ch
     holder.start(), holder.join()
     in_a_child(lambda: job.step(100))
 """
+
+
+TAKEN_OVER = """
+import os, sys
+import sparcel as sp
+
+job = sp.Job(lambda total, x: (total + x, total), 0, checkpoints=sp.Checkpoints(sys.argv[1], every=1))
+plain = sp.Job(lambda total, x: (total + x, total), 0)
+job.step(2), plain.step(7)
+if not os.fork():
+    plain.restore(sys.argv[1])
+    print(plain.step(1), flush=True)
+    os._exit(0)
+os.wait()
+if os.fork():
+    os._exit(0)
+print(job.step(3), job.step(1))
+"""
+
+
+def test_a_child_may_restore_into_threads_of_its_own_and_take_over_from_a_dead_parent(tmp_path):
+    done = subprocess.run([sys.executable, "-c", TAKEN_OVER, tmp_path], text=True, capture_output=True, timeout=200)
+    assert done.stdout.split() == ["2", "2", "5"], done.stderr
 
 
 @pytest.mark.parametrize("kind", ["inline", "local"])

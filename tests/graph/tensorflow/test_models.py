@@ -45,7 +45,7 @@ def test_a_large_variable_may_be_filled_with_one_draw(tmp_path):
 
 
 @pytest.mark.parametrize("op", ["StatelessTruncatedNormalV2", "StatelessRandomNormalV2"])
-def test_a_checkpoint_may_lack_only_an_optional_variable(op, tmp_path):
+def test_a_checkpoint_may_lack_only_an_optional_variable(op, tmp_path, caplog):
     counter = variable("n", 1) + node("train", "AssignAdd", "n", "n/first")
     with sp.Session(loaded(tmp_path, counter)) as session:
         session.run({}, ["train"])
@@ -57,6 +57,7 @@ def test_a_checkpoint_may_lack_only_an_optional_variable(op, tmp_path):
         if "Truncated" in op:
             session.restore(tmp_path / "saved")
             np.testing.assert_equal(session.run({}, ["n", "head"]), [2, first])
+            assert "lacks ['head']" in caplog.text
         else:
             with pytest.raises(sp.FormatError, match="it lacks 'head'"):
                 session.restore(tmp_path / "saved")
