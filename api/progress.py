@@ -1,7 +1,9 @@
-"""How `fit` shows its progress: a bar on a terminal or in a notebook, and log lines elsewhere."""
+"""How `fit` shows its progress: a bar on a terminal, and log lines elsewhere."""
 
 import logging
+import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
@@ -16,13 +18,13 @@ class Progress:
         from rich import progress  # not at the top, since every device imports the package
         from rich.console import Console
 
-        self._console, self._total, self._epochs = Console(stderr=True), total, epochs
+        console, self._total, self._epochs = Console(stderr=True), total, epochs
         self._quiet = _log.level > logging.INFO or _log.manager.disable >= logging.INFO
-        self._has_bar = self._console.is_interactive and not self._quiet
+        self._has_bar = console.is_interactive and not self._quiet
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=12),
             progress.TextColumn("{task.description}"),
-            console=self._console,
+            console=console,
             auto_refresh=False,
             redirect_stdout=Console().is_terminal,  # a callback's prints stay in the file that they were sent to
         )
@@ -77,5 +79,6 @@ class Progress:
             self._bar.update(self._task, total=self._total, completed=self._steps, description=text, refresh=True)
         elif _log.hasHandlers():
             _log.info(text)
-        elif not self._quiet:
-            self._console.out(text, highlight=False)
+        elif sys.stderr and not self._quiet:
+            with suppress(OSError):  # a closed pipe or a full disk is no reason to stop training
+                print(text, file=sys.stderr, flush=True)

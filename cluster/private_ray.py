@@ -52,7 +52,7 @@ def environment(home: Path) -> dict[str, str]:
 
 
 def private_folder() -> Path:
-    short = len(tempfile.gettempdir()) + len("/sparcel-12345678") <= _LONGEST_FOLDER
+    short = len(tempfile.gettempdirb()) + len("/sparcel-12345678") <= _LONGEST_FOLDER
     return Path(tempfile.mkdtemp(prefix="sparcel-", dir=None if short else "/tmp"))
 
 

@@ -15,7 +15,8 @@ class Runner:
     def plan(self) -> Plan:
         """The plan of the last step."""
         if self._engine.plan is None:
-            raise SparcelError("there is no plan before the first step, because a plan depends on the batch's shapes")
+            since = f" after resuming at step {self._engine.steps}" if self._engine.steps else ""
+            raise SparcelError(f"there is no plan before the first step{since}, as plans depend on the batch's shapes")
         return self._engine.plan
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -41,6 +41,18 @@ def test_a_resumed_fit_counts_only_what_is_left(run, caplog):
     assert caplog.messages[0] == "epoch 1/2  loss 1.5  validation 0.5  25 examples/s  0:00:12 left"
 
 
+def test_a_line_that_cannot_be_written_does_not_stop_the_run(run, monkeypatch):
+    def write(text):
+        tried.append(text)
+        raise BrokenPipeError
+
+    tried = []
+    monkeypatch.setattr(logging.getLogger("sparcel"), "propagate", False)
+    monkeypatch.setattr("sys.stderr", SimpleNamespace(write=write, flush=lambda: None))
+    run()
+    assert tried[-1].startswith("epoch 2/2  loss 4 ")
+
+
 def test_with_no_logging_set_up_plain_lines_go_to_stderr(run, capsys, monkeypatch):
     monkeypatch.setattr(logging.getLogger("sparcel"), "propagate", False)
     run()
