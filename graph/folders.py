@@ -25,7 +25,11 @@ def cache_folder() -> Path | None:
 
 @contextmanager
 def written_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that appears whole or not at all."""
+    """A file that appears whole or not at all. A pipe or a device is written to, since renaming would replace it."""
+    if os.path.exists(path) and (not os.path.isfile(path) or os.path.dirname(os.path.abspath(path)) == "/dev"):
+        with open(path, "wb") as file:
+            yield file
+        return
     draft = Path(f"{os.fspath(path)}.{threading.get_native_id()}.partial")
     try:
         with open(draft, "wb") as file:

@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -159,7 +160,16 @@ def test_an_output_may_not_replace_another_of_the_commands_files(sparcel, line):
 def test_outputs_that_lose_nothing_may_share_a_name(sparcel):
     _, first, _ = sparcel("plan sin.graph --devices 2 --save p.plan")
     assert sparcel("plan p.plan --save p.plan")[:2] == sparcel("plan p.plan")[:2] == (0, first)
-    assert not options.same_file(Path("/dev/null"), Path("/dev/null"))
+    os.mkfifo("pipe")
+    assert not options.same_file(Path("pipe"), Path("pipe"))
+
+
+def test_a_pipe_is_written_to_and_not_replaced(sparcel):
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        assert sparcel("plan sin.graph --devices 2 --save pipe")[0] == 0
+        Path("p.plan").write_bytes(reader.read())
+    assert Path("pipe").is_fifo() and len(sp.load("p.plan").subgraphs) == 2
 
 
 def test_what_a_models_subprocess_prints_stays_out_of_the_json(sparcel):
