@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sparcel.cluster.checkpoint_file import CheckpointFile, Record, write_checkpoint
+from sparcel.cluster.checkpoint_file import CheckpointFile, Choices, Record, write_checkpoint
 from sparcel.cluster.checkpoint_folder import Folder, open_checkpoint
 from sparcel.cluster.cluster import Cluster, as_cluster
 from sparcel.cluster.dispatcher import Dispatcher
@@ -80,6 +80,7 @@ class Engine:
         self.plan: Plan | None = None
         self._locks = {os.getpid(): threading.RLock()}
         self._resumed = False  # from the job's own folder, with no step since
+        self._restored = False  # by hand, likewise
         self.fit_calls = FitCalls(remembers=checkpoints is not None)
         self.recovery: Recovery | None = None
         self._computations: dict[tuple[Hashable, Hashable], Computation] = {}  # the latest used is the last
@@ -167,6 +168,7 @@ class Engine:
             if self.recovery:  # first, since writing twice does no harm
                 self.dispatcher.check_owner()
                 self.recovery.journal.add(name, {"ids": ids, "rows": rows})
+                self.recovery.due |= self._restored  # a rerun would skip this set-up, and find only the restore
             self._surviving(partial(self.variables.write, name, ids, rows))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -187,15 +189,15 @@ class Engine:
         self._warn_if_resumed()
         self._adopt(open_checkpoint(path), grow)
         self.fit_calls.restored()
+        self._restored = True
         self.checkpoint_soon()  # or a restart would go back to the state before this one
 
     def _resume(self, file: CheckpointFile) -> None:
         try:
             self._adopt(file, grow=False)
         except FormatError as error:
-            raise FormatError(
-                f"{error}. A changed model needs a new folder in checkpoints=, and then restore()"
-            ) from None
+            way_out = "restore() if its tables only grew, and else its first values from sp.read_checkpoint()"
+            raise FormatError(f"{error}. A changed model needs a new folder in checkpoints=, and {way_out}") from None
         self._resumed = self.steps > 0
 
     def _warn_if_resumed(self) -> None:
@@ -205,11 +207,13 @@ class Engine:
 
     def _adopt(self, file: CheckpointFile, grow: bool) -> None:
         sources, record = self.variables.sources_in(file, grow), file.record
+        has_grown = any(saved.shape != self.variables.all[name].shape for name, saved in file.types.items())
         with self.lock, self.dispatcher.shield:
             if self.dispatcher.has_lost_a_device():
                 self.dispatcher.restart()
             self._programs.reset(sources)
-            self._programs.inherited, self.steps, self.seed = record.choices, record.steps, record.seed
+            self._programs.inherited = Choices() if has_grown else record.choices
+            self.steps, self.seed = record.steps, record.seed
             self.fit_calls.expect(record.positions)
             self._leads = {}
             if self.recovery:
@@ -218,7 +222,8 @@ class Engine:
     def _publish(self, folder: Folder, keep: int) -> Path:
         def publish() -> Path:
             self.dispatcher.check()
-            record = Record(self.steps, self.seed, self.fit_calls.recorded(), self._programs.choices())
+            calls = self.fit_calls.recorded(for_rerun=self.recovery is not None and folder is self.recovery.folder)
+            record = Record(self.steps, self.seed, calls, self._programs.choices())
             write = partial(write_checkpoint, record=record, types=self.variables.all, blocks=self.variables.stream)
             return folder.publish(self.steps, write, keep)
 
@@ -241,7 +246,7 @@ class Engine:
             self.checkpoint()
         result = self._surviving(partial(self._attempt, window))
         if recovery:
-            self._resumed = False
+            self._resumed = self._restored = False
             self._checkpoint_if_due()
         return result
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from glob import escape
 from itertools import count
@@ -21,7 +21,7 @@ from sparcel.graph.ir import Graph, Node, every_node
 from sparcel.graph.recorder import PerStep
 from sparcel.partition.plan import Plan, following, homes_in, leaves_room, most_entries
 from sparcel.partition.planner import make_plan
-from sparcel.partition.strategy import Home, Strategy
+from sparcel.partition.strategy import Home, Inherited, Strategy
 
 _FEWEST_KEPT = 32
 _ROOM_PROGRAMS, _ROOM_NODES, _ROOM_CONSTANT_BYTES = 512, 250_000, 32 << 20  # each alone would fill the room for more
@@ -146,8 +146,9 @@ class Programs:
         if moving and (chosen := self.choices()).layouts:
             patterns = {escape(name): layout for name, layout in chosen.layouts.items()}
             replicas = self.strategy.replicas or chosen.replicas or None
+            inherited = Inherited(replicas, self.strategy.microbatches, patterns, self.strategy.objective)
             with suppress(PlacementError):
-                return make_plan(graph, hardware, replace(self.strategy, layouts=patterns, replicas=replicas), {})
+                return make_plan(graph, hardware, inherited, {})
         return make_plan(graph, hardware, self.strategy, {} if moving else self.variables.homes())
 
     def _make_room(self, share: float) -> None:

@@ -12,7 +12,7 @@ from sparcel.graph.ops.elementwise import broadcast_axes
 from sparcel.graph.registry import OPS
 from sparcel.graph.sparse import GRADIENTS
 from sparcel.partition.row_picking import SCATTERS, row_inputs
-from sparcel.partition.strategy import Strategy, matches
+from sparcel.partition.strategy import Inherited, Strategy, matches
 
 _JOINING = ("Add", "Sub", "Where", "Maximum", "Minimum")
 _TAKE_UPDATED = ("Gather", "SparseApply", "Serve", "Choose", "Carry", "Leave")  # without a copy
@@ -29,7 +29,7 @@ def notes(graph: Graph, given: Graph, strategy: Strategy, fallbacks: Iterable[No
 def _unheeded(graph: Graph, strategy: Strategy) -> Iterator[str]:
     arrays = (node for node in graph.nodes if node.op == "Variable" and node.outputs[0].shape)
     leaders = {node.name: node.attrs.get("follows", node.name) for node in arrays}
-    for pattern in strategy.layouts or {}:
+    for pattern in () if isinstance(strategy, Inherited) else strategy.layouts or {}:
         if any(matches(slot, pattern) for slot in leaders) and not any(matches(x, pattern) for x in leaders.values()):
             yield f"the layout pattern {pattern!r} matches only slots, which follow their variables"
 

@@ -244,7 +244,7 @@ class _Planner:
             _rationale=Rationale(
                 self._why(draft),
                 draft.placement.reasons,
-                variable_choices(self.sketch, candidate, self.homes),
+                variable_choices(self.sketch, candidate, self.strategy, self.homes),
                 self._options(draft, drafts),
             ),
         )

@@ -8,7 +8,7 @@ from sparcel.partition.candidates import LARGEST_MIRRORED
 from sparcel.partition.families import Family
 from sparcel.partition.quantities import counted, format_bytes
 from sparcel.partition.sketch import Sketch
-from sparcel.partition.strategy import LAYOUTS, Candidate, Home
+from sparcel.partition.strategy import LAYOUTS, Candidate, Home, Inherited, Strategy
 
 TOO_LARGE = "too many nodes"
 
@@ -44,7 +44,10 @@ def summary(candidate: Candidate, sketch: Sketch) -> str:
     return ", ".join(parts) + f", on {candidate.devices} devices" * (candidate.devices < sketch.devices)
 
 
-def variable_choices(sketch: Sketch, candidate: Candidate, homes: Mapping[str, Home]) -> dict[str, Choice]:
+def variable_choices(
+    sketch: Sketch, candidate: Candidate, strategy: Strategy, homes: Mapping[str, Home]
+) -> dict[str, Choice]:
+    asked = "the checkpoint has it so" if isinstance(strategy, Inherited) else "the strategy asks for that"
     choices: dict[str, Choice] = {}
     for family in sketch.families:
         costs = {
@@ -54,15 +57,15 @@ def variable_choices(sketch: Sketch, candidate: Candidate, homes: Mapping[str, H
             )
             for layout in LAYOUTS
         }
-        choice = Choice(_why(family, candidate, any(node.name in homes for node in family.nodes)), costs)
+        has_home = any(node.name in homes for node in family.nodes)
+        fixed = "an earlier step put it so, and variables do not move" if has_home else asked
+        choice = Choice(fixed if family.fixed else _why(family, candidate), costs)
         choices |= {node.name: choice for node in family.nodes}
     return choices
 
 
-def _why(family: Family, candidate: Candidate, has_home: bool) -> str:
+def _why(family: Family, candidate: Candidate) -> str:
     layout = candidate.layouts[family.nodes[0].name]
-    if family.fixed:
-        return "an earlier step put it so, and variables do not move" if has_home else "the strategy asks for that"
     if candidate.devices == 1:
         return "there is only one device"
     if layout == "rows" and family.nbytes > LARGEST_MIRRORED:

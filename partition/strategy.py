@@ -36,6 +36,10 @@ class Strategy:
             raise PlacementError(f"the objective is 'latency' or 'throughput', not {self.objective!r}")
 
 
+class Inherited(Strategy):
+    """What the planner chose for the job that wrote a checkpoint."""
+
+
 def matches(path: str, pattern: str) -> bool:
     return path == pattern or fnmatchcase(path, pattern)
 

@@ -147,3 +147,47 @@ def test_a_fit_that_went_back_and_failed_goes_on_from_the_state_that_it_left(las
             job.fit(DATA, **OPTIONS, callbacks=[roll_back])
         job.fit(DATA, **OPTIONS)
         assert job.steps == steps
+
+
+def test_a_fit_that_went_back_and_stopped_is_over(tmp_path):
+    def stop_early(job, history):
+        (job.save if len(history.loss) == 4 else job.restore)(tmp_path / "best")
+        return len(history.loss) == 8
+
+    with trainer(checkpoints=sp.Checkpoints(tmp_path / "run")) as job:
+        job.fit(DATA, **OPTIONS, callbacks=[stop_early])
+    with trainer() as job:
+        job.restore(tmp_path / "run")
+        job.fit(DATA, **OPTIONS)
+        assert job.steps == 4 + 12
+
+
+@pytest.mark.parametrize(("way", "steps"), [("restored", 4 + 12), ("resumed", 12)])
+def test_a_save_passes_on_a_fit_only_from_the_jobs_own_folder(way, steps, tmp_path):
+    with trainer(checkpoints=sp.Checkpoints(tmp_path / "resumed", every=4)) as job:
+        interrupted(job, 5)
+    with trainer(checkpoints=sp.Checkpoints(tmp_path / way)) as job:
+        if not job.steps:
+            job.restore(tmp_path / "resumed")
+        job.save(tmp_path / "model")
+    for folder, expected in (("model", steps), (way, 12)):
+        with trainer() as job:
+            job.restore(tmp_path / folder)
+            job.fit(DATA, **OPTIONS)
+            assert job.steps == expected
+
+
+def test_rows_that_are_set_up_after_a_restore_survive_a_rerun(tmp_path):
+    def set_up(job):
+        if not job.steps:
+            job.restore(tmp_path / "old", grow=True)
+            job.params["table"][faults.ROWS :] = 7.0
+
+    with trainer() as job:
+        job.step(DATA)
+        job.save(tmp_path / "old")
+    for _ in range(2):
+        with trainer(rows=faults.ROWS + 2, checkpoints=sp.Checkpoints(tmp_path / "run")) as job:
+            set_up(job)
+            job.step(DATA)
+            assert (job.params["table"][faults.ROWS :] == 7).all()

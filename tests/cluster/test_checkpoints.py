@@ -54,6 +54,22 @@ def test_a_checkpoint_restores_on_other_devices_and_layouts(tmp_path):
         np.testing.assert_allclose(found[name], array, rtol=1e-5, atol=1e-7)
 
 
+def test_layouts_are_kept_and_explained_unless_a_table_has_grown(tmp_path):
+    def plan(rows, restored):
+        with trainer(sp.Cluster.inline(2), rows, strategy=None) as job:
+            if restored:
+                job.restore(tmp_path, grow=True)
+            job.step(faults.examples(8192))
+            if rows == faults.ROWS:
+                job.save(tmp_path)
+            return job.plan
+
+    first, again = plan(faults.ROWS, restored=False), plan(faults.ROWS, restored=True)
+    assert again.layouts == first.layouts and "note" not in str(again)
+    assert "because the checkpoint has it so" in again.explain("table")
+    assert plan(2_000_000, restored=True).layouts == plan(2_000_000, restored=False).layouts != first.layouts
+
+
 def test_a_running_job_goes_back_and_may_overwrite_what_it_read(tmp_path):
     with trainer(sp.Cluster.inline(2)) as job:
         list(job.run(batches(2)))
