@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from datetime import date
+from itertools import count
 from typing import Any
 from uuid import UUID
 
@@ -26,6 +27,7 @@ from sparcel.graph.types import INDEX
 Key = int | str
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _64_BITS = range(-(2**63), 2**64)
+_WORTH_A_KERNEL = range(1 << 21, 1 << 31)  # so many ids pay for loading it, and its positions have 32 bits
 
 
 class Vocabulary:
@@ -168,10 +170,22 @@ def _mapped(values: Any, rows: Callable[[list[Any]], Iterable[int]]) -> Any:
         return Ragged._of(_mapped(values.values, rows), values.lengths)
     if values.dtype.kind == "f" and (np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
         raise SparcelError(f"ids this large have lost digits as {values.dtype}; read them as integers or as text")
-    flat = (values.astype(str) if values.dtype.kind == "M" else values).ravel().tolist()
+    flat = (values.astype(str) if values.dtype.kind == "M" else values).ravel()
+    firsts, found = _firsts(flat), np.empty(flat.size, INDEX)
+    is_first = firsts == np.arange(flat.size)
+    found[is_first] = np.fromiter(rows(flat[is_first].tolist()), INDEX)
+    return found[firsts].reshape(values.shape)[()]
+
+
+def _firsts(flat: np.ndarray) -> np.ndarray:
+    """The position at which each value first appears."""
+    if flat.dtype.kind in "iu" and flat.size in _WORTH_A_KERNEL and not np.ma.is_masked(flat):
+        from sparcel.runtime.grouping import find  # not at the top, since it loads Numba
+
+        numbers = np.asarray(flat, INDEX)
+        return find(numbers, numbers)
+    seen: dict[Any, int] = {}
     try:
-        distinct = list(dict.fromkeys(flat))
+        return np.fromiter(map(seen.setdefault, flat.tolist(), count()), INDEX, flat.size)
     except TypeError as error:
         raise SparcelError(f"ids are text or exact numbers: {error}") from None
-    found = dict(zip(distinct, rows(distinct), strict=True))
-    return np.fromiter(map(found.__getitem__, flat), INDEX, len(flat)).reshape(values.shape)[()]

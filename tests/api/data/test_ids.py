@@ -37,6 +37,17 @@ def test_rows_go_by_first_appearance_in_any_container(container, ids):
     assert hash_ids(container(ids), 1000).tolist() == [hash_ids(value, 1000) for value in ids]
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.uint64])
+def test_millions_of_numbers_get_the_rows_that_pandas_gives(dtype):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    pool = np.append(rng.integers(limits.min, limits.max, 5000, dtype), np.array([limits.min, limits.max, 0], dtype))
+    ids = rng.choice(pool, (1 << 20, 2))
+    rows, distinct = pd.factorize(ids.ravel())
+    vocabulary = Vocabulary()
+    assert np.array_equal(vocabulary.add(ids), rows.reshape(ids.shape))
+    assert vocabulary.rows(distinct.tolist()).tolist() == [*range(len(distinct))]
+
+
 def test_growing_keeps_rows_and_unknown_ids_are_named():
     vocabulary = Vocabulary(["b", "a"])
     assert vocabulary.ids.tolist() == ["b", "a"]
