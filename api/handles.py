@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -65,9 +66,11 @@ class Handle:
             array.dtype.kind == "i" and self.dtype.kind == "u"
         ):
             raise StepError(f"{self._name!r} holds {self.dtype}, and cannot take values of dtype {array.dtype}")
-        # As in NumPy, only an array's numbers wrap around.
-        if self.dtype.kind in "iu" and not isinstance(value, np.ndarray) and (array.astype(self.dtype) != array).any():
-            raise StepError(f"{self._name!r} holds {self.dtype}, which {value!r:.80} does not fit")
+        if self.dtype.kind in "iu" and isinstance(value, (int, Sequence)):
+            try:  # NumPy wraps its own numbers around, and refuses Python's
+                array = np.asarray(value, self.dtype)
+            except OverflowError:
+                raise StepError(f"{self._name!r} holds {self.dtype}, which {value!r:.80} does not fit") from None
         with self._engine.lock:  # whole rows go back, which would undo another thread's step
             rows = self._read(ids)
             try:

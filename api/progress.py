@@ -80,5 +80,5 @@ class Progress:
         elif _log.hasHandlers():
             _log.info(text)
         elif sys.stderr and not self._quiet:
-            with suppress(OSError):  # a closed pipe or a full disk is no reason to stop training
+            with suppress(OSError, ValueError):  # a closed stream or a full disk is no reason to stop training
                 print(text, file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sparcel.cluster.crew import Dismissed
-from sparcel.cluster.forks import Owner
+from sparcel.cluster.forks import this_process
 from sparcel.cluster.options import Options
 from sparcel.graph.errors import DeviceLostError
 from sparcel.partition.devices import Hardware
@@ -41,7 +41,7 @@ class ActorCrew:
         self.mailbox: Mailbox = Dismissed()
         self.pids: Sequence[int] = ()
         self._stopped: dict[int, float] = {}  # since when
-        self._watched, self._owner = 0.0, Owner()
+        self._watched, self._owner = 0.0, this_process()
         try:
             self._open()
         except BaseException:

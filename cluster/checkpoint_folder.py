@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from sparcel.cluster.checkpoint_file import CheckpointFile
-from sparcel.cluster.forks import Owner
+from sparcel.cluster.forks import this_process
 from sparcel.graph.errors import FormatError, SparcelError, StepError
 
 # Numbered in the order of writing, because a job may go back to an earlier step.
@@ -54,7 +54,7 @@ class Folder:
     """Locked against other writers until it is closed, or its process ends."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path, self._owner = Path(path).resolve(), Owner()
+        self.path, self._owner = Path(path).resolve(), this_process()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = open(os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "rb")  # noqa: SIM115

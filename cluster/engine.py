@@ -20,7 +20,7 @@ from sparcel.cluster.checkpoint_folder import Folder, open_checkpoint
 from sparcel.cluster.cluster import Cluster, as_cluster
 from sparcel.cluster.dispatcher import Dispatcher
 from sparcel.cluster.fit_calls import FitCalls
-from sparcel.cluster.forks import Owner
+from sparcel.cluster.forks import this_process
 from sparcel.cluster.programs import Computation, Loaded, Programs
 from sparcel.cluster.recovery import Checkpoints, Recovery
 from sparcel.cluster.timeline import Events
@@ -91,7 +91,7 @@ class Engine:
             self.cluster = as_cluster(devices)
             if self.cluster is not devices:
                 held.enter_context(self.cluster)
-            owner = Owner() if self.recovery or self.cluster._provider else None  # threads share nothing with a fork
+            owner = this_process() if self.recovery or self.cluster._provider else None  # a fork shares no threads
             self.dispatcher = held.enter_context(closing(Dispatcher(self.cluster, owner)))
             self.variables = Variables(self.dispatcher, initial, optional)
             self._programs = Programs(self.dispatcher, self.variables, self.strategy)

@@ -11,6 +11,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from sparcel.cluster.actors import Actors
+from sparcel.cluster.forks import this_process
 from sparcel.graph.errors import PlacementError
 from sparcel.partition.quantities import format_bytes
 
@@ -38,11 +39,11 @@ class JoinedRay:
             _connect(address or os.environ.get("RAY_ADDRESS") or "auto")
             self._owns = True
         JoinedRay._users += self._owns
-        self.actors, self.ip = Actors(), ray.util.get_node_ip_address()
+        self.actors, self.ip, self._owner = Actors(), ray.util.get_node_ip_address(), this_process()
 
     def close(self) -> None:
         JoinedRay._users -= self._owns
-        if self._owns and not JoinedRay._users:
+        if self._owns and not JoinedRay._users and self._owner.is_here():
             ray.shutdown()  # which only disconnects, as this process did not start it
 
     def room(self, threads: int, memory: int | None) -> list[Place]:

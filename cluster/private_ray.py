@@ -21,7 +21,7 @@ from typing import Any, Self
 
 import msgpack
 
-from sparcel.cluster.forks import Owner
+from sparcel.cluster.forks import this_process
 from sparcel.graph import errors
 from sparcel.graph.folders import CACHE_VARIABLE, cache_folder
 
@@ -33,8 +33,8 @@ def environment(home: Path) -> dict[str, str]:
     """Settings under which Ray listens on loopback only, and asks no cloud metadata address where it is."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # its presence is what skips that probe
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    if "PYTHONPATH" in inherited:
-        inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, inherited["PYTHONPATH"].split(os.pathsep)))
+    if paths := [*_own_folder(), *(inherited["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in inherited else ())]:
+        inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
     return inherited | {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -51,6 +51,13 @@ def environment(home: Path) -> dict[str, str]:
     }
 
 
+def _own_folder() -> list[str]:
+    """Where the script found Sparcel, unless it is installed there. The devices would find none, or another version."""
+    folder = os.path.abspath(Path(__file__).parents[2])
+    is_installed = folder in (*site.getsitepackages(), site.getusersitepackages())
+    return [folder] if folder in map(os.path.abspath, sys.path) and not is_installed else []
+
+
 def private_folder() -> Path:
     short = len(tempfile.gettempdirb()) + len("/sparcel-12345678") <= _LONGEST_FOLDER
     return Path(tempfile.mkdtemp(prefix="sparcel-", dir=None if short else "/tmp"))
@@ -61,7 +68,7 @@ class PrivateRay:
 
     def __init__(self, devices: int) -> None:
         self._folder, self._lock, self._numbers = private_folder(), threading.Lock(), count()
-        self._replies, self._owner = msgpack.Unpacker(), Owner()
+        self._replies, self._owner = msgpack.Unpacker(), this_process()
         with open(self._folder / "keeper.log", "wb") as log:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-m", "sparcel.cluster.keeper", str(devices)],

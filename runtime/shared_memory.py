@@ -8,6 +8,7 @@ import mmap
 import os
 import tempfile
 from bisect import insort
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -61,19 +62,21 @@ class BlockReader:
     def borrow(self, number: int, offset: int, size: int) -> np.ndarray:
         """To be used only as the buffer of other arrays."""
         loan = _Loan(size, _BYTE, self._segments[number], offset)
-        loan.segment, loan.offset = self._segments[number], offset
+        loan.segment, loan.offset, loan.reader = self._segments[number], offset, os.getpid()
         return loan
 
 
 class _Loan(np.ndarray):
     """The base of every view of one block."""
 
-    __slots__ = ("offset", "segment")
+    __slots__ = ("offset", "reader", "segment")
     offset: int
+    reader: int
     segment: mmap.mmap
 
-    def __del__(self) -> None:
-        self.segment[self.offset - 1] = 0
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:  # at exit, the module's names may be gone
+        if self.reader == getpid():  # a forked child drops its copy while the parent still reads
+            self.segment[self.offset - 1] = 0
 
 
 def anonymous_file(size: int) -> int:

@@ -8,6 +8,9 @@ import pytest
 SCRIPT = """
 import os, signal, sys, threading
 import sparcel as sp
+from sparcel.cluster import forks
+
+forks.LEAVING_SECONDS = 0.1
 
 def in_a_child(work):
     sys.stdout.flush()
@@ -62,6 +65,54 @@ if os.fork():
     os._exit(0)
 print(job.step(3), job.step(1))
 """
+
+
+DAEMON = """
+import os, sys, time
+import sparcel as sp
+
+job = sp.Job(lambda total, x: (total + x, total), 0, devices=2, checkpoints=sp.Checkpoints(sys.argv[1], every=1))
+job.step(2)
+parent = os.getpid()
+if os.fork():
+    sys.exit() if sys.argv[2] == "exit" else os._exit(0)
+if sys.argv[2] == "helper":
+    while os.getppid() == parent:
+        time.sleep(0.05)
+    if not os.fork():
+        sys.exit()
+    os.wait()
+print(job.step(3), job.step(1))
+"""
+
+
+@pytest.mark.parametrize("way", ["exit", "helper"])
+def test_a_daemon_outlasts_its_parents_clean_up_and_its_own_children(way, tmp_path):
+    done = subprocess.run([sys.executable, "-c", DAEMON, tmp_path, way], text=True, capture_output=True, timeout=200)
+    assert done.stdout.split() == ["2", "5"], done.stderr
+    assert way == "exit" or "was lost" not in done.stderr
+
+
+LOAN = """
+import os
+from sparcel.runtime.shared_memory import BlockReader, BlockWriter
+
+writer, reader = BlockWriter(), BlockReader()
+place, _, descriptor = writer.take(100)
+reader.attach(descriptor)
+loan = reader.borrow(*place)
+if not os.fork():
+    del loan
+    os._exit(0)
+os.wait()
+assert writer.take(100)[0] != place
+del loan
+assert writer.take(100)[0] == place
+"""
+
+
+def test_a_child_frees_no_block_that_its_parent_reads():
+    subprocess.run([sys.executable, "-c", LOAN], check=True, timeout=200)
 
 
 def test_a_child_may_restore_into_threads_of_its_own_and_take_over_from_a_dead_parent(tmp_path):

@@ -103,3 +103,15 @@ def test_jobs_on_one_cluster_have_their_own_actors(actors):
             assert len(pids | {device.pid for device in actors.devices}) == 4
             assert list(zip(first.run([1, 2, 3]), second.run([1, 2, 3]), strict=True)) == [(0, 0), (1, -1), (3, -3)]
     assert [device.pid for device in actors.devices] == [None, None]
+
+
+def test_the_devices_run_the_copy_of_sparcel_that_the_script_found(tmp_path):
+    copy = Path(shutil.copytree(Path(sp.__file__).parent, tmp_path / "vendored" / "sparcel"))
+    with open(copy / "runtime" / "process.py", "a") as file:
+        file.write(f"\nimport os\nopen(f'{tmp_path}/{{os.getpid()}}', 'w').close()\n")
+    script = (
+        "import sys; sys.path.insert(0, 'vendored'); import sparcel as sp\n"
+        "with sp.Cluster.local(1) as c, sp.Job(None, 0, devices=c): print(c.devices[0].pid)"
+    )
+    pid = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True, timeout=200)
+    assert (tmp_path / pid.strip()).exists()
