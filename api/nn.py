@@ -65,6 +65,8 @@ __all__ = [
     "triplet_margin_loss",
 ]
 
+_ADDED_MASK = -1e4  # the mildest of the usual stand-ins for -inf
+
 
 def lookup(table: Array, ids: Array, padding: int | None = None) -> Array:
     """`table[ids]`. An id equal to `padding` reads zeros, and touches no row."""
@@ -94,7 +96,9 @@ def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged
         weights = operand(weights.values if isinstance(weights, Ragged) else weights)
         if not fits(dims(weights), dims(ragged.values)):
             raise refuse(f"a bag needs a weight for each id, and these weights have the shape {dims(weights)}")
-        rows = rows * np.expand_dims(weights.astype(rows.dtype, copy=False), tuple(range(weights.ndim, rows.ndim)))
+        keeps_fractions = weights.dtype.kind == "f" and rows.dtype.kind != "f"
+        weights = weights.astype(weights.dtype if keeps_fractions else rows.dtype, copy=False)
+        rows = rows * np.expand_dims(weights, tuple(range(weights.ndim, rows.ndim)))
     if mode == "mean":
         return bind("SegmentSum", rows, lengths, mean=True)
     if mode == "sum":
@@ -109,7 +113,7 @@ def dropout(x: Array, rate: float) -> Array:
         raise refuse(f"a dropout rate is from 0 to 1, not {rate!r}")
     if not rate or not is_training():
         return x
-    return np.where(random.uniform(np.shape(x)) >= rate, x * (1 / (1 - rate) if rate < 1 else 0), 0)
+    return np.where(random.uniform(np.shape(x)) >= rate, x * float(1 / (1 - rate) if rate < 1 else 0), 0)
 
 
 def top_k(x: Array, k: int) -> tuple[Array, Array]:
@@ -208,13 +212,24 @@ def glu(x: Array, axis: int = -1) -> Array:
 @in_float32
 def gelu(x: Array, approximate: bool = True) -> Array:
     """`x` times the normal distribution function at `x`; if `approximate`, by way of `tanh`."""
-    if approximate:
+    if approximate not in (False, None, "none"):  # the last is PyTorch's word
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1 + bind("Erf", x / math.sqrt(2)))
 
 
+def _kept(where: Array) -> Array:
+    """Any number but 0 keeps its entry. So a mask that is meant to be added would keep just the wrong ones."""
+    where = operand(where)
+    if where.dtype.kind == "f":
+        message = (
+            "a mask is true or 1 where it keeps an entry; add one of 0 and -inf to the scores, or give it as bias="
+        )
+        where = bind("Require", where, ~(where <= _ADDED_MASK), message=message)
+    return where.astype(np.bool_, copy=False)
+
+
 def _masked(x: Array, where: Array | None) -> Array:
-    return operand(x) if where is None else np.where(where, x, -np.inf)
+    return operand(x) if where is None else np.where(_kept(where), x, -np.inf)
 
 
 def _shifted(x: Array, axis: Any, where: Array | None) -> Array:
@@ -231,12 +246,12 @@ def logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False, where: Arra
 @in_float32
 def softmax(x: Array, axis: Any = -1, where: Array | None = None) -> Array:
     """`exp(x)`, scaled to sum to 1. Entries that `where` leaves out get 0."""
-    return _shares(np.exp(_shifted(x, axis, where)), axis, where)
+    return _shares(np.exp(_shifted(x, axis, where)), axis, where is not None)
 
 
-def _shares(weights: Array, axis: Any, where: Array | None) -> Array:
+def _shares(weights: Array, axis: Any, is_masked: bool) -> Array:
     total = weights.sum(axis, keepdims=True)
-    return weights / (total if where is None else np.where(total == 0, 1, total))
+    return weights / (np.where(total == 0, 1, total) if is_masked else total)
 
 
 @in_float32
@@ -264,9 +279,9 @@ def dot_product_attention(
         key, value = np.repeat(key, groups, -2), np.repeat(value, groups, -2)
     scores = np.einsum("...qhd,...khd->...hqk", query, key) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        mask = np.tri(*scores.shape[-2:], dtype=np.bool_) & (True if mask is None else mask)
+        mask = np.tri(*scores.shape[-2:], dtype=np.bool_) & (True if mask is None else _kept(mask))
     weights = exp_beside_one(_shifted(scores if bias is None else scores + bias, -1, mask))
-    return np.einsum("...hqk,...khd->...qhd", _shares(weights, -1, mask), value)
+    return np.einsum("...hqk,...khd->...qhd", _shares(weights, -1, mask is not None or bias is not None), value)
 
 
 @in_float32
@@ -274,15 +289,35 @@ def standardize(
     x: Array, axis: Any = -1, mean: Array = None, variance: Array = None, epsilon: float = 1e-5, where: Array = None
 ) -> Array:
     """Layer normalisation along the last axis, or with `axis=0`, batch normalisation."""
-    counted = True if where is None else where
-    mean = np.mean(x, axis, keepdims=True, where=counted) if mean is None else mean
-    variance = np.mean(np.square(x - mean), axis, keepdims=True, where=counted) if variance is None else variance
+
+    def average(y: Array) -> Array:
+        if where is None:
+            return np.mean(y, axis, keepdims=True)
+        kept = np.broadcast_to(_kept(where), np.shape(y))
+        total = np.where(kept, y, 0.0).sum(axis, keepdims=True)
+        return total / np.maximum(kept.sum(axis, keepdims=True), 1).astype(total.dtype)
+
+    mean = average(x) if mean is None else mean
+    variance = average(np.square(x - mean)) if variance is None else variance
     return (x - mean) / np.sqrt(variance + epsilon)
+
+
+def _paired(predictions: Array, targets: Array) -> Array:
+    """The targets. A column against a vector broadcasts, and pairs every example with every other."""
+    shorter, longer = sorted((dims(predictions), dims(targets)), key=len)
+    if longer == (*shorter, 1) and shorter[-1:] not in ((), (1,)):
+        shapes = f"predictions of shape {dims(predictions)} and targets of shape {dims(targets)}"
+        warnings.warn(f"{shapes} pair each with all; give them one shape, as by [..., 0]", stacklevel=2)
+    return targets
+
+
+def _error(predictions: Array, targets: Array | None) -> Array:
+    return predictions if targets is None else predictions - _paired(predictions, targets)
 
 
 def squared_error(predictions: Array, targets: Array = None) -> Array:
     """`(predictions - targets) ** 2`."""
-    return np.square(predictions if targets is None else predictions - targets)
+    return np.square(_error(predictions, targets))
 
 
 def l2_loss(predictions: Array, targets: Array = None) -> Array:
@@ -292,19 +327,19 @@ def l2_loss(predictions: Array, targets: Array = None) -> Array:
 
 def huber_loss(predictions: Array, targets: Array = None, delta: float = 1.0) -> Array:
     """`l2_loss` for errors up to `delta`, and linear beyond."""
-    error = np.abs(predictions if targets is None else predictions - targets)
+    error = np.abs(_error(predictions, targets))
     return np.where(error <= delta, 0.5 * error**2, delta * (error - 0.5 * delta))
 
 
 def log_cosh(predictions: Array, targets: Array = None) -> Array:
     """`log(cosh(predictions - targets))`."""
-    error = predictions if targets is None else predictions - targets
+    error = _error(predictions, targets)
     return np.logaddexp(error, -error) - math.log(2)
 
 
 def hinge_loss(predictor_outputs: Array, targets: Array) -> Array:
     """`max(0, 1 - output * target)`, for targets of -1 and 1."""
-    return np.maximum(0, 1 - predictor_outputs * targets)
+    return np.maximum(0, 1 - predictor_outputs * _paired(predictor_outputs, targets))
 
 
 @in_float32
@@ -336,7 +371,7 @@ def triplet_margin_loss(
 
 def sigmoid_binary_cross_entropy(logits: Array, labels: Array) -> Array:
     """The log loss of each logit, for labels from 0 to 1."""
-    return _log_loss(logits, operand(labels).astype(operand(logits).dtype))
+    return _log_loss(logits, operand(_paired(logits, labels)).astype(operand(logits).dtype))
 
 
 @in_float32
@@ -363,16 +398,17 @@ def softmax_cross_entropy(logits: Array, labels: Array, axis: int = -1, where: A
     if given.dtype.kind in "iu" and given.ndim == logs.ndim - 1:  # it may broadcast by chance
         warnings.warn("labels are probabilities; classes need softmax_cross_entropy_with_integer_labels", stacklevel=2)
     ignored = (labels == 0) & np.isinf(logs)
-    return -(labels * np.where(ignored if where is None else ignored | ~where, 0, logs)).sum(axis)
+    return -(labels * np.where(ignored if where is None else ignored | ~_kept(where), 0, logs)).sum(axis)
 
 
 @in_float32
 def softmax_cross_entropy_with_integer_labels(
     logits: Array, labels: Array, axis: int = -1, where: Array = None
 ) -> Array:
-    """Minus the `log_softmax` of each example's own class."""
+    """Minus the `log_softmax` of each example's own class. An example whose classes are all left out gives 0."""
     chosen = np.take_along_axis(logits, np.expand_dims(labels, axis), axis).squeeze(axis)
-    return logsumexp(logits, axis, where=where) - chosen
+    total = logsumexp(logits, axis, where=where)
+    return total - chosen if where is None else np.where(total == -np.inf, 0, total - chosen)
 
 
 def kl_divergence(log_predictions: Array, targets: Array, axis: int = -1) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from sparcel.graph import tree
 from sparcel.graph.dispatch.table import no_half
-from sparcel.graph.errors import TraceError
+from sparcel.graph.errors import TraceError, warn
 from sparcel.graph.recorder import active, refuse
 from sparcel.graph.schedules import scheduled
 from sparcel.graph.slots import slots_for
@@ -223,10 +223,12 @@ class Ftrl(_WithRate):
 
     def _update(self, rows: Array, grad: Array, slots: Any, step: Array) -> tuple[Array, Any]:
         lr, squares = _rate(self.lr, step, rows.dtype), slots["squares"] + grad * grad
-        power = squares**-self.lr_power
-        linear = slots["linear"] + grad - (power - slots["squares"] ** -self.lr_power) / lr * rows
-        rows = np.where(np.abs(linear) > self.l1, (self.l1 * np.sign(linear) - linear) / (power / lr + 2 * self.l2), 0)
-        return rows, {"squares": squares, "linear": linear}
+        power, rests = squares**-self.lr_power, lr == 0  # the formula divides by the rate, so 0 changes nothing
+        linear = slots["linear"] + grad - (power - slots["squares"] ** -self.lr_power) / (lr + rests) * rows
+        moved = (self.l1 * np.sign(linear) - linear) / (power / (lr + rests) + 2 * self.l2)
+        new = {"squares": squares, "linear": linear}
+        rows = np.where(rests, rows, np.where(np.abs(linear) > self.l1, moved, 0))
+        return rows, {name: np.where(rests, slots[name], slot) for name, slot in new.items()}
 
 
 class Rule(_RowRule):
@@ -253,14 +255,21 @@ class ByPath(Optimizer):
     """An optimiser for each `fnmatch` pattern of paths. The first match wins, and `None` freezes."""
 
     def __init__(self, optimizers: Mapping[str, Optimizer | None]) -> None:
-        valid = isinstance(optimizers, Mapping) and all(isinstance(x, Optimizer | None) for x in optimizers.values())
+        valid = isinstance(optimizers, Mapping) and all(
+            isinstance(pattern, str) and isinstance(x, Optimizer | None) for pattern, x in optimizers.items()
+        )
         _require(valid, f"ByPath takes a dict from patterns to optimisers or None; got {optimizers!r}")
         self._optimizers = dict(optimizers)
 
     def _check(self, paths: list[str]) -> None:
+        left = paths
         for pattern in self._optimizers:
-            used = pattern == "*" or any(matches(path, pattern) for path in paths)
-            _require(used, f"the pattern {pattern!r} matches no parameter; the paths are {paths[:20]}")
+            later = [path for path in left if not matches(path, pattern)]
+            if len(later) == len(left) and pattern != "*":
+                used = any(matches(path, pattern) for path in paths)
+                _require(used, f"the pattern {pattern!r} matches no parameter; the paths are {paths[:20]}")
+                warn(f"the pattern {pattern!r} does nothing, since the first match wins; put it before the wider ones")
+            left = later
 
     def _rule_for(self, path: str, leaf: Any) -> _RowRule | None:
         for pattern, optimizer in self._optimizers.items():
@@ -271,10 +280,8 @@ class ByPath(Optimizer):
 
 def clip_by_global_norm(grads: Any, max_norm: float) -> Any:
     """`grads` scaled by `max_norm / max(norm, max_norm)`. Sparse ones stay sparse."""
-    _require(
-        dims(max_norm) == () and not (isinstance(max_norm, (int, float)) and not max_norm > 0),
-        "max_norm must be above 0",
-    )
+    is_number = not callable(max_norm) and dims(max_norm) == ()
+    _require(is_number and (not isinstance(max_norm, Real) or float(max_norm) > 0), "max_norm must be above 0")
     leaves = [leaf if isinstance(leaf, SparseRows) else operand(leaf) for leaf in tree.flatten(grads).values()]
     squares = [np.square(stored_values(no_half(leaf))).sum() for leaf in leaves if leaf.dtype.kind == "f"]
     scale = 1 / np.maximum(np.sqrt(sum(squares)) / max_norm, 1)

@@ -26,14 +26,14 @@ def normal(shape: Shape = (), *, dtype: Any = np.float32) -> Array:
 
 
 def integers(low: Any, high: Any, shape: Shape = ()) -> Array:
-    """int64 values from `low` up to, but not including, `high`."""
+    """int64 values from `low` up to, but not including, `high`. Without a `shape`, there is one for each bound."""
     low, high = operand(low), operand(high)
     if low.dtype.kind not in "iu" or high.dtype.kind not in "iu":
         raise refuse(f"the bounds of random integers must be integers, and these are {low.dtype} and {high.dtype}")
     span = high.astype(INDEX) - low.astype(INDEX)
     if not isinstance(span, Tracer) and (span <= 0).any():
         raise refuse(f"there are no integers from {low} up to {high}")
-    return low.astype(INDEX) + draw(shape, INDEX) % span
+    return low.astype(INDEX) + draw(span.shape if isinstance(shape, tuple) and not shape else shape, INDEX) % span
 
 
 def _float(dtype: Any) -> np.dtype:

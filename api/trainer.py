@@ -50,6 +50,8 @@ class Trainer(Runner):
             raise TraceError(f"the optimizer must be one of sp.optim's, such as sp.optim.SGD(0.1); got {optimizer!r}")
         if not tree.flatten(params):
             warn("params holds no array, so nothing will be trained")
+        if whole_numbers := [path for path, leaf in tree.flatten(params).items() if type(leaf) is int]:
+            warn(f"the params {whole_numbers[:8]} are integers, which are not trained; write 0.0 in place of 0")
         self._model = Model(loss, optimizer, clip_norm, has_state=state is not None)
         whole = {"params": params, "state": state, "optimizer": optimizer.init(described(params, optimizer, seed))}
         self._job = TrainingJob(

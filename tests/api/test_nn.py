@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from plans import every_plan, on
+from plans import computed, every_plan, on
 from programs import assert_gradient
 from scipy import special, stats
 from scipy.spatial import distance
@@ -221,3 +221,41 @@ def test_bad_arguments_are_named(call, message):
 def test_classes_given_for_probabilities_get_a_warning():
     with pytest.warns(UserWarning, match="with_integer_labels"):
         nn.softmax_cross_entropy(np.eye(3), np.arange(3))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float32])
+@pytest.mark.parametrize("way", [lambda f, *xs: f(*xs), computed], ids=["plain", "traced"])
+def test_a_mask_of_numbers_keeps_what_is_not_0_and_an_empty_row_is_harmless(way, dtype):
+    def results(x, where):
+        integer = nn.softmax_cross_entropy_with_integer_labels
+        losses = nn.softmax_cross_entropy(x, np.eye(6)[LABELS], where=where), integer(x, LABELS, where=where)
+        scaled = nn.standardize(x, where=where) * where
+        return losses, scaled, sp.grad(lambda x: integer(x, LABELS, where=where).sum())(x)
+
+    where = np.stack([KEEP, KEEP, KEEP, np.zeros(6)]).astype(dtype)
+    losses, scaled, gradient = way(results, X, where)
+    expected = [*-special.log_softmax(X[:3, :4], 1)[range(3), LABELS[:3]], 0]
+    assert_allclose(losses, [expected, expected])
+    assert_allclose(scaled, np.pad(stats.zscore(X[:3, :4], 1), [(0, 1), (0, 2)]), atol=1e-4)
+    assert_allclose(gradient, np.pad(special.softmax(X[:3, :4], 1) - np.eye(4)[LABELS[:3]], [(0, 1), (0, 2)]))
+
+
+def test_a_mask_that_is_meant_to_be_added_is_refused_and_serves_as_a_bias():
+    q, added = X.reshape(1, 4, 3, 2), np.where(np.tri(4, k=-1), 0, -np.inf)
+    with pytest.raises(sp.StepError, match="bias="):
+        computed(lambda q, mask: nn.dot_product_attention(q, q, q, mask=mask), q, added)
+    assert_allclose(nn.dot_product_attention(q, q, q, bias=added), nn.dot_product_attention(q, q, q, mask=added == 0))
+
+
+@pytest.mark.parametrize("loss", [nn.l2_loss, nn.huber_loss, nn.log_cosh, nn.hinge_loss, nn.sigmoid_focal_loss])
+def test_a_column_against_a_vector_gets_a_warning(loss, recwarn):
+    loss(X, Y), loss(X, 1.0), loss(X[:1, :1], Y[0, :1]), loss(X, Y[:, :1])
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"\(4, 1\) and targets of shape \(4,\)"):
+        loss(X[:, :1], Y[:, 0])
+
+
+def test_arguments_of_other_types_mean_the_same():
+    assert nn.dropout(np.ones(3, np.float32), np.float64(0.5)).dtype == np.float32
+    assert_allclose(nn.gelu(X, "none"), X * stats.norm.cdf(X), atol=1e-12)
+    assert nn.bag(np.int8([3, 5]), sp.Ragged([0, 1], [0, 2]), weights=[0.5, 0.25]) == 2.75

@@ -226,3 +226,27 @@ def test_the_slots_of_a_large_table_take_no_memory_in_the_caller():
 def test_bad_settings_are_named(make, message):
     with pytest.raises(sp.TraceError, match=message):
         make()
+
+
+@pytest.mark.parametrize("plan", [(1, "single", 1), (2, "rows", 1)])
+def test_ftrl_rests_while_its_rate_is_0(plan):
+    def trained(rate, batches):
+        with sp.Trainer(looked_up, TABLE, Ftrl(rate), **on(plan)) as trainer:
+            list(trainer.run(batches))
+            return np.asarray(trainer.params)
+
+    assert_array_equal(trained(0, BATCHES), TABLE)
+    assert_allclose(trained(lambda step: 0.1 * (step % 2), [BATCHES[0]] * 5), trained(0.1, [BATCHES[0]] * 2))
+
+
+def test_what_would_not_be_frozen_or_trained_gets_a_warning(caplog):
+    ByPath({"a": None, "b": SGD(1), "*": None}).init({"a": 0.0, "b": 0.0})
+    assert not caplog.records
+    sp.Trainer(looked_up, {"table": TABLE, "bias": 0}, ByPath({"*": SGD(1), "table": None})).close()
+    assert "['bias'] are integers" in caplog.text and "'table' does nothing" in caplog.text
+
+
+@pytest.mark.parametrize("norm", [np.float32(0), np.int64(-1), abs])
+def test_a_norm_to_clip_to_is_a_number_above_0(norm):
+    with pytest.raises(sp.TraceError, match="above 0"):
+        clip_by_global_norm(np.ones(2), norm)

@@ -71,3 +71,8 @@ def test_draws_work_outside_a_trace():
 def test_bad_arguments_are_refused(call):
     with pytest.raises(sp.TraceError):
         call()
+
+
+def test_each_bound_gets_a_draw_of_its_own():
+    with sp.Job(lambda state, highs: (state, sp.random.integers(0, highs)), (), devices=sp.Cluster.inline(2)) as job:
+        assert set(job.step(np.full(200, 3))) == {0, 1, 2}
