@@ -19,6 +19,10 @@ from speed import Contender, race, ratio
 import sparcel as sp
 
 ROUNDS = 15
+HALVES = {
+    "ratings": {"batch": 4096, "users": 500_000, "items": 100_000},
+    "clicks": {"batch": 1024, "tables": [rows // 2 for rows in workloads.CLICK_TABLES]},
+}
 
 
 def seconds(work):
@@ -28,7 +32,7 @@ def seconds(work):
 
 
 def actors():
-    for workload in ("ratings", "clicks"):
+    for workload in HALVES:
         print(f"{workload}, one thread for each actor")
         entries = {f"{n} actor(s)": (sys.executable, "contender", workload, "{}", n) for n in (1, 2, 4)}
         if workload == "ratings":
@@ -44,26 +48,26 @@ def actors():
 
 
 def ceiling(workload):
-    """Two cores that share caches and memory may do less than twice the work of one, whatever runs on them.
+    """What 2 actors would gain if they exchanged nothing: two separate jobs, each with half of the work.
 
     Each job of the pair is held to a core. Or each would take a second one for its driver, which waits awake.
     """
     cores, gains = os.sched_getaffinity(0), []
     with ExitStack() as stack:
 
-        def job(allowed):
+        def job(allowed, arguments):
             os.sched_setaffinity(0, allowed)
-            contender = Contender(stack, sys.executable, "contender", workload, "{}", 1)
+            contender = Contender(stack, sys.executable, "contender", workload, repr(arguments), 1)
             os.sched_setaffinity(0, cores)
             return contender
 
-        alone, pair = job(cores), [job({core}) for core in (min(cores), max(cores))]
+        alone, pair = job(cores, {}), [job({core}, HALVES[workload]) for core in (min(cores), max(cores))]
         for _ in range(ROUNDS):
             alone.time_a_pass()
             for contender in pair:
                 contender.start_a_pass()
-            gains.append(sum(alone.times[-1] / contender.figure() for contender in pair))
-    print(f"  two separate jobs of 1 actor do {statistics.median(gains):.2f} times the work of one")
+            gains.append(alone.times[-1] / max(contender.figure() for contender in pair))
+    print(f"  two separate jobs with half of the work each are {statistics.median(gains):.2f} times as fast as 1")
 
 
 def trivial(cluster):
