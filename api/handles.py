@@ -67,7 +67,7 @@ class Handle:
         ):
             raise StepError(f"{self._name!r} holds {self.dtype}, and cannot take values of dtype {array.dtype}")
         if self.dtype.kind in "iu" and isinstance(value, (int, Sequence)):
-            try:  # NumPy wraps its own numbers around, and refuses Python's
+            try:  # NumPy wraps an array's numbers around, but not Python's
                 array = np.asarray(value, self.dtype)
             except OverflowError:
                 raise StepError(f"{self._name!r} holds {self.dtype}, which {value!r:.80} does not fit") from None

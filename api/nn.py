@@ -96,9 +96,10 @@ def bag(table: Array, ragged: Ragged, mode: str = "sum", weights: Array | Ragged
         weights = operand(weights.values if isinstance(weights, Ragged) else weights)
         if not fits(dims(weights), dims(ragged.values)):
             raise refuse(f"a bag needs a weight for each id, and these weights have the shape {dims(weights)}")
-        keeps_fractions = weights.dtype.kind == "f" and rows.dtype.kind != "f"
-        weights = weights.astype(weights.dtype if keeps_fractions else rows.dtype, copy=False)
-        rows = rows * np.expand_dims(weights, tuple(range(weights.ndim, rows.ndim)))
+        if weights.dtype.kind == "f" and rows.dtype.kind != "f":
+            message = f"a bag of {rows.dtype} would drop the fractions of its weights; cast the table to floats"
+            weights = bind("Require", weights, weights == np.floor(weights), message=message)
+        rows = rows * np.expand_dims(weights.astype(rows.dtype, copy=False), tuple(range(weights.ndim, rows.ndim)))
     if mode == "mean":
         return bind("SegmentSum", rows, lengths, mean=True)
     if mode == "sum":
@@ -113,7 +114,7 @@ def dropout(x: Array, rate: float) -> Array:
         raise refuse(f"a dropout rate is from 0 to 1, not {rate!r}")
     if not rate or not is_training():
         return x
-    return np.where(random.uniform(np.shape(x)) >= rate, x * float(1 / (1 - rate) if rate < 1 else 0), 0)
+    return np.where(random.uniform(np.shape(x)) >= rate, x * (1 / (1 - rate) if rate < 1 else 0), 0)
 
 
 def top_k(x: Array, k: int) -> tuple[Array, Array]:
@@ -212,7 +213,7 @@ def glu(x: Array, axis: int = -1) -> Array:
 @in_float32
 def gelu(x: Array, approximate: bool = True) -> Array:
     """`x` times the normal distribution function at `x`; if `approximate`, by way of `tanh`."""
-    if approximate not in (False, None, "none"):  # the last is PyTorch's word
+    if approximate and approximate != "none":  # which is PyTorch's word
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1 + bind("Erf", x / math.sqrt(2)))
 
@@ -293,7 +294,7 @@ def standardize(
     def average(y: Array) -> Array:
         if where is None:
             return np.mean(y, axis, keepdims=True)
-        kept = np.broadcast_to(_kept(where), np.shape(y))
+        kept = _kept(where) & np.ones_like(y, np.bool_)
         total = np.where(kept, y, 0.0).sum(axis, keepdims=True)
         return total / np.maximum(kept.sum(axis, keepdims=True), 1).astype(total.dtype)
 
@@ -304,9 +305,10 @@ def standardize(
 
 def _paired(predictions: Array, targets: Array) -> Array:
     """The targets. A column against a vector broadcasts, and pairs every example with every other."""
-    shorter, longer = sorted((dims(predictions), dims(targets)), key=len)
+    given = dims(operand(predictions)), dims(operand(targets))
+    shorter, longer = sorted(given, key=len)
     if longer == (*shorter, 1) and shorter[-1:] not in ((), (1,)):
-        shapes = f"predictions of shape {dims(predictions)} and targets of shape {dims(targets)}"
+        shapes = f"predictions of shape {given[0]} and targets of shape {given[1]}"
         warnings.warn(f"{shapes} pair each with all; give them one shape, as by [..., 0]", stacklevel=2)
     return targets
 

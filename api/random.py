@@ -33,7 +33,9 @@ def integers(low: Any, high: Any, shape: Shape = ()) -> Array:
     span = high.astype(INDEX) - low.astype(INDEX)
     if not isinstance(span, Tracer) and (span <= 0).any():
         raise refuse(f"there are no integers from {low} up to {high}")
-    return low.astype(INDEX) + draw(span.shape if isinstance(shape, tuple) and not shape else shape, INDEX) % span
+    for_each_bound = span.ndim and isinstance(shape, tuple) and not shape
+    values = draw(span.size, INDEX).reshape(span.shape) if for_each_bound else draw(shape, INDEX)
+    return low.astype(INDEX) + values % span
 
 
 def _float(dtype: Any) -> np.dtype:

@@ -185,10 +185,10 @@ class Engine:
             with self.dispatcher.shield:
                 self.recovery.rebase(path)
 
-    def restore(self, path: str | os.PathLike[str], grow: bool) -> None:
+    def restore(self, path: str | os.PathLike[str], grow: bool, resume: bool) -> None:
         self._warn_if_resumed()
         self._adopt(open_checkpoint(path), grow)
-        self.fit_calls.restored()
+        self.fit_calls.restored(resume)
         self._restored = True
         self.checkpoint_soon()  # or a restart would go back to the state before this one
 
@@ -222,8 +222,7 @@ class Engine:
     def _publish(self, folder: Folder, keep: int) -> Path:
         def publish() -> Path:
             self.dispatcher.check()
-            calls = self.fit_calls.recorded(for_rerun=self.recovery is not None and folder is self.recovery.folder)
-            record = Record(self.steps, self.seed, calls, self._programs.choices())
+            record = Record(self.steps, self.seed, self.fit_calls.recorded(), self._programs.choices())
             write = partial(write_checkpoint, record=record, types=self.variables.all, blocks=self.variables.stream)
             return folder.publish(self.steps, write, keep)
 

@@ -23,20 +23,16 @@ class FitCalls:
         self._coming = deque[Position]()  # that a checkpoint knows
         self._by_hand = False  # whether that one was restored, and not resumed
 
-    def recorded(self, for_rerun: bool) -> list[Position]:
-        """For a checkpoint. A call that goes on must be the last, or it would count as over.
-
-        A call that was only restored is not under way, so a model that is saved for others does not pass it on.
-        """
-        goes_on = self._running and not self._running.ended
-        return [*self._made, *(() if goes_on or (self._by_hand and not for_rerun) else self._coming)]
+    def recorded(self) -> list[Position]:
+        """For a checkpoint. A call that goes on must be the last, or it would count as over."""
+        return [*self._made, *(() if self._running and not self._running.ended else self._coming)]
 
     def expect(self, recorded: Iterable[Position]) -> None:
         self._coming, self._by_hand = deque(recorded), False
 
-    def restored(self) -> None:
+    def restored(self, resume: bool) -> None:
         """A checkpoint that is restored by hand is not of the same script, so its finished calls will not come."""
-        self.expect([position for position in self._coming if not position.ended])
+        self.expect([position for position in self._coming if resume and not position.ended])
         self._by_hand = True
         if not self._running:  # a call whose callback restores goes on, and later checkpoints must know it
             self._made = []
@@ -58,8 +54,6 @@ class FitCalls:
             self._running = position
             yield position, over
             position.ended = True
-            if not over:
-                self._coming.clear()  # a callback restored an earlier moment of this call, which has now ended
             if len(position.loss) != done:
                 on_trained()
         finally:
@@ -76,8 +70,8 @@ class FitCalls:
         if self._remembers and self._made and not self._made[-1].ended:
             self._coming.appendleft(self._made.pop())  # interrupted in this very process
         if position := self._taken(data):
-            done = position.epoch, position.batch
-            _log.warning("fit goes on after %d epoch(s) and %d batch(es), which were done before", *done)
+            done = f"{position.epoch} epoch(s) and {position.batch} batch(es), which were done before"
+            _log.warning("fit goes on after %s%s", done, "; for a new one, restore with resume=False" * self._by_hand)
         else:
             if self._coming and not self._coming[-1].ended:
                 _log.warning(
@@ -86,4 +80,5 @@ class FitCalls:
             position = Position(data)
             self._coming.clear()
         self._made.append(position)
+        self._by_hand = False
         return position

@@ -6,6 +6,7 @@ driver was killed.
 """
 
 import os
+import pkgutil
 import secrets
 import select
 import shutil
@@ -55,7 +56,10 @@ def _own_folder() -> list[str]:
     """Where the script found Sparcel, unless it is installed there. The devices would find none, or another version."""
     folder = os.path.abspath(Path(__file__).parents[2])
     is_installed = folder in (*site.getsitepackages(), site.getusersitepackages())
-    return [folder] if folder in map(os.path.abspath, sys.path) and not is_installed else []
+    if is_installed or folder not in map(os.path.abspath, sys.path):
+        return []
+    shadows = any(module.name in sys.stdlib_module_names for module in pkgutil.iter_modules([folder]))
+    return [] if shadows else [folder]  # Ray needs far more of the standard library than the script does
 
 
 def private_folder() -> Path:

@@ -23,9 +23,12 @@ class Runner:
         """Write a checkpoint to the folder `path`. It replaces those in it, once it is whole."""
         self._engine.save(path)
 
-    def restore(self, path: str | os.PathLike[str], *, grow: bool = False) -> None:
-        """Take on the state in a checkpoint, or in a folder's newest. With `grow`, tables may have gained rows."""
-        self._engine.restore(path, grow)
+    def restore(self, path: str | os.PathLike[str], *, grow: bool = False, resume: bool = True) -> None:
+        """Take on the state in a checkpoint, or in a folder's newest. With `grow`, tables may have gained rows.
+
+        If it was saved during a `fit`, the next such call goes on from there, unless `resume` is false.
+        """
+        self._engine.restore(path, grow, resume)
 
     def close(self) -> None:
         """Stop the devices. Their state is gone afterwards."""

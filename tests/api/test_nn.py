@@ -256,6 +256,13 @@ def test_a_column_against_a_vector_gets_a_warning(loss, recwarn):
 
 
 def test_arguments_of_other_types_mean_the_same():
-    assert nn.dropout(np.ones(3, np.float32), np.float64(0.5)).dtype == np.float32
+    assert_allclose(computed(lambda x, a, b: nn.squared_error(x, [a, b]), X[0, :2], *Y[0, :2]), (X - Y)[0, :2] ** 2)
     assert_allclose(nn.gelu(X, "none"), X * stats.norm.cdf(X), atol=1e-12)
-    assert nn.bag(np.int8([3, 5]), sp.Ragged([0, 1], [0, 2]), weights=[0.5, 0.25]) == 2.75
+    assert_array_equal(nn.bag(np.array([3, 5]), sp.Ragged([0, 1], [0, 2]), weights=[2.0, 1.0]), [11], strict=True)
+    with pytest.raises(sp.StepError, match="fractions"):
+        nn.bag(np.array([3, 5]), sp.Ragged([0, 1], [0, 2]), weights=[0.5, 1.0])
+
+
+def test_a_constant_mask_serves_rows_whose_number_depends_on_data():
+    found = computed(lambda x, ids: nn.standardize(x[ids.values], where=KEEP), X, sp.Ragged(LABELS, [0, 1, 4]))
+    assert_allclose(found[:, :4], stats.zscore(X[LABELS, :4], 1), atol=1e-4)

@@ -149,32 +149,35 @@ def test_a_fit_that_went_back_and_failed_goes_on_from_the_state_that_it_left(las
         assert job.steps == steps
 
 
-def test_a_fit_that_went_back_and_stopped_is_over(tmp_path):
+@pytest.mark.parametrize(("resume", "steps"), [(True, 12), (False, 4 + 12)])
+def test_a_fit_that_went_back_and_stopped_goes_on_unless_it_is_told_not_to(resume, steps, tmp_path):
     def stop_early(job, history):
-        (job.save if len(history.loss) == 4 else job.restore)(tmp_path / "best")
-        return len(history.loss) == 8
+        if len(history.loss) == 4:
+            return job.save(tmp_path / "best")
+        job.restore(tmp_path / "best", resume=resume)
+        return True
 
     with trainer(checkpoints=sp.Checkpoints(tmp_path / "run")) as job:
         job.fit(DATA, **OPTIONS, callbacks=[stop_early])
     with trainer() as job:
         job.restore(tmp_path / "run")
         job.fit(DATA, **OPTIONS)
-        assert job.steps == 4 + 12
+        assert job.steps == steps
 
 
-@pytest.mark.parametrize(("way", "steps"), [("restored", 4 + 12), ("resumed", 12)])
-def test_a_save_passes_on_a_fit_only_from_the_jobs_own_folder(way, steps, tmp_path):
-    with trainer(checkpoints=sp.Checkpoints(tmp_path / "resumed", every=4)) as job:
+@pytest.mark.parametrize(("resume", "steps"), [(True, 12), (False, 4 + 12)])
+def test_a_restore_may_leave_out_the_fit_that_was_under_way(resume, steps, tmp_path, caplog):
+    with trainer(checkpoints=sp.Checkpoints(tmp_path / "old", every=4)) as job:
         interrupted(job, 5)
-    with trainer(checkpoints=sp.Checkpoints(tmp_path / way)) as job:
-        if not job.steps:
-            job.restore(tmp_path / "resumed")
-        job.save(tmp_path / "model")
-    for folder, expected in (("model", steps), (way, 12)):
+    with trainer(checkpoints=sp.Checkpoints(tmp_path / "run")) as job:
+        job.restore(tmp_path / "old", resume=resume)
+        job.save(tmp_path / "copy")
+    for folder in ("copy", "run"):
         with trainer() as job:
             job.restore(tmp_path / folder)
             job.fit(DATA, **OPTIONS)
-            assert job.steps == expected
+            assert job.steps == steps
+    assert ("resume=False" in caplog.text) == resume
 
 
 def test_rows_that_are_set_up_after_a_restore_survive_a_rerun(tmp_path):

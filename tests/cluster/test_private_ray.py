@@ -105,6 +105,14 @@ def test_jobs_on_one_cluster_have_their_own_actors(actors):
     assert [device.pid for device in actors.devices] == [None, None]
 
 
+def test_a_folder_that_shadows_the_standard_library_stays_off_the_devices_path(tmp_path, monkeypatch):
+    monkeypatch.setattr(private_ray, "__file__", str(tmp_path / "sparcel" / "cluster" / "private_ray.py"))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert private_ray.environment(tmp_path)["PYTHONPATH"].startswith(str(tmp_path))
+    (tmp_path / "email.py").touch()
+    assert str(tmp_path) not in private_ray.environment(tmp_path).get("PYTHONPATH", "")
+
+
 def test_the_devices_run_the_copy_of_sparcel_that_the_script_found(tmp_path):
     copy = Path(shutil.copytree(Path(sp.__file__).parent, tmp_path / "vendored" / "sparcel"))
     with open(copy / "runtime" / "process.py", "a") as file:
