@@ -7,6 +7,7 @@ import numpy as np
 
 from sparcel.graph import tree
 from sparcel.graph.bodies import Loop, branch, inner
+from sparcel.graph.origins import extents
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import active, recording, refuse
 from sparcel.graph.sparse import SparseRows, dense
@@ -50,6 +51,8 @@ def scan(
     fn: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
 ) -> Any:
     """`carry, y = fn(carry, x)` for each `x` along the first axis of `xs`. Gives the last carry and all the `y`s."""
+    if isinstance(length, Tracer) or (length is not None and (length < 0 or length % 1)):
+        raise refuse("scan's length is a fixed whole number that is not negative; while_loop can depend on data")
     xs = tree.map_leaves(operand, xs)
     sizes = {path: dims(x)[:1] for path, x in tree.flatten(xs).items()} | (
         {} if length is None else {"length": (length,)}
@@ -57,7 +60,7 @@ def scan(
     if len(set(sizes.values())) != 1 or () in sizes.values():
         raise refuse(f"scan needs arrays with one leading size, or a length; it got {sizes}")
     (fixed,) = next(iter(sizes.values()))
-    count = next(iter(tree.flatten(xs).values())).shape[0] if fixed is None else fixed
+    count = _shared_length(*tree.flatten(xs).values()) if fixed is None else fixed
 
     def step(round_: Array, carried: Any) -> tuple[Any, Any]:
         position = count - 1 - round_ if reverse and fixed != 0 else round_
@@ -74,6 +77,14 @@ def scan(
     return last, tree.map_leaves(lambda y: y[::-1], ys) if reverse else ys
 
 
+def _shared_length(first: Tracer, *others: Tracer) -> Array:
+    count = first.shape[0]
+    for other in others:
+        if extents(other)[0] != extents(first)[0]:
+            count = bind("Require", count, other.shape[0] == count, message="scan needs arrays with one leading size")
+    return count
+
+
 def _plain_scan(step: Callable[..., Any], carried: Any, count: int) -> tuple[Any, Any]:
     ys = []
     for round_ in range(count):
@@ -81,7 +92,8 @@ def _plain_scan(step: Callable[..., Any], carried: Any, count: int) -> tuple[Any
         ys.append(tree.map_leaves(np.array, y))  # the next round may write to it
     if not ys:  # one round on zeros, only to learn the outputs' types
         with np.errstate(all="ignore"):
-            return carried, tree.map_leaves(lambda y: np.asarray(y)[None][:0], step(np.int64(-1), carried)[1])
+            _, y = step(np.int64(-1), tree.map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray) else x, carried))
+        return carried, tree.map_leaves(lambda leaf: np.asarray(leaf)[None][:0], y)
     parts = [tree.flatten(y) for y in ys]
     return carried, tree.map_paths(lambda path, _: np.stack([part[path] for part in parts]), ys[0])
 
@@ -107,7 +119,10 @@ def _loop(test: Callable[..., Any], step: Callable[..., Any], init: Any) -> tupl
             break
         firsts |= retyped
     if (before := _described(init, firsts)) != (after := _described(carried, nexts)):
-        raise refuse(f"a loop's body must keep the types of what it carries: it takes {before}, and gives {after}")
+        hint = ". A Python number starts with 64 bits, unlike np.float32(1)" * bool(loose)
+        raise refuse(
+            f"a loop's body must keep the types of what it carries: it takes {before}, and gives {after}{hint}"
+        )
     with recording(loop.recorder):
         loop[counter] = loop[counter] + 1
         for path, k in numbers.items():

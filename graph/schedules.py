@@ -14,11 +14,12 @@ import numpy as np
 from sparcel.graph.errors import StepError, warn
 from sparcel.graph.ir import Graph, Value
 from sparcel.graph.recorder import active
-from sparcel.graph.tracer import Tracer, asarray, current, lift, traced
+from sparcel.graph.tracer import Tracer, asarray, bind, current, lift, traced
 from sparcel.graph.tracing import root_input
 from sparcel.graph.types import Array
 
 Schedule = Callable[[Any], Any]
+_WANTED = "a schedule must give a number that is not negative"
 
 
 def scheduled(schedule: Schedule, step: Array) -> Array:
@@ -28,20 +29,26 @@ def scheduled(schedule: Schedule, step: Array) -> Array:
     root, step = current().root, asarray(step)
     if root.follows_counters:
         return _fed(schedule, step.value)
-    try:
-        rate = schedule(step.astype(np.float64))
-    except Exception as error:
-        root.refusal = None
-        warning = "a schedule cannot be traced, so it gets the job's step count, which is not the optimiser's here"
-        warn(f"{warning}: {error}")
-        return _fed(schedule)
-    return rate.astype(np.float64) if isinstance(rate, Tracer) else _fed(schedule)
+    failures = []
+    for given in step.astype(np.float64), step:  # NumPy's integers have no negative powers, and its floats cannot index
+        try:
+            rate = schedule(given)
+        except Exception as error:
+            root.refusal = None
+            failures.append(error)
+            continue
+        if not isinstance(rate, Tracer):
+            return _fed(schedule)
+        return bind("Require", rate.astype(np.float64), (rate >= 0) & np.isfinite(rate), message=_WANTED)
+    warning = "a schedule cannot be traced, so it gets the job's step count, which is not the optimiser's here"
+    warn(f"{warning}: {failures[-1]}")
+    return _fed(schedule)
 
 
 def rate_at(schedule: Schedule, step: int) -> float:
     rate = np.asarray(given := schedule(step))[()]
     if not (isinstance(rate, Real) and 0 <= float(rate) < math.inf):
-        raise StepError(f"a schedule must give a number that is not negative, and gave {given!r} for step {step}")
+        raise StepError(f"{_WANTED}, and gave {given!r} for step {step}")
     return float(rate)
 
 

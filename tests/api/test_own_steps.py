@@ -320,3 +320,28 @@ def test_before_training_a_read_moves_the_variables_that_an_earlier_one_put_in_i
         for k, read in enumerate(reads * 2):
             job.state[4] = table[4] = -k
             np.testing.assert_array_equal(job.apply(read, IDS), table[IDS] * 2)
+
+
+def guarded(schedule):
+    """A job that descends a slope of 1, at the steps that are given True."""
+    optimizer, first = sp.optim.SGD(schedule), np.zeros(1)
+
+    def step(state, wanted):
+        return sp.cond(wanted, lambda: optimizer.update(state[0], np.ones(1), state[1]), lambda: state), ()
+
+    return sp.Job(step, (first, optimizer.init(first)))
+
+
+@pytest.mark.parametrize("schedule", [lambda step: 1 - step, lambda step: 1 / (2 - step)])
+def test_a_traced_schedule_must_give_a_rate_too(schedule):
+    with guarded(schedule) as job:
+        list(job.run([True, True, False]))
+        with pytest.raises(sp.StepError, match="a schedule must give a number"):
+            job.step(True)
+        assert job.state[0][0] == -(schedule(0) + schedule(1))
+
+
+def test_a_traced_schedule_may_index_a_table_of_rates():
+    with guarded(lambda step: sp.asarray([1.0, 10.0, 100.0, 1000.0])[step]) as job:
+        list(job.run([True, False, False, True]))
+        assert job.state[0][0] == -11

@@ -334,3 +334,26 @@ def test_a_scan_on_plain_arrays_keeps_what_a_later_round_writes_over():
         return total, total
 
     assert sp.scan(add, np.zeros(1), np.ones((3, 1)))[1].tolist() == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize("other", [[[10, 20], [30]], [[10], []]])
+def test_scan_refuses_sizes_that_turn_out_to_differ(other):
+    def step(state, bags):
+        return state, sp.scan(lambda total, x: (total + x[0] * x[1], None), 0, [bag.values for bag in bags])[0]
+
+    ids = sp.Ragged.from_lists([[1], [2]])
+    with sp.Job(step, (), devices=sp.Cluster.inline(2)) as job:
+        with pytest.raises(sp.StepError, match="one leading size"):
+            job.step([ids, sp.Ragged.from_lists(other)])
+        assert job.step([ids, sp.Ragged.from_lists([[10, 100], []])]) == 210
+
+
+@pytest.mark.parametrize("length", [lambda n: n, lambda n: -1, lambda n: 2.5])
+def test_scan_refuses_a_length_that_is_no_fixed_count(length):
+    with pytest.raises(sp.TraceError, match="fixed whole number"):
+        sp.trace(lambda n: sp.scan(lambda c, _: (c + 1, None), n, length=length(n))[0], 3)
+
+
+def test_a_plain_scan_of_no_rounds_leaves_its_carry_alone():
+    last, ys = sp.scan(lambda c, x: (np.add(c, 1, out=c), x), np.zeros(2), np.zeros((0, 3)))
+    assert not last.any() and ys.shape == (0, 3)
