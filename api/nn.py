@@ -290,11 +290,12 @@ def standardize(
     x: Array, axis: Any = -1, mean: Array = None, variance: Array = None, epsilon: float = 1e-5, where: Array = None
 ) -> Array:
     """Layer normalisation along the last axis, or with `axis=0`, batch normalisation."""
+    where = None if where is None else _kept(where)
 
     def average(y: Array) -> Array:
         if where is None:
             return np.mean(y, axis, keepdims=True)
-        kept = _kept(where) & np.ones_like(y, np.bool_)
+        kept = where & np.ones_like(y, np.bool_)
         total = np.where(kept, y, 0.0).sum(axis, keepdims=True)
         return total / np.maximum(kept.sum(axis, keepdims=True), 1).astype(total.dtype)
 
@@ -396,11 +397,12 @@ def smooth_labels(labels: Array, alpha: float, *, axis: int = -1) -> Array:
 
 def softmax_cross_entropy(logits: Array, labels: Array, axis: int = -1, where: Array = None) -> Array:
     """The cross entropy of `softmax(logits)` under the probabilities `labels`."""
+    where = None if where is None else _kept(where)
     logs, given = log_softmax(logits, axis, where), operand(labels)
     if given.dtype.kind in "iu" and given.ndim == logs.ndim - 1:  # it may broadcast by chance
         warnings.warn("labels are probabilities; classes need softmax_cross_entropy_with_integer_labels", stacklevel=2)
     ignored = (labels == 0) & np.isinf(logs)
-    return -(labels * np.where(ignored if where is None else ignored | ~_kept(where), 0, logs)).sum(axis)
+    return -(labels * np.where(ignored if where is None else ignored | ~where, 0, logs)).sum(axis)
 
 
 @in_float32

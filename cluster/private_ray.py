@@ -34,7 +34,8 @@ def environment(home: Path) -> dict[str, str]:
     """Settings under which Ray listens on loopback only, and asks no cloud metadata address where it is."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # its presence is what skips that probe
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    if paths := [*_own_folder(), *(inherited["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in inherited else ())]:
+    given = inherited["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in inherited else []
+    if paths := _own_folder() + given:
         inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
     return inherited | {
         "HOME": str(home),

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from glob import escape
 from itertools import count
@@ -146,7 +146,7 @@ class Programs:
         if moving and (chosen := self.choices()).layouts:
             patterns = {escape(name): layout for name, layout in chosen.layouts.items()}
             replicas = self.strategy.replicas or chosen.replicas or None
-            inherited = Inherited(replicas, self.strategy.microbatches, patterns, self.strategy.objective)
+            inherited = replace(Inherited(**vars(self.strategy)), layouts=patterns, replicas=replicas)
             with suppress(PlacementError):
                 return make_plan(graph, hardware, inherited, {})
         return make_plan(graph, hardware, self.strategy, {} if moving else self.variables.homes())

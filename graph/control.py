@@ -7,7 +7,7 @@ import numpy as np
 
 from sparcel.graph import tree
 from sparcel.graph.bodies import Loop, branch, inner
-from sparcel.graph.origins import extents
+from sparcel.graph.origins import as_requested
 from sparcel.graph.ragged import Ragged
 from sparcel.graph.recorder import active, recording, refuse
 from sparcel.graph.sparse import SparseRows, dense
@@ -78,11 +78,9 @@ def scan(
 
 
 def _shared_length(first: Tracer, *others: Tracer) -> Array:
-    count = first.shape[0]
     for other in others:
-        if extents(other)[0] != extents(first)[0]:
-            count = bind("Require", count, other.shape[0] == count, message="scan needs arrays with one leading size")
-    return count
+        first = as_requested(first, other.shape[:1], "scan needs arrays with one leading size")
+    return first.shape[0]
 
 
 def _plain_scan(step: Callable[..., Any], carried: Any, count: int) -> tuple[Any, Any]:
